@@ -31,7 +31,7 @@ class _Choice:
             gained = self._markup.push(delta.text)
         else:
             gained = self._markup.finish(delta.text, stopped=reason == "stop")
-            reason = "tool_calls" if reason == "stop" and self._markup.calls else reason
+            reason = "tool_calls" if reason == "stop" and self._markup.ends_with_calls else reason
         if not self._begun:
             self._begun, gained = True, {"role": "assistant", **gained}
         logprobs = None if delta.logprobs is None else chat_logprobs(self._codec, delta)

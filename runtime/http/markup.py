@@ -36,11 +36,19 @@ class Markup:
         self._place = _Place.THINKING if is_thinking else _Place.START if thinking else _Place.CONTENT
         self._unread = ""  # could become a marker
         self._call = ""  # a head so far; or the end of the arguments so far, which could be the tail
+        self._arguments: list[str] = []  # what has been passed on of the open call's
         self._spaces = {"reasoning_content": "", "content": ""}  # held until more text follows
         self._begun: set[str] = set()
         self._marked = is_thinking
+        self._owes_close = False  # calls have ended the thinking, and its own tag may still come
+        self._broken_off = False
         self._delta: Json = {}
         self.calls = 0
+
+    @property
+    def ends_with_calls(self) -> bool:
+        """After `finish`: there are calls, and no stop string or stop token fell in the middle of the last."""
+        return self.calls > 0 and not self._broken_off
 
     def push(self, text: str) -> Json:
         text = self._unread + text
@@ -71,11 +79,12 @@ class Markup:
         return delta
 
     def finish(self, text: str, stopped: bool) -> Json:
-        """`stopped`: the answer was not cut short, so a call that is still open is whole."""
+        """`stopped`: the answer was not cut short, so a call that is still open may be whole."""
         self._delta = self.push(text)
         self._write(self._unread)
         if self._place in (_Place.HEAD, _Place.ARGUMENTS):
             self._end_call(whole=stopped, marker="")
+            self._broken_off = self._place is _Place.ARGUMENTS and not _is_json("".join(self._arguments))
         if not self._marked:
             self._add("content", self._spaces["content"])
         return self._delta
@@ -88,12 +97,17 @@ class Markup:
             return [self._thinking.close, *([section.open] if section else [])]  # Kimi may call without closing
         if calls is None:
             return []
-        return [calls.call.open, *(section or ())] if self._place is _Place.CONTENT else [calls.call.close]
+        outside = [calls.call.open, *(section or ())]
+        if self._place is not _Place.CONTENT:
+            return [calls.call.close, *outside]  # a model may forget to close a call
+        return [*outside, self._thinking.close] if self._thinking and self._owes_close else outside
 
     def _cross(self, marker: str) -> None:
         self._marked = True
-        if self._place in (_Place.HEAD, _Place.ARGUMENTS):
-            self._end_call(whole=True, marker=marker)
+        if self._thinking and (self._place is _Place.THINKING or marker == self._thinking.close):
+            self._owes_close = marker != self._thinking.close
+        if self._format and self._place in (_Place.HEAD, _Place.ARGUMENTS):
+            self._end_call(whole=True, marker=marker if marker == self._format.call.close else "")
         self._place = _Place.HEAD if self._format and marker == self._format.call.open else _Place.CONTENT
 
     def _write(self, text: str) -> None:
@@ -126,7 +140,8 @@ class Markup:
         rest, self._call = self._call, ""
         bare = rest.rstrip().removesuffix(self._format.tail).rstrip()
         if self._place is _Place.ARGUMENTS:
-            self._add_arguments(bare if whole else rest)
+            needs_tail = _is_json("".join([*self._arguments, rest]))  # LongCat's is a brace, and may have been left out
+            self._add_arguments(rest if not whole else rest.rstrip() if needs_tail else bare)
         elif whole and (head := self._format.head.match(bare + "{")):
             self._begin_call(head["name"], head.groupdict().get("id"))  # it has no arguments
             self._add_arguments("{}")
@@ -145,18 +160,30 @@ class Markup:
         call = {"index": self.calls, "id": call_id or f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
         self._delta.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": ""}})
         self.calls += 1
+        self._arguments = []
 
     def _add_arguments(self, text: str) -> None:
         if text:
             calls = self._delta.setdefault("tool_calls", [{"index": self.calls - 1, "function": {"arguments": ""}}])
             calls[-1]["function"]["arguments"] += text
+            self._arguments.append(text)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _call_in_json(text: str) -> tuple[str, str] | None:
     """The name and arguments of a call whose keys are not as the head expects them."""
     try:
         call: Any = json.loads(text)
-        name, arguments = call["name"], call.get("arguments", {})
+        name, arguments = call["name"], call.get("arguments") or {}
+        if not name or (not arguments and call.keys() - {"name", "arguments"}):  # they may be under another key
+            return None
         result = name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         "".join(result).encode()  # fails for a name that is no string, and for half a surrogate pair
     except (ValueError, TypeError, KeyError, RecursionError):

@@ -85,6 +85,7 @@ def test_thinking_tags_count_only_at_the_start():
 def test_calls_end_the_thinking_and_text_may_follow_them():
     text = "<think>a" + written_calls("kimi", [("f", "{}")])
     assert read_every_way("kimi", text) == ("a", "", [("f", "{}")])
+    assert read_every_way("kimi", f"{text}</think>b </think>") == ("a", "b </think>", [("f", "{}")])
     assert read_every_way("longcat", f"a {written_calls('longcat', [('f', '{}')])}b") == ("", "a b", [("f", "{}")])
 
 
@@ -97,6 +98,13 @@ def test_arguments_stream_before_their_call_ends(form):
     assert read_every_way(form, text, stopped=False) == ("", "", [("f", '{"a": "long')])
 
 
+@forms
+def test_calls_that_the_model_did_not_close(form):
+    calls = [("f", '{"a": {}}'), ("g", '{"b": 1}')]
+    text = written_calls(form, calls).replace(FORMATS[form].call.close, "")
+    assert read_every_way(form, text) == ("", "", calls)
+
+
 @pytest.mark.parametrize("form", ["deepseek-v3", "deepseek-v3.1", "kimi"])
 def test_a_call_without_arguments(form):
     assert read_every_way(form, written_calls(form, [("f", "")])) == ("", "", [("f", "{}")])
@@ -106,6 +114,8 @@ def test_a_call_without_arguments(form):
     ("inside", "arguments"),
     [
         ('{"name": "f"}', "{}"),
+        ('{"name": "f", "arguments": null}', "{}"),
+        ('{"name": "f", "arguments": {"a": {}}\n', '{"a": {}}'),
         ('{"arguments": {"a": "語"}, "name": "f"}', '{"a": "語"}'),
         ('{"name": "f", "arguments": "{\\"a\\": 1}"}', '{"a": 1}'),
     ],
@@ -115,7 +125,10 @@ def test_longcats_json_in_other_shapes(inside, arguments):
 
 
 @forms
-@pytest.mark.parametrize("inside", ["no call", "[1]", '{"name": 1}', '{"name": "\\ud800"}'])
+@pytest.mark.parametrize(
+    "inside",
+    ["no call", "[1]", '{"name": 1}', '{"name": ""}', '{"name": "\\ud800"}', '{"name": "f", "parameters": {"a": 1}}'],
+)
 def test_what_is_no_call_stays_in_the_content(form, inside):
     tags = FORMATS[form].call
     for text in (f"a {tags.open}{inside}{tags.close} b", f"a {tags.open}{inside}"):

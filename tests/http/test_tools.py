@@ -108,6 +108,8 @@ def test_a_call_that_is_cut_short_says_so(server):
     choice = answer_of(server, False, tools=[WEATHER], max_tokens=30, **server.dictating(text))
     [(_, arguments)] = calls_of(choice)
     assert choice.finish_reason == "length" and arguments.startswith('{"city": "語')
+    choice = answer_of(server, False, tools=[WEATHER], stop="語", **server.dictating(text))
+    assert (choice.finish_reason, calls_of(choice)) == ("stop", [("get_weather", '{"city": "')])
 
 
 @pytest.mark.parametrize("stream", [False, True])
