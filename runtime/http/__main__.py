@@ -10,6 +10,7 @@ import resource
 import socket
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -17,12 +18,13 @@ import uvloop
 
 from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError
-from latentserve.runtime.lifeline import Fatal, Lifeline, Listening, Notice
+from latentserve.runtime.lifeline import Fatal, Lifeline, Listening, Notice, Ping, Pulse
 from latentserve.runtime.settings import HttpSettings
 from latentserve.runtime.tokenizer.text import TextCodec
 
 from .app import build_app
 from .backend import Backend
+from .lanes import Lanes
 from .sampling import read_defaults
 
 KEY_VARIABLE = "LATENTSERVE_API_KEY"
@@ -55,9 +57,10 @@ class _Server(uvicorn.Server):
         yield  # the supervisor decides when this process ends
 
 
-def _wait_for_end(lifeline: Lifeline) -> None:
-    while not isinstance(lifeline.receive(), Fatal | None):
-        pass
+def _wait_for_end(lifeline: Lifeline, loop: asyncio.AbstractEventLoop) -> None:
+    while not isinstance(event := lifeline.receive(), Fatal | None):
+        if isinstance(event, Ping):  # it is the loop that has to show that it turns
+            loop.call_soon_threadsafe(lifeline.send, Pulse())
 
 
 async def serve(lifeline: Lifeline) -> None:
@@ -77,7 +80,8 @@ async def serve(lifeline: Lifeline) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection is one
 
-    backend = Backend(AsyncClient(engine.endpoint, connect_timeout=CONNECT_SECONDS), codec, http.model_name, defaults)
+    lanes = Lanes(partial(AsyncClient, engine.endpoint, connect_timeout=CONNECT_SECONDS))
+    backend = Backend(lanes, codec, http.model_name, defaults)
     config = uvicorn.Config(
         build_app(backend, key),
         http="httptools",
@@ -96,7 +100,7 @@ async def serve(lifeline: Lifeline) -> None:
     gc.set_threshold(50_000)  # a step's deltas are all alive at once, and would each be walked
     lifeline.send(Listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"))
     serving = asyncio.create_task(server.serve([listener]))
-    ending = asyncio.create_task(asyncio.to_thread(_wait_for_end, lifeline))
+    ending = asyncio.create_task(asyncio.to_thread(_wait_for_end, lifeline, asyncio.get_running_loop()))
     await asyncio.wait([serving, ending], return_when=asyncio.FIRST_COMPLETED)
     if serving.done():
         lifeline.run(serving.result)  # reports it and exits; unwinding would wait for the thread

@@ -17,7 +17,7 @@ from latentserve.protocol import Delta
 from .backend import Backend, off_loop
 from .bodies import Generation, StreamOptions
 from .errors import ApiError
-from .feed import Feed, Job
+from .feed import Feed, Job, Origin
 
 Json = dict[str, Any]
 BYTES_PER_LOGPROB = 16  # writing one costs about as much as tokenising these
@@ -84,8 +84,8 @@ class Plan(NamedTuple):
 
 
 class Answer(Response):
-    def __init__(self, backend: Backend, body: Generation, plan: Plan, arrival: float) -> None:
-        self._backend, self._body, self._plan, self._arrival = backend, body, plan, arrival
+    def __init__(self, backend: Backend, body: Generation, plan: Plan, origin: Origin) -> None:
+        self._backend, self._body, self._plan, self._origin = backend, body, plan, origin
         self._usage = _Usage(plan.jobs)
         self._head = {
             "id": f"{plan.kind.id_prefix}-{uuid.uuid4().hex}",
@@ -106,7 +106,7 @@ class Answer(Response):
             leaving.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(self._backend.generate(self._plan.jobs, self._arrival, self._body.stream)) as feed:
+        with closing(self._backend.generate(self._plan.jobs, self._origin, self._body.stream)) as feed:
             try:
                 deltas = await feed.take()  # even a stream's status waits, so that a refusal is an HTTP error
             except RequestError as error:

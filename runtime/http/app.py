@@ -27,9 +27,8 @@ async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
 class App:
     def __init__(self, backend: Backend, api_key: str | None) -> None:
         self._backend, self._key = backend, api_key
-        routes = Routes(backend).table
-        self._router = Router(routes, redirect_slashes=False, default=_no_route)
-        self._paths = {route.path for route in routes}
+        self._routes = Routes(backend).table
+        self._router = Router(self._routes, redirect_slashes=False, default=_no_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with this, Starlette raises its refusals and does not write them itself
@@ -54,8 +53,8 @@ class App:
             if not isinstance(error, ApiError | RequestError | EngineError | HTTPException):
                 raise  # for the log
         finally:
-            route = scope["path"] if scope["path"] in self._paths else "other"
-            self._backend.metrics.responses.labels(route, status or 499).inc()  # 499: the client left first
+            route = next((each.path_format for each in self._routes if each.path_regex.match(scope["path"])), "other")
+            self._backend.metrics.responses[route, status or 499] += 1  # 499: the client left first
 
     def _check_key(self, scope: Scope) -> None:
         if self._key is not None and scope["path"] not in OPEN_PATHS:

@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError, RequestError
 from latentserve.protocol import Stats
 from latentserve.runtime.tokenizer.text import TextCodec
 from latentserve.runtime.tokenizer.validation import MAX_CHARACTERS_PER_TOKEN
 
 from .errors import ApiError
-from .feed import Feed, Job
+from .feed import Feed, Job, Origin
+from .lanes import Lanes
 from .metrics import Metrics
 
 T = TypeVar("T")
@@ -30,8 +30,9 @@ async def off_loop(size: int, work: Callable[..., T], *arguments: Any) -> T:
 
 
 class Backend:
-    def __init__(self, client: AsyncClient, codec: TextCodec, name: str, defaults: dict[str, Any]) -> None:
-        self._client, self.codec, self.name, self.defaults = client, codec, name, defaults
+    def __init__(self, lanes: Lanes, codec: TextCodec, name: str, defaults: dict[str, Any]) -> None:
+        self._lanes, self._client = lanes, lanes.first
+        self.codec, self.name, self.defaults = codec, name, defaults
         self.metrics, self.created = Metrics(), int(time.time())
         self.context = self.vocab_size = 0  # known once it is ready
         self._imbalance: float | None = None
@@ -85,5 +86,5 @@ class Backend:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise RequestError(f"{field}: holds a token id outside the vocabulary of {self.vocab_size}")
 
-    def generate(self, jobs: list[Job], arrival: float, stream: bool) -> Feed:
-        return Feed(self._client, self.metrics, jobs, arrival, stream)
+    def generate(self, jobs: list[Job], origin: Origin, stream: bool) -> Feed:
+        return Feed(self._lanes, self.metrics, jobs, origin, stream)

@@ -12,7 +12,7 @@ from latentserve.errors import RequestError
 T = TypeVar("T")
 
 # These only label a request, and no answer depends on them.
-LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+LABELS = {"metadata", "prompt_cache_key"}
 # Features that we lack, each with the values that ask for nothing.
 NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
@@ -29,6 +29,8 @@ NEUTRAL: dict[str, list[Any]] = {
 
 class Body(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     model: str | None = None
+    user: Any = None  # this and its successor tell apart the callers at one address
+    safety_identifier: Any = None
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):

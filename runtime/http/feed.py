@@ -5,14 +5,15 @@ little memory, and when this process falls behind it writes fewer and longer eve
 """
 
 import asyncio
+from collections.abc import Hashable
 from contextlib import aclosing
 from typing import NamedTuple
 
-from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta
 
+from .lanes import Lanes
 from .metrics import Metrics, SampleClock
 
 
@@ -23,11 +24,18 @@ class Job(NamedTuple):
     params: SamplingParams
 
 
+class Origin(NamedTuple):
+    """Who sent a request, and when it arrived."""
+
+    caller: Hashable
+    arrival: float
+
+
 class Feed:
     """A delta's `index` counts through all the jobs' samples. `close` aborts those that are still open."""
 
-    def __init__(self, client: AsyncClient, metrics: Metrics, jobs: list[Job], arrival: float, stream: bool) -> None:
-        self._client, self._metrics, self._arrival, self._stream = client, metrics, arrival, stream
+    def __init__(self, lanes: Lanes, metrics: Metrics, jobs: list[Job], origin: Origin, stream: bool) -> None:
+        self._lanes, self._metrics, self._origin, self._stream = lanes, metrics, origin, stream
         self._gained: dict[int, tuple[Delta, list[str]]] = {}  # by sample, with the pieces of its text
         self._loop = asyncio.get_running_loop()
         self._waiter = self._loop.create_future()
@@ -56,15 +64,16 @@ class Feed:
             task.cancel()
 
     async def _collect(self, job: Job, first_index: int) -> None:
-        clocks = [SampleClock(self._metrics, self._arrival) for _ in range(job.params.n)]
+        clocks = [SampleClock(self._metrics, self._origin.arrival) for _ in range(job.params.n)]
         try:
-            async with aclosing(self._client.stream(job.prompt, job.params)) as deltas:
-                async for delta in deltas:
-                    clocks[delta.index].note(delta)
-                    delta.index += first_index
-                    self._add(delta)
-                    if self._stream:
-                        self._wake()
+            with self._lanes.client_for(self._origin.caller, job.params.n) as client:
+                async with aclosing(client.stream(job.prompt, job.params)) as deltas:
+                    async for delta in deltas:
+                        clocks[delta.index].note(delta)
+                        delta.index += first_index
+                        self._add(delta)
+                        if self._stream:
+                            self._wake()
         except Exception as error:
             self._error = self._error or error
             self.close()

@@ -3,9 +3,10 @@
 import bisect
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client import Counter, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
@@ -80,16 +81,23 @@ class _Histogram(Collector):
         yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self) -> None:
         self.first_token = _Histogram("time_to_first_token", "From a request's arrival to a sample's first token")
         self.inter_token = _Histogram("inter_token_latency", "Between a sample's tokens")
         self.duration = _Histogram("request_duration", "From a request's arrival to a sample's last token")
-        self.responses = Counter(PREFIX + "http_responses", "Responses", ["route", "status"], registry=None)
+        self.responses = Counter[tuple[str, int]]()  # by route and status
+
+    def collect(self) -> Iterator[Metric]:
+        for histogram in (self.first_token, self.inter_token, self.duration):
+            yield from histogram.collect()
+        responses = CounterMetricFamily(PREFIX + "http_responses", "Responses", labels=["route", "status"])
+        for (route, status), count in self.responses.items():
+            responses.add_metric([route, str(status)], count)
+        yield responses
 
     def render(self, stats: Stats | None, imbalance: float | None) -> bytes:
-        collectors = _Snapshot(stats, imbalance), self.first_token, self.inter_token, self.duration, self.responses
-        return b"".join(map(generate_latest, collectors))
+        return generate_latest(_Snapshot(stats, imbalance)) + generate_latest(self)
 
 
 class SampleClock:

@@ -11,15 +11,17 @@ from starlette.routing import Route
 
 from latentserve.errors import EngineError, RequestError
 
-from .answer import Answer, Json, json_response
+from .answer import Answer, Json, Plan, json_response
 from .backend import Backend, off_loop
-from .bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse
+from .bodies import Body, ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, parse
 from .chat import plan_chat
 from .completions import plan_completion
+from .feed import Origin
 from .logprobs import token_text
 from .prompting import Prompter
 
 B = TypeVar("B", bound=Body)
+G = TypeVar("G", bound=Generation)
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
@@ -50,14 +52,10 @@ class Routes:
         ]
 
     async def chat(self, request: Request) -> Response:
-        arrival = time.monotonic()
-        body, plan = await self._read(request, ChatBody, lambda body: plan_chat(self._backend, self._prompter, body))
-        return Answer(self._backend, body, plan, arrival)
+        return await self._answer(request, ChatBody, lambda body: plan_chat(self._backend, self._prompter, body))
 
     async def completions(self, request: Request) -> Response:
-        arrival = time.monotonic()
-        body, plan = await self._read(request, CompletionBody, lambda body: plan_completion(self._backend, body))
-        return Answer(self._backend, body, plan, arrival)
+        return await self._answer(request, CompletionBody, lambda body: plan_completion(self._backend, body))
 
     async def models(self, _: Request) -> Response:
         return json_response({"object": "list", "data": [self._card()]})
@@ -87,6 +85,12 @@ class Routes:
             stats = None
         imbalance = await self._backend.expert_imbalance(stats) if stats else None
         return Response(self._backend.metrics.render(stats, imbalance), media_type=CONTENT_TYPE_LATEST)
+
+    async def _answer(self, request: Request, kind: type[G], prepare: Callable[[G], Plan]) -> Answer:
+        arrival = time.monotonic()
+        body, plan = await self._read(request, kind, prepare)
+        caller = request.client and request.client.host, str(body.safety_identifier or body.user)
+        return Answer(self._backend, body, plan, Origin(caller, arrival))
 
     async def _read(self, request: Request, kind: type[B], prepare: Callable[[B], T]) -> tuple[B, T]:
         """The checked body, and what `prepare` makes of it."""

@@ -19,9 +19,11 @@ import pytest
 
 from latentserve import EngineError
 from latentserve.runtime.http.bodies import Generation
+from latentserve.runtime.http.lanes import LANES, Lanes
 from latentserve.runtime.http.sampling import read_defaults, sampling_params
 from tests.injection import injected
 from tests.serving.harness import (
+    ANSWER,
     COMMAND,
     DEADLINE,
     ONE_THREAD,
@@ -35,7 +37,7 @@ from tests.serving.harness import (
 )
 from tests.text.vocabularies import write_checkpoint
 
-from .harness import ENDLESS, KEY, Server, serving, user
+from .harness import ENDLESS, KEY, NAME, Server, serving, user
 from .probes import report_stalls_after, wait_for_file
 from .templates import DEEPSEEK_V31
 
@@ -57,6 +59,7 @@ def test_leaving_before_a_whole_answer_aborts_it(server):
 
 def test_metrics_count_what_was_served(server):
     before = server.metrics()
+    server.openai.models.retrieve(NAME)
     usage = server.complete("987654321", n=2, max_tokens=40).usage
     after, stats = server.metrics(), server.engine.stats()
 
@@ -72,6 +75,7 @@ def test_metrics_count_what_was_served(server):
     drafts = gained("accepted_draft_tokens_total", "0")
     assert drafts > 0 and drafts + gained("decode_steps_total", "0") == usage.completion_tokens - 2
     assert gained("http_responses_total", "/v1/completions", "200") == 1
+    assert gained("http_responses_total", "/v1/models/{name}", "200") == 1
     assert (after["latentserve_up",], after["latentserve_kv_tokens", "0"]) == (1, stats.kv_tokens)
     assert (after["latentserve_paused",], after["latentserve_asleep",]) == (0, 0)
 
@@ -103,6 +107,16 @@ def test_the_http_process_has_not_loaded_torch(server):
     assert (has_torch("http"), has_torch("worker")) == (False, True)
 
 
+def test_a_flood_keeps_to_one_lane_and_nobody_joins_it():
+    lanes = Lanes(object)
+    with contextlib.ExitStack() as held:
+        flood = {held.enter_context(lanes.client_for("flood", 10)) for _ in range(3)}
+        others = {held.enter_context(lanes.client_for(caller, 1)) for caller in range(3 * LANES)}
+        assert (len(flood), len(others), flood & others) == (1, LANES - 1, set())
+    with lanes.client_for(5, 1) as client:
+        assert client is lanes.first
+
+
 def status_of(url):
     with contextlib.suppress(httpx.ConnectError):
         return httpx.get(url, timeout=DEADLINE).status_code
@@ -116,7 +130,7 @@ def test_from_start_up_through_a_full_queue_and_a_stall_to_a_failure(tmp_path):
         mock.patch.dict(os.environ, LATENTSERVE_API_KEY=KEY),
         ThreadPoolExecutor(1) as thread,
     ):
-        options = {"max_queue": 1, "max_restarts": 0, "served_model_name": "numbers/demo"}
+        options = {"max_queue": 2, "max_restarts": 0, "served_model_name": NAME}
         starting = thread.submit(start_engine, http_port=httpx.URL(url).port, **options)
         try:
             early = wait_for(lambda: starting.done() or status_of(f"{url}/health"))
@@ -125,7 +139,8 @@ def test_from_start_up_through_a_full_queue_and_a_stall_to_a_failure(tmp_path):
     with starting.result() as engine:
         server, pids = Server(engine, None), {each.role: each.pid for each in engine.stats().processes}
         assert (early, status_of(f"{url}/health"), status_of(f"{url}/v1/models")) == (503, 200, 401)
-        stream = server.complete(PROMPT, stream=True, **ENDLESS)
+        stream = server.complete(PROMPT, n=2, stream=True, **ENDLESS)
+        assert server.complete(PROMPT, temperature=0, user="another").choices[0].text == ANSWER
         os.kill(pids["worker"], signal.SIGSTOP)
         with pytest.raises(openai.RateLimitError):
             server.complete(PROMPT)
