@@ -12,7 +12,7 @@ from latentserve.models.files import SMALL_FILES, WEIGHT_FILES, find_model
 from latentserve.models.mtp import config_with_mtp
 from latentserve.models.quantization import read_quantization
 from latentserve.parallel.collectives import Collectives
-from latentserve.parallel.layout import Layout, layouts_of
+from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, Node, Settings
 from latentserve.runtime.worker.assembly import assemble, assemble_draft_layer
 
@@ -131,27 +131,20 @@ def checkpoint_stamps(folder: Path) -> dict[str, tuple[int, int, int]]:
     return stamps
 
 
-def _problem(layout: Layout, config: ModelConfig) -> str | None:
-    return layout.problem(config.num_attention_heads, config.routed_experts, config.narrowest_mlp)
-
-
 def _choose_layout(options: Options, config: ModelConfig) -> Layout:
     world = options.tp * options.dp
     all_to_all, redundant = options.moe_dispatch == "all-to-all", options.redundant_experts
     ep = options.ep or (world if config.routed_experts and (options.dp > 1 or all_to_all or redundant) else 1)
     layout = Layout(options.tp, options.dp, ep, 0, all_to_all, options.dense_tp == 1, redundant)
-    if problem := _problem(layout, config):
+    if problem := config.problem_with(layout):
         raise EngineError(f"{layout} is impossible: {problem}. These would work: {_working_layouts(config, world)}")
     return layout
 
 
 def _working_layouts(config: ModelConfig, most_workers: int) -> str:
     """Layouts with as many of `most_workers` workers as the model can use."""
-    working = (
-        [str(layout) for layout in layouts_of(world) if not _problem(layout, config)]
-        for world in range(min(most_workers, config.narrowest_mlp), 0, -1)
-    )
-    return "; ".join(next(filter(None, working))[:12])
+    working = map(config.layouts, range(min(most_workers, config.narrowest_mlp), 0, -1))
+    return "; ".join(map(str, next(filter(None, working))[:12]))
 
 
 def _sizes_up_to(sizes: list[int], limit: int) -> list[int]:

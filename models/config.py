@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from latentserve.parallel.layout import Layout, layouts_of
+
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Theta = Annotated[float, msgspec.Meta(gt=1)]
@@ -51,15 +53,23 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: Positive = 1.0
+    # Families spell these two in their own ways.
+    routed_experts: int = 0
+    expert_width: Size | None = None  # if it is not intermediate_size
 
     @property
     def rope(self) -> RopeScaling:
         return self.rope_scaling or self.rope_parameters or RopeScaling()
 
     @property
-    def routed_experts(self) -> int:
-        return 0
-
-    @property
     def narrowest_mlp(self) -> int:
-        return self.intermediate_size
+        return min(self.intermediate_size, self.expert_width or self.intermediate_size)
+
+    def problem_with(self, layout: Layout) -> str | None:
+        return layout.problem(self.num_attention_heads, self.routed_experts, self.narrowest_mlp)
+
+    def layouts(self, world: int) -> list[Layout]:
+        """The legal ones. A dense model ignores ep, so it gets those with ep 1."""
+        return [
+            each for each in layouts_of(world) if not self.problem_with(each) and (self.routed_experts or each.ep == 1)
+        ]

@@ -50,14 +50,11 @@ class DbrxConfig(GroupedConfig, frozen=True, kw_only=True):
         if self.num_attention_heads % self.attn_config.kv_n_heads:
             raise ValueError("kv_n_heads must divide n_heads")
         force_setattr(self, "intermediate_size", self.ffn_config.ffn_hidden_size)
+        force_setattr(self, "routed_experts", self.ffn_config.moe_num_experts)
         force_setattr(self, "num_key_value_heads", self.attn_config.kv_n_heads)
         force_setattr(self, "rope_theta", self.attn_config.rope_theta)
         # transformers ignores the nested theta, and saves its own default of 10000 here.
         force_setattr(self, "rope_parameters", None)
-
-    @property
-    def routed_experts(self) -> int:
-        return self.ffn_config.moe_num_experts
 
 
 def build_layer(weights: Weights, config: DbrxConfig, index: int) -> PreNormLayer:

@@ -19,9 +19,9 @@ TopkMethod = Literal["greedy", "group_limited_greedy", "noaux_tc"]
 
 
 class V1Config(GroupedConfig, frozen=True, kw_only=True):
-    n_routed_experts: Size
+    routed_experts: Size = msgspec.field(name="n_routed_experts")
+    expert_width: Size = msgspec.field(name="moe_intermediate_size")
     num_experts_per_tok: Size
-    moe_intermediate_size: Size
     n_shared_experts: Annotated[int, msgspec.Meta(ge=0)] | None = None
     first_k_dense_replace: int = 0
     moe_layer_freq: Size = 1
@@ -31,26 +31,18 @@ class V1Config(GroupedConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.num_experts_per_tok > self.n_routed_experts:
+        if self.num_experts_per_tok > self.routed_experts:
             raise ValueError("num_experts_per_tok is more than n_routed_experts")
 
     @property
     def routing(self) -> RoutingRule:
         return RoutingRule(self.num_experts_per_tok, normalize=bool(self.norm_topk_prob))
 
-    @property
-    def routed_experts(self) -> int:
-        return self.n_routed_experts
-
-    @property
-    def narrowest_mlp(self) -> int:
-        return min(self.intermediate_size, self.moe_intermediate_size)
-
 
 class V2Config(LatentConfig, frozen=True, kw_only=True):
-    n_routed_experts: Size
+    routed_experts: Size = msgspec.field(name="n_routed_experts")
+    expert_width: Size = msgspec.field(name="moe_intermediate_size")
     num_experts_per_tok: Size
-    moe_intermediate_size: Size
     n_shared_experts: Annotated[int, msgspec.Meta(ge=0)] | None = None
     first_k_dense_replace: int = 0
     moe_layer_freq: Size = 1
@@ -64,7 +56,7 @@ class V2Config(LatentConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         rule = self.routing
-        group_size, rest = divmod(self.n_routed_experts, rule.groups)
+        group_size, rest = divmod(self.routed_experts, rule.groups)
         if rest or rule.top_groups > rule.groups:
             raise ValueError("n_group must divide n_routed_experts and be at least topk_group")
         if rule.top_k > group_size * rule.top_groups:
@@ -83,14 +75,6 @@ class V2Config(LatentConfig, frozen=True, kw_only=True):
             scale=self.routed_scaling_factor,
         )
 
-    @property
-    def routed_experts(self) -> int:
-        return self.n_routed_experts
-
-    @property
-    def narrowest_mlp(self) -> int:
-        return min(self.intermediate_size, self.moe_intermediate_size)
-
 
 class V3Config(V2Config, frozen=True, kw_only=True):
     topk_method: TopkMethod = "noaux_tc"
@@ -102,7 +86,7 @@ def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> Dens
     name, hidden = f"model.layers.{index}.mlp", config.hidden_size
     if index < config.first_k_dense_replace or index % config.moe_layer_freq:
         return DenseMlp(weights, SwigluMatrices.under(name, hidden, config.intermediate_size))
-    routed, width, bias, shared = config.n_routed_experts, config.moe_intermediate_size, None, None
+    routed, width, bias, shared = config.routed_experts, config.expert_width, None, None
     if config.topk_method == "noaux_tc":
         bias = weights.whole(f"{name}.gate.e_score_correction_bias", routed, dtype=torch.float32)
     if config.n_shared_experts:

@@ -1,5 +1,7 @@
 """GraniteMoe: Llama's attention, experts stored in stacks, and four multipliers in the config."""
 
+import msgspec
+
 from latentserve.kernels.routing import RoutingRule
 
 from .config import Positive, Size
@@ -12,23 +14,19 @@ from .weights import Weights
 
 
 class GraniteMoeConfig(GroupedConfig, frozen=True, kw_only=True):
-    num_local_experts: Size
+    routed_experts: Size = msgspec.field(name="num_local_experts")
     num_experts_per_tok: Size
     attention_multiplier: Positive = 1.0  # Granite's default, not the root of the head's width
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.num_experts_per_tok > self.num_local_experts:
+        if self.num_experts_per_tok > self.routed_experts:
             raise ValueError("num_experts_per_tok is more than num_local_experts")
-
-    @property
-    def routed_experts(self) -> int:
-        return self.num_local_experts
 
 
 def build_layer(weights: Weights, config: GraniteMoeConfig, index: int) -> PreNormLayer:
     name, moe = f"model.layers.{index}", f"model.layers.{index}.block_sparse_moe"
-    experts, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
+    experts, hidden, width = config.routed_experts, config.hidden_size, config.intermediate_size
 
     def locate(expert: int) -> SwigluMatrices:
         gate = Stored(f"{moe}.input_linear.weight", (experts, 2 * width, hidden), (expert,))

@@ -21,8 +21,8 @@ class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
     num_hidden_layers: Size = msgspec.field(name="num_layers")
     intermediate_size: Size = msgspec.field(name="ffn_hidden_size")
     q_lora_rank: Size
-    expert_ffn_hidden_size: Size
-    n_routed_experts: Size
+    routed_experts: Size = msgspec.field(name="n_routed_experts")
+    expert_width: Size = msgspec.field(name="expert_ffn_hidden_size")
     moe_topk: Size
     zero_expert_num: Annotated[int, msgspec.Meta(ge=0)] | None = None
     zero_expert_type: Literal["identity"] | None = "identity"
@@ -34,16 +34,8 @@ class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
     rope_theta: Theta = 1e7
 
     def __post_init__(self) -> None:
-        if self.moe_topk > self.n_routed_experts + (self.zero_expert_num or 0):
+        if self.moe_topk > self.routed_experts + (self.zero_expert_num or 0):
             raise ValueError("moe_topk is more than n_routed_experts and zero_expert_num together")
-
-    @property
-    def routed_experts(self) -> int:
-        return self.n_routed_experts
-
-    @property
-    def narrowest_mlp(self) -> int:
-        return min(self.intermediate_size, self.expert_ffn_hidden_size)
 
 
 class ShortcutLayer(NamedTuple):
@@ -70,8 +62,8 @@ class ShortcutLayer(NamedTuple):
 
 
 def build_experts(weights: Weights, name: str, config: LongcatConfig) -> MixtureOfExperts:
-    hidden, width, identity = config.hidden_size, config.expert_ffn_hidden_size, config.zero_expert_num or 0
-    choices = config.n_routed_experts + identity
+    hidden, width, identity = config.hidden_size, config.expert_width, config.zero_expert_num or 0
+    choices = config.routed_experts + identity
     router = Router(
         # The scale reaches the identity experts too, as in the authors' code.
         RoutingRule(config.moe_topk, scale=config.routed_scaling_factor, identity_experts=identity),

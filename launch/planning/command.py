@@ -15,7 +15,7 @@ from rich.table import Table
 
 from latentserve.errors import EngineError
 from latentserve.launch.flags import flag
-from latentserve.launch.options import checked_options
+from latentserve.launch.options import Options, checked_options
 from latentserve.models.files import find_model
 
 from .estimates import (
@@ -41,9 +41,9 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
     gib = args.gpu_memory or (torch.cuda.get_device_properties(0).total_memory / GIB if seen else USUAL_GIB)
     rate = args.memory_rate * 1e12 if args.memory_rate else H100_MEMORY_RATE
     cluster = Cluster(gib * GIB * checked.memory_fraction, args.gpus_per_node, rate)
-    model, name = _read(args.model, options)
+    model, name = _read(args.model, checked)
     workload = Workload(args.batch, min(args.context, model.config.max_position_embeddings))
-    estimates = [estimate(model, layout, cluster, workload) for layout in model.layouts(gpus)]
+    estimates = [estimate(model, layout, cluster, workload) for layout in model.config.layouts(gpus)]
     if not estimates:
         raise EngineError(f"--gpus {gpus}: the model cannot be split over so many; its narrowest MLP is the limit")
     best, nodes = best_of(estimates), cluster.nodes_for(gpus)
@@ -69,14 +69,14 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
         console.print(f"\n  {command}", style="bold", soft_wrap=True)
 
 
-def _read(model: str, options: dict[str, Any]) -> tuple[ModelSizes, str]:
+def _read(model: str, options: Options) -> tuple[ModelSizes, str]:
     """The sizes, and what `serve` would be given. A lone config has no folder to serve."""
-    checked, path = checked_options(options), Path(model).expanduser()
+    path = Path(model).expanduser()
 
     def sizes(folder: Path) -> ModelSizes:
-        dtype = "bfloat16" if checked.dtype == "auto" else checked.dtype
-        fp8_cache, drafts = checked.kv_dtype == "fp8", bool(checked.draft_tokens)
-        return ModelSizes(folder, dtype, quantize=bool(checked.quantize), fp8_cache=fp8_cache, drafts=drafts)
+        dtype = "bfloat16" if options.dtype == "auto" else options.dtype
+        fp8_cache, drafts = options.kv_dtype == "fp8", bool(options.draft_tokens)
+        return ModelSizes(folder, dtype, quantize=bool(options.quantize), fp8_cache=fp8_cache, drafts=drafts)
 
     if not path.is_file():
         return sizes(find_model(model, ["config.json"])), shlex.quote(model)

@@ -111,7 +111,7 @@ def fewest_gpus(model: ModelSizes, cluster: Cluster, context: int = 4096, above:
     """A layout with room for one request, on the least power of two of GPUs, more than `above`."""
     for world in (1 << power for power in range(above.bit_length(), 10)):
         # More tp holds fewer weights, and more ep is quicker to build.
-        for layout in sorted(model.layouts(world), key=lambda each: (each.tp, each.ep))[-1:]:
+        for layout in sorted(model.config.layouts(world), key=lambda each: (each.tp, each.ep))[-1:]:
             if estimate(model, layout, cluster, Workload(1, context)).fits:
                 return layout
     return None

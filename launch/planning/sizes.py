@@ -18,7 +18,7 @@ from latentserve.models.mtp import DraftLayer
 from latentserve.models.quantization import read_quantization
 from latentserve.models.weights import Weights
 from latentserve.parallel.collectives import Collectives
-from latentserve.parallel.layout import Layout, layouts_of
+from latentserve.parallel.layout import Layout
 
 T = TypeVar("T")
 META = torch.device("meta")
@@ -70,16 +70,6 @@ class ModelSizes:
         self._dtype, self._fp8_cache, self._drafts = getattr(torch, dtype), fp8_cache, drafts
         self.element_bytes: int = self._dtype.itemsize
         self.quantized = quantize or bool(self._quantization.rules)
-
-    def layouts(self, world: int) -> list[Layout]:
-        """The legal ones. A dense model ignores ep."""
-        config = self.config
-        return [
-            layout
-            for layout in layouts_of(world)
-            if not layout.problem(config.num_attention_heads, config.routed_experts, config.narrowest_mlp)
-            and (config.routed_experts or layout.ep == 1)
-        ]
 
     def of(self, layout: Layout) -> RankSizes:
         """Layers of one kind are built once. Where sizes do not divide, rank 0 has the larger share."""
