@@ -155,38 +155,35 @@ class Supervisor:
             child.close()
 
     def _watch(self) -> None:
-        reason = ""
+        failure = None
         try:
-            while not reason:
+            while True:
                 try:
-                    if self.settings.restarts:
-                        self._replace_workers()
+                    if failure is not None:
+                        self._restart_workers(failure)
                     while True:
                         self._turn()
-                except _WorkerFailure as failure:
-                    reason = self._count_restart(str(failure))
+                except _WorkerFailure as error:  # also of a restart
+                    failure = str(error)
         except Exception as error:
-            reason = str(error) if isinstance(error, EngineError) else traceback.format_exc()
-        self.stop(reason)
+            self.stop(str(error) if isinstance(error, EngineError) else traceback.format_exc())
 
-    def _count_restart(self, failure: str) -> str:
-        """Returns the reason to stop instead, if there is one."""
+    def _restart_workers(self, failure: str) -> None:
+        """Raises a plain `EngineError` if the engine has to end instead."""
         restarts, most = self.settings.restarts + 1, self._options.max_restarts
         if self.stop_reason or restarts > most:
-            return f"{failure}\nNo restart is left of --max-restarts {most}." if most else failure
-        self._end(self._workers())  # only then is it certain that no update is about to begin
-        last_words = [event for worker in self._workers() for event in worker.read()]
-        if self._weights_changed or WeightsChanged() in last_words:
-            return f"{failure}\nThe workers are not restarted: they would lose the weights of `update_weights`."
+            raise EngineError(f"{failure}\nNo restart is left of --max-restarts {most}." if most else failure)
+        began, old = time.monotonic(), self._workers()
+        if undead := self._end(old):
+            raise EngineError(f"{failure}\nNo restart: {undead[0]} is still there {EXIT_SECONDS} s after SIGKILL.")
+        # Only with the workers dead is it certain that no update is about to begin.
+        if self._weights_changed or any(WeightsChanged() in worker.read() for worker in old):
+            raise EngineError(
+                f"{failure}\nThe workers are not restarted: they would lose the weights of `update_weights`."
+            )
         self._console.warn(f"restarting the workers ({restarts} of {most}): {failure}")
         self.settings = replace(self.settings, restarts=restarts)
-        return ""
-
-    def _replace_workers(self) -> None:
-        began, old = time.monotonic(), self._workers()
-        self._scheduler.send(Restart(self.settings.restarts))
-        if undead := self._end(old):
-            raise EngineError(f"cannot restart the workers: {undead[0]} is still there {EXIT_SECONDS} s after SIGKILL")
+        self._scheduler.send(Restart(restarts))
         self._children = [child for child in self._children if child not in old]
         for child in old:
             child.close()

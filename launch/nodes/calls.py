@@ -1,6 +1,7 @@
 """Calls that every rank of an embedded engine makes. Rank 0 runs them, and all get its result or its error."""
 
 import hashlib
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -106,10 +107,11 @@ class Calls:
         if (agreed := self._answers.pop(0)).error is not None:
             return agreed
         # A rank that has its result may close the engine while ours is still on its way.
-        ended = None
+        deadline = math.inf
         while not self._receive():
-            ended = ended or (self._launcher.stop_reason and time.monotonic())
-            if isinstance(ended, float) and time.monotonic() > ended + 10 * VERDICT_SECONDS:
+            if self._launcher.stop_reason:
+                deadline = min(deadline, time.monotonic() + 10 * VERDICT_SECONDS)
+            if time.monotonic() > deadline:
                 self._check_engine()
         return self._answers.pop(0)
 

@@ -75,25 +75,23 @@ class Frontend:
         return {*self.requests, *(ask[0] for ask in self._asking_stats), *self._commands.waiting_clients()}
 
     def from_client(self, client: bytes, frame: bytes) -> None:
-        match request := read_request(frame):
-            case Generate():
-                try:
+        request = read_request(frame)
+        try:
+            match request:
+                case Generate():
                     self._open(client, request, len(frame))
-                except RequestError as error:
-                    self.to_clients[client].append(Refused(request.id, str(error), error.code))
-            case Abort():
-                if entry := self.requests.get(client, {}).get(request.id):
-                    self._abort(entry)
-            case GetStats():
-                self._asking_stats.append((client, request.id))
-                self.to_scheduler.append(AskLoad())
-            case Refused():
-                self.to_clients[client].append(request)
-            case _:
-                try:
+                case Abort():
+                    if entry := self.requests.get(client, {}).get(request.id):
+                        self._abort(entry)
+                case GetStats():
+                    self._asking_stats.append((client, request.id))
+                    self.to_scheduler.append(AskLoad())
+                case Refused():
+                    self.to_clients[client].append(request)
+                case _:
                     self.to_scheduler += self._commands.open(client, request)
-                except RequestError as error:
-                    self.to_clients[client].append(Refused(request.id, str(error), error.code))
+        except RequestError as error:
+            self.to_clients[client].append(Refused(request.id, str(error), error.code))
 
     def from_scheduler(self, update: Progress | LoadReport | Outcome) -> None:
         if isinstance(update, Progress):
