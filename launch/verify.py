@@ -19,16 +19,26 @@ from latentserve.errors import EngineError
 from latentserve.models.checkpoint import INDEX, Checkpoint
 from latentserve.models.families import read_config
 from latentserve.models.files import WEIGHT_FILES, find_model, read_json
+from latentserve.models.quantization import read_quantization
 from latentserve.params import SamplingParams
 
 from .engine import Engine
 from .options import checked_options
-from .preflight import settle
+from .preflight import check_weights, settle
 
 # From a few tokens to more than one chunk, in odd lengths, and enough of them for every replica to have work.
 PROMPT_LENGTHS, PROMPTS_PER_REPLICA, NEW_TOKENS = (5, 23, 67, 150, 301, 601), 2, 24
 LAYER = re.compile(r"\.(?:layers|blocks)\.(\d+)\.")
 LEFT_OUT = "left-out.safetensors"
+UNDER_TEST = {
+    "tp",
+    "dp",
+    "ep",
+    "moe_dispatch",
+    "dense_tp",
+    "redundant_experts",
+    "draft_tokens",
+}  # not for the reference
 
 
 class Tolerance(NamedTuple):
@@ -54,13 +64,12 @@ def verify(args: Namespace, options: dict[str, Any]) -> None:
         model = str(cut_model(args.model, args.layers, scratch / "cut")) if args.layers else args.model
         settings = settle(model, checked_options(options), scratch)
         folder = Path(settings.folder)
-        stated = read_json(folder / "config.json")
-        quantized = settings.quantize or "quantization_config" in stated or "compression_config" in stated
-        if args.reference == "transformers" and quantized and not settings.quantize:
+        check_weights(settings)
+        stored_quantized = read_quantization(folder, Checkpoint(folder).headers, False, torch.device("meta")).is_stored
+        if args.reference == "transformers" and stored_quantized:
             raise EngineError("--reference transformers needs an unquantised checkpoint; use --reference one-rank")
-        usual = (
-            QUANTIZED if quantized or settings.fp8_cache else FLOAT32 if settings.dtype == "float32" else SIXTEEN_BITS
-        )
+        quantized = stored_quantized or settings.quantize or settings.fp8_cache
+        usual = QUANTIZED if quantized else FLOAT32 if settings.dtype == "float32" else SIXTEEN_BITS
         limits = Tolerance(args.tolerance or usual.largest, args.mean_tolerance or usual.mean)
 
         sequences = _run_layout(model, options)
@@ -118,9 +127,9 @@ def _run_layout(model: str, options: dict[str, Any]) -> list[Scored]:
 
 
 def _score_on_one_rank(model: str, options: dict[str, Any], sequences: list[Scored]) -> list[list[float]]:
-    plain: dict[str, Any] = {"tp": 1, "dp": 1, "ep": 1, "draft_tokens": 0, "no_cuda_graphs": True}
+    plain = {name: value for name, value in options.items() if name not in UNDER_TEST} | {"no_cuda_graphs": True}
     try:
-        engine = Engine(model, **options | plain)
+        engine = Engine(model, **plain)
     except EngineError as error:
         raise EngineError(f"the reference did not start (--layers N makes it smaller): {error}") from None
     with engine:
@@ -131,13 +140,17 @@ def _score_on_one_rank(model: str, options: dict[str, Any], sequences: list[Scor
 @torch.no_grad()
 def _score_with_transformers(folder: Path, sequences: list[Scored]) -> list[list[float]]:
     """In float32 on the CPU."""
-    from transformers import AutoModelForCausalLM, logging
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if config.model_type == "dbrx":  # transformers ignores the nested theta
+            config.rope_parameters["rope_theta"] = read_config(folder)[1].rope_theta
         model, loaded = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=config,
             dtype=torch.float32,
             experts_implementation="eager",
             trust_remote_code=False,

@@ -41,6 +41,11 @@ class Quantization:
     # What the GPU computes FP8 in. None: it cannot, and multiplies FP8 weights with 16-bit activations.
     fp8_type: torch.dtype | None = torch.float8_e4m3fn
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the checkpoint is quantised, by its config or by its tensors."""
+        return bool(self.rules) or any(header.dtype in (FP8, INT8) for header in (self.headers or {}).values())
+
     def format_of(self, name: str) -> Format:
         """`name` is that of the module's plain weight. If tensors are wrong, the checkpoint's check says which."""
         module, plain = name.removesuffix(".weight"), FP8_AT_LOAD if self.at_load else None
@@ -89,9 +94,9 @@ def read_quantization(
     path = folder / "config.json"
     config = read_json(path, required=True)
     stated = config.get("quantization_config") or config.get("compression_config")
-    if at_load and (stated or any(header.dtype in (FP8, INT8) for header in (headers or {}).values())):
-        raise EngineError(f"--quantize is for 16-bit checkpoints, and {folder} is quantised already")
     found = Quantization(headers=headers, at_load=at_load, fp8_type=_fp8_type(device))
+    if at_load and (stated or found.is_stored):
+        raise EngineError(f"--quantize is for 16-bit checkpoints, and {folder} is quantised already")
     if not stated:
         return found
     try:

@@ -69,7 +69,7 @@ class ModelSizes:
         self._quantization = read_quantization(folder, None, quantize, META)
         self._dtype, self._fp8_cache, self._drafts = getattr(torch, dtype), fp8_cache, drafts
         self.element_bytes: int = self._dtype.itemsize
-        self.quantized = quantize or bool(self._quantization.rules)
+        self.quantized = quantize or self._quantization.is_stored
 
     def of(self, layout: Layout) -> RankSizes:
         """Layers of one kind are built once. Where sizes do not divide, rank 0 has the larger share."""

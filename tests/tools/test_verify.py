@@ -7,6 +7,7 @@ import pytest
 
 from latentserve import EngineError
 from latentserve.launch.verify import cut_model
+from tests.formats.harness import write_wide
 from tests.injection import injected
 from tests.tiny import write_tiny
 
@@ -55,12 +56,14 @@ def test_a_wrong_shard_fails_against_one_rank(v3, dtype, tensor):
     ("kind", "flags"),
     [
         ("v3", ["--tp", 2, "--dp", 2, "--ep", 2, "--max-model-len", 100]),
+        ("v3", ["--dp", 2, "--moe-dispatch", "all-to-all", "--dense-tp", 1, "--redundant-experts", 2]),
         ("longcat", ["--dp", 2, "--layers", 1]),
         ("dbrx", ["--tp", 2, "--layers", 1]),
+        ("dbrx", ["--reference", "transformers", "--max-model-len", 100]),
         ("glm4", ["--tp", 2, "--layers", 2]),
     ],
 )
-def test_layouts_agree_with_one_rank(tmp_path, capsys, kind, flags):
+def test_layouts_agree_with_the_reference(tmp_path, capsys, kind, flags):
     verify(write_tiny(kind, tmp_path), *flags)
     assert largest(capsys.readouterr().out) < 1e-3
 
@@ -70,6 +73,17 @@ def test_quantised_weights_pass_when_right_and_fail_with_wrong_heads(v3):
     verify(v3, "--tp", 2, "--quantize", "fp8")
     with injected(probes.load_a_wrong_shard, tensor=WRONG_HEADS), pytest.raises(EngineError, match="the mean"):
         verify(v3, "--tp", 2, "--quantize", "fp8")
+
+
+def test_a_checkpoint_in_eight_bits_is_known_by_its_tensors(tmp_path):
+    with pytest.raises(EngineError, match="needs an unquantised checkpoint"):
+        verify(write_wide(tmp_path, "int8-channel-no-config").folder, "--reference", "transformers")
+
+
+@pytest.mark.full
+def test_a_null_quantization_config_does_not_loosen_the_tolerance(tmp_path, capsys):
+    verify(write_tiny("llama", tmp_path, quantization_config=None), "--max-model-len", 32)
+    assert re.search(r"^tolerance +0.001 +0.001$", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.full
