@@ -19,6 +19,8 @@ RENAMED = {
     "--max-num-batched-tokens": "--max-step-tokens",
     "--kv-cache-dtype": "--kv-dtype",
     "--gpu-memory-utilization": "--memory-fraction",
+    "--host": "--http-host",
+    "--port": "--http-port",
 }
 FP8_CACHES = ("fp8_e4m3", "fp8_e5m2")
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from latentserve.errors import EngineError
 
+HTTP_HOST = "127.0.0.1"
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
 
@@ -40,7 +41,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         Count | None, Meta(description="a replica's tokens in a step (GPU: 8192 / dp, at least 2048; CPU: 512)")
     ] = None
     kv_tokens: Annotated[Count | None, Meta(description="a replica's KV cache (default: from free memory)")] = None
-    memory_fraction: Annotated[float, Meta(gt=0, le=1, description="how full to fill each GPU")] = 0.92
+    memory_fraction: Annotated[float, Meta(gt=0, le=1, description="how full to fill each GPU (default: 0.92)")] = 0.92
     page_size: Annotated[
         Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None, Meta(description="tokens in a KV page (GPU: 64, CPU: 16)")
     ] = None
@@ -71,7 +72,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     http_port: Annotated[
         Annotated[int, Meta(ge=0, le=65535)] | None, Meta(description="also serve the OpenAI API; 0 picks a port")
     ] = None
-    http_host: Annotated[str, Meta(title="HOST", description="where HTTP listens (default: 127.0.0.1)")] = "127.0.0.1"
+    http_host: Annotated[str, Meta(title="HOST", description=f"where HTTP listens (default: {HTTP_HOST})")] = HTTP_HOST
     api_key: Annotated[str | None, Meta(title="KEY", description="the bearer token that HTTP requires")] = None
     served_model_name: Annotated[str | None, Meta(title="NAME", description="the model's name over HTTP")] = None
 

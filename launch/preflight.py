@@ -16,7 +16,7 @@ from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, Node, Settings
 from latentserve.runtime.worker.assembly import assemble, assemble_draft_layer
 
-from .options import Options
+from .options import HTTP_HOST, Options
 from .planning.fit import check_fit
 
 # The shapes that get a CUDA graph. A longer step keeps the GPU busy for longer than Python needs to launch it.
@@ -101,8 +101,10 @@ def settle(model: str, options: Options, private_dir: Path, node: Node | None = 
 
 def _http_settings(model: str, options: Options) -> HttpSettings | None:
     if options.http_port is None:
-        if options.api_key is not None or options.served_model_name is not None:
-            raise EngineError("--api-key and --served-model-name apply to HTTP alone, and need --http-port")
+        if options.api_key is not None or options.served_model_name is not None or options.http_host != HTTP_HOST:
+            raise EngineError(
+                "--http-host, --api-key and --served-model-name apply to HTTP alone, and need --http-port"
+            )
         return None
     name = options.served_model_name or model
     return HttpSettings(host=options.http_host, port=options.http_port, api_key=options.api_key, model_name=name)
@@ -137,6 +139,8 @@ def _choose_layout(options: Options, config: ModelConfig) -> Layout:
     ep = options.ep or (world if config.routed_experts and (options.dp > 1 or all_to_all or redundant) else 1)
     layout = Layout(options.tp, options.dp, ep, 0, all_to_all, options.dense_tp == 1, redundant)
     if problem := config.problem_with(layout):
+        if not config.problem_with(Layout(layout.tp, layout.dp, layout.ep)):  # another flag is at fault
+            raise EngineError(problem)
         raise EngineError(f"{layout} is impossible: {problem}. These would work: {_working_layouts(config, world)}")
     return layout
 

@@ -20,7 +20,7 @@ SMALL = GIB  # fits anywhere, and asking a GPU for its size starts CUDA's driver
 
 def check_fit(settings: Settings) -> None:
     """In doubt it lets the model through: the worker then finds out."""
-    layout, stated = Layout(settings.tp, settings.dp, settings.ep), _sizes(settings, settings.quantize)
+    layout, stated = settings.layout(), _sizes(settings, settings.quantize)
     least = stated if stated.quantized or _is_plain(Path(settings.folder)) else _sizes(settings, quantize=True)
     sharing = range(0, settings.local_world, settings.gpus or 1)  # the ranks on GPU 0, or all on the CPU
     try:

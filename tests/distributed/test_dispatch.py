@@ -79,8 +79,8 @@ def test_quantised_experts_travel_and_move(kind, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"moe_dispatch": "all-to-all"}, "all-to-all needs .* ep 2"),
-        ({"tp": 2, "redundant_experts": 1000}, "--redundant-experts 1000 is more"),
+        ({"moe_dispatch": "all-to-all"}, "^--moe-dispatch all-to-all needs .* ep 2 or more$"),
+        ({"tp": 2, "redundant_experts": 1000}, "^--redundant-experts 1000 is more"),
     ],
 )
 def test_impossible_flags_are_refused(tiny, options, message):

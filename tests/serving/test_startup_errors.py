@@ -49,6 +49,11 @@ def test_a_bad_option(refused, options):
     refused(f"`{next(iter(options))}`", **options)
 
 
+@pytest.mark.parametrize("option", ["http_host", "api_key", "served_model_name"])
+def test_an_http_option_is_not_ignored_without_a_port(refused, option):
+    refused(f"--{option.replace('_', '-')}.* need --http-port", **{option: "localhost"})
+
+
 def test_deterministic_mode_is_refused_on_the_cpu(refused):
     refused("--deterministic needs a GPU", deterministic=True)
 

@@ -23,6 +23,7 @@ def understood(line):
         ("m --max-num-seqs 3 --max-num-batched-tokens 64", "m --max-running 3 --max-step-tokens 64"),
         ("m --chunked-prefill-size 64 --gpu-memory-utilization .5", "m --max-step-tokens 64 --memory-fraction .5"),
         ("m --kv-cache-dtype fp8", "m --kv-dtype fp8"),
+        ("m --host localhost --port=30000", "m --http-host localhost --http-port 30000"),
     ],
 )
 def test_they_mean_our_flags(theirs, ours, capsys):

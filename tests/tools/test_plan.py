@@ -174,6 +174,7 @@ def check(tmp_path, monkeypatch):
         (V3 | FP8, 8, 64, {"tp": 8}, "It needs 16 such GPUs .* and torch sees 8"),
         (V2_LITE, 1, 24, {}, r"These would fit: --tp 1 --dp 1 --ep 1 --quantize fp8\. "),
         (V2_LITE, 1, 24, {"tp": 2, "share_gpu": True}, r"need 29\.\d GiB"),
+        (V2_LITE, 2, 16, {"dp": 2, "redundant_experts": 64}, r"need 29\.\d GiB"),
         (V2_LITE, 0, 40, {"tp": 2}, "memory and swap have 40.0 GiB.* --dtype bfloat16; .* --quantize fp8"),
     ],
 )
