@@ -103,6 +103,9 @@ def cut_model(model: str, layers: int, cut: Path) -> Path:
     (cut / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(files, LEFT_OUT) | kept}))
     spelling = next(each.encode_name for each in msgspec.structs.fields(config) if each.name == "num_hidden_layers")
     stated = {name: value for name, value in read_json(folder / "config.json").items() if name != "num_hidden_layers"}
+    stated |= {
+        name: each[:layers] for name, each in stated.items() if name.endswith("layer_types") and isinstance(each, list)
+    }
     (cut / "config.json").write_text(json.dumps(stated | {spelling: layers}))
     return cut
 

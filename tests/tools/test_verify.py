@@ -95,10 +95,11 @@ def test_the_exit_status_follows_the_tolerance():
 
 
 def test_a_cut_model_needs_only_the_shards_of_its_layers(tmp_path):
-    folder = write_tiny("v3", tmp_path / "whole")
+    folder = write_tiny("v3", tmp_path / "whole", layer_types=["full_attention"] * 9)
     (folder / "model-00002-of-00002.safetensors").unlink()
     cut = cut_model(str(folder), 2, tmp_path / "cut")
-    assert json.loads((cut / "config.json").read_text())["num_hidden_layers"] == 2
+    config = json.loads((cut / "config.json").read_text())
+    assert config["num_hidden_layers"] == len(config["layer_types"]) == 2  # transformers insists that they agree
     assert [path.name for path in cut.iterdir() if path.is_symlink()] == ["model-00001-of-00002.safetensors"]
 
 
