@@ -13,6 +13,8 @@ QUICK = {"v2": [(1, 1, 1), (2, 1, 2), (1, 2, 1), (2, 2, 4)], "v3": [(2, 1, 1), (
 # Every family runs in the three basic layouts; these always, and the others in the full suite.
 BASIC = [(1, 1, 1), (2, 1, 1), (1, 2, 2)]
 FAMILIES = {
+    "llama3": [(2, 1, 1)],
+    "granite": [(1, 2, 2)],
     "longcat": [(1, 1, 1)],
     "deepseek-moe": [(1, 1, 1)],
     "chatglm3": [],
@@ -34,8 +36,6 @@ CASES = [
     case("kimi", 1, 1, 1),
     case("moonlight", 1, 1, 1),
     case("llama", 3, 1, 1),  # more ranks than KV heads
-    case("llama3", 2, 1, 1),
-    case("granite", 1, 2, 2),
     case("v2-lite", 5, 1, 5, full=True),  # one head a rank
     case("v3", 3, 2, 3, full=True),  # an expert group spans two replicas
     case("kimi", 1, 3, 3, full=True),
@@ -43,7 +43,6 @@ CASES = [
     case("llama", 1, 1, 1, full=True),
     case("llama", 2, 2, 1, full=True),
     case("llama3", 4, 1, 1, full=True),
-    case("granite", 1, 1, 1, full=True),
     case("granite", 4, 1, 2, full=True),
     case("granite", 2, 2, 4, full=True),
 ]
