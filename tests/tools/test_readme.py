@@ -1,4 +1,4 @@
-"""The README's snippets work, and the manual's links lead somewhere."""
+"""The manual's snippets work, and its links lead somewhere."""
 
 import re
 import shlex
@@ -6,16 +6,23 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import Qwen2Config, Qwen2ForCausalLM
 
+from latentserve.launch.aliases import RENAMED
 from latentserve.launch.arguments import parse
 from latentserve.launch.flags import engine_options
+from latentserve.launch.options import Options
+from latentserve.models import families
+from latentserve.parallel.layout import Layout
+from tests.models.test_published import build
 from tests.serving.harness import run
 
 ROOT = Path(__file__).parents[2]
 
 
-def snippets(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
+def snippets(language, page="README.md"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def test_the_python_snippet_prints_what_its_comments_say():
@@ -28,6 +35,23 @@ def test_the_commands_have_valid_flags():
     lines = [shlex.split(line, comments=True) for block in snippets("sh") for line in block.splitlines()]
     commands = [parse(words[words.index("latentserve") + 1 :]) for words in lines if "latentserve" in words]
     assert len(commands) >= 5 and any([engine_options(args) for args in commands])
+
+
+def test_the_page_on_migrating_has_every_alias_and_its_two_commands_agree():
+    page = "docs/migrating.md"
+    assert all(f"`{flag}`" in (ROOT / page).read_text() for flag in RENAMED)
+    theirs, ours = (parse(line.split()[1:]) for line in snippets("sh", page)[0].splitlines())
+    assert theirs.model == ours.model and Options(**engine_options(theirs)) == Options(**engine_options(ours))
+
+
+def test_the_example_of_a_new_family_asks_for_the_tensors_that_transformers_has(tmp_path, monkeypatch):
+    [code], module = snippets("python", "docs/new-family.md"), {"__name__": "latentserve.models.qwen2"}
+    exec(code, module)
+    monkeypatch.setattr(families, "FAMILIES", [("Qwen2ForCausalLM", "qwen2", module["QWEN2"])])
+    config = Qwen2Config(num_hidden_layers=2)
+    with torch.device("meta"):
+        theirs = {name: tensor.shape for name, tensor in Qwen2ForCausalLM(config).state_dict().items()}
+    assert build(config.to_dict(), tmp_path, Layout(tp=2))[1].shapes == theirs
 
 
 @pytest.mark.parametrize(
