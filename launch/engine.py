@@ -13,6 +13,7 @@ from torch import Tensor
 
 from latentserve.client import Client
 from latentserve.errors import EngineError, RequestError
+from latentserve.models.checkpoint import NamedTensors
 
 from .console import Console
 from .nodes.embedded import TorchrunEngine
@@ -57,8 +58,8 @@ class Engine(Client):
         if isinstance(folder, str | os.PathLike):
             return super().update_weights(folder, partial=partial, timeout=timeout)
         tensors = dict(folder)
-        if wrong := [name for name, tensor in tensors.items() if not isinstance(tensor, Tensor)]:
-            raise RequestError(f"weights: {wrong[0]} is not a tensor")
+        if problem := NamedTensors(tensors).problem():
+            raise RequestError(f"weights: {problem}")
         with tempfile.TemporaryDirectory(dir=self._supervisor.settings.private_dir) as scratch:
             copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
             save_file(copies, f"{scratch}/tensors.safetensors")

@@ -133,10 +133,14 @@ class NamedTensors(Checkpoint):
         self._folder, self._index, self._tensors = "the call", {}, tensors
         self.headers = {str(name): _header(tensor) for name, tensor in tensors.items()}
 
+    def problem(self) -> str | None:
+        """What is wrong with them, whatever the model."""
+        name = next((name for name, header in self.headers.items() if not header.dtype), None)
+        return None if name is None else f"{name} is not a tensor with all its values; of a DTensor, give full_tensor()"
+
     def check(self, weights: Weights, partial: bool = False) -> None:
-        for name, header in self.headers.items():
-            if not header.dtype:
-                raise EngineError(f"{name} is not a tensor with all its values; of a DTensor, give full_tensor()")
+        if problem := self.problem():
+            raise EngineError(problem)
         super().check(weights, partial)
 
     def _tensor(self, name: str) -> Tensor:

@@ -38,6 +38,7 @@ def test_wrong_weights_are_refused_whole(engine, tiny, tmp_path):
         (other | {NORM: other[NORM].int()}, f"{NORM} is I32"),
         (other | {"module.norm.weight": other[NORM]}, "does not use: module.norm.weight"),
         ({NORM: [1.0]}, "not a tensor"),
+        ({NORM: other[NORM].to("meta")}, "not a tensor with all its values"),
         (write_tiny("v3", tmp_path / "scaled", routed_scaling_factor=7.0), "another routed_scaling_factor"),
         (tmp_path / "nowhere", "nowhere has no .safetensors"),
         (write_tiny("v3", tmp_path / "short", num_hidden_layers=1, num_nextn_predict_layers=0), "lacks tensors"),
