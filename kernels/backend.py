@@ -21,6 +21,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
 
+NEWEST_GLUON = (3, 9)
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -53,6 +55,16 @@ def is_hopper() -> bool:
     return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability()[0] >= 9
 
 
+def triton_version() -> tuple[int, ...]:
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+@functools.cache
+def runs_gluon() -> bool:
+    """Whether to use the kernels in `hopper/`. Gluon's interface still changes, so a later Triton does without."""
+    return is_hopper() and torch.cuda.get_device_capability()[0] == 9 and triton_version() <= NEWEST_GLUON
+
+
 @functools.cache
 def has_e4m3() -> bool:
     """Whether kernels may use the e4m3 type of checkpoints."""
@@ -83,16 +95,6 @@ def await_inputs(PDL: constexpr) -> None:
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(address: Pointer, BYTES: constexpr) -> None:
-    """On Hopper, have one thread ask for these bytes in the L2 cache. Both arguments are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; "
-        "@p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-        "=r,l,r", [address, tl.full([], BYTES, tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

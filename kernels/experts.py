@@ -8,14 +8,14 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from . import block_experts, quantized
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch
+from . import quantized
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
 from .expert_tiles import Tile, find_tile, most_tiles
-from .quantized import QuantizedMatrix
+from .quantized import Matrices, QuantizedMatrix
 from .rounding import Rounded, restore, round_triton
 from .routing import IDENTITY, Assignment
 
-Matrices = Tensor | QuantizedMatrix
+PIPELINE_LOAD = 3  # tokens that an expert expects, above which `hopper/experts.py` is the faster
 
 
 def choose_tiles(tokens_per_expert: float, element_bytes: int) -> tuple[Tile, Tile]:
@@ -140,40 +140,33 @@ def run_experts_triton(
     (tokens, slots), plain_tiles = assignment.experts.shape, choose_tiles(load, x.element_size())
     busy, wide = min(tokens * slots, assignment.counts.shape[0]), x.dtype == torch.float32
     width, rounding = (down.shape[2], None) if isinstance(down, Tensor) else (down.columns, down.rounding)
+    out = x.new_empty(tokens, slots, x.shape[1])
+    if not rounded and isinstance(gate_up, QuantizedMatrix) and gate_up.rounding and gate_up.rounding.static is None:
+        rounded = round_triton(x, gate_up.rounding)
+    if load > PIPELINE_LOAD and runs_gluon():
+        from .hopper.experts import pipelined_experts, suits
+
+        if suits(x, gate_up, down):
+            return pipelined_experts(x if isinstance(gate_up, Tensor) else rounded or x, gate_up, down, assignment, out)
 
     inner: Tensor | Rounded
     if isinstance(gate_up, Tensor):
         inner = x.new_empty(tokens * slots, width)
         grouped_gemm(x, gate_up, inner, assignment, plain_tiles[0], gated=True)
     else:
-        source = rounded or x
-        if not rounded and gate_up.rounding and gate_up.rounding.static is None:
-            source = round_triton(x, gate_up.rounding)
         tile = quantized.choose_tile(load, gate_up, busy, wide)
         # The GEMM can round its result if a program's columns are all that a scale depends on.
         fused = rounding if rounding and (rounding.static is not None or rounding.group == tile.outputs // 2) else None
         inner = fused.allocate(x, tokens * slots, width) if fused else x.new_empty(tokens * slots, width)
-        if (
-            isinstance(source, Rounded)
-            and isinstance(inner, Tensor)
-            and not wide
-            and block_experts.suits(gate_up, load)
-        ):
-            block_experts.launch_gemm(source, gate_up, inner, assignment, gated=True)
-        else:
-            quantized.launch_gemm(source, gate_up, inner, tile, assignment, True, out_rounding=fused, dtype=x.dtype)
+        quantized.launch_gemm(rounded or x, gate_up, inner, tile, assignment, True, out_rounding=fused, dtype=x.dtype)
 
-    out = x.new_empty(tokens, slots, x.shape[1])
     if isinstance(down, Tensor):
         assert isinstance(inner, Tensor)
         grouped_gemm(inner, down, out, assignment, plain_tiles[1], gated=False)
     else:
         if rounding and rounding.static is None and isinstance(inner, Tensor):
             inner = round_triton(inner, rounding)
-        if isinstance(inner, Rounded) and not wide and block_experts.suits(down, load):
-            block_experts.launch_gemm(inner, down, out, assignment, gated=False)
-        else:
-            quantized.launch_gemm(inner, down, out, quantized.choose_tile(load, down, busy, wide), assignment)
+        quantized.launch_gemm(inner, down, out, quantized.choose_tile(load, down, busy, wide), assignment)
     return out
 
 

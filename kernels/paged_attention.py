@@ -29,7 +29,7 @@ from .backend import (
     is_hopper,
     launch,
     multiprocessors,
-    prefetch,
+    runs_gluon,
 )
 from .cache import EntryShape, load_part, plain_entries
 
@@ -183,7 +183,7 @@ def _attend_piece(
     partial: Pointer, partial_lse: Pointer, out: Pointer,
     Q_TOKEN: constexpr, Q_HEAD: constexpr, ROPE_TOKEN: constexpr, ROPE_HEAD: constexpr, TABLE_ROW: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, GROUP_SIZE: constexpr, WIDTH: constexpr, TAIL: constexpr, PAGE: constexpr,
-    SCALE: constexpr, ENTRY: constexpr, NATIVE: constexpr, UNCHAIN: constexpr, PREFETCH_BYTES: constexpr,
+    SCALE: constexpr, ENTRY: constexpr, NATIVE: constexpr, UNCHAIN: constexpr,
     STRIPED: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr, BLOCK_W: constexpr, BLOCK_T: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A cache entry is a head of WIDTH and a tail of TAIL: latent and rope key, or key and value.
@@ -222,13 +222,7 @@ def _attend_piece(
     peak = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite: a query may see none of this piece
     mass = tl.zeros([BLOCK_Q, BLOCK_K], tl.float32)
     total = tl.zeros([BLOCK_Q, BLOCK_W], tl.float32)
-    if PREFETCH_BYTES:  # with no room for a deeper pipeline, the block after next is called into the L2 cache
-        later_page = tl.load(page_table + tl.minimum(start + 2 * BLOCK_K, end - 1) // PAGE)
     for first in range(start, end, BLOCK_K):
-        if PREFETCH_BYTES:
-            later = tl.minimum(first + 2 * BLOCK_K, end - 1) // BLOCK_K * BLOCK_K
-            prefetch(cache + (later_page.to(tl.int64) * PAGE + later % PAGE) * ENTRY, PREFETCH_BYTES)
-            later_page = tl.load(page_table + tl.minimum(later + BLOCK_K, end - 1) // PAGE)
         key = first + tl.arange(0, BLOCK_K)
         skipped = (first // STRIPE * (STRIPED - 1) + turn) * STRIPE if STRIPED else 0
         if PAGE % BLOCK_K == 0:
@@ -310,20 +304,24 @@ def paged_attention_triton(
         pieces, results = (cut.shape[0] - 1) * striped, tokens * striped
     rope_token, rope_head, tail = (0, 0, width) if q_rope is None else (*q_rope.stride()[:2], q_rope.shape[2])
     tile = choose_tile(queries, (width + tail) * q.element_size())
-    block_bytes = tile.keys * entry * cache.element_size()
-    contiguous = kv_heads == 1 and plan.page_size % tile.keys == 0 and not striped  # a block of keys is one range
     partial = q.new_empty(results, heads, width, dtype=torch.float32)
     partial_lse = partial.new_empty(results, heads)
-    launch(
-        _attend_piece, (ceil_div(queries, tile.queries) * pieces, kv_heads),
-        q, q_rope, cache, plan.page_table, plan.rows, plan.lengths, cut, partial, partial_lse, out,
-        Q_TOKEN=q.stride(0), Q_HEAD=q.stride(1), ROPE_TOKEN=rope_token, ROPE_HEAD=rope_head,
-        TABLE_ROW=plan.page_table.stride(0), HEADS=heads, KV_HEADS=kv_heads, GROUP_SIZE=plan.group_size,
-        WIDTH=width, TAIL=tail, ENTRY=entry, NATIVE=has_e4m3(), PAGE=plan.page_size, SCALE=scale * math.log2(math.e),
-        BLOCK_Q=tile.queries, BLOCK_K=tile.keys, BLOCK_W=block_for(width), BLOCK_T=block_for(tail),
-        UNCHAIN=tile is WIDE, PREFETCH_BYTES=block_bytes if tile is WIDE and contiguous else 0,
-        STRIPED=striped, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    whole_blocks = plan.page_size % tile.keys == 0 and (width, tail, cache.dtype) == (512, 64, q.dtype)
+    if q_rope is not None and tile is WIDE and whole_blocks and not striped and runs_gluon():
+        from .hopper.decode import attend_wide_pieces
+
+        attend_wide_pieces(q, q_rope, cache, plan, scale, partial, partial_lse, out)
+    else:
+        launch(
+            _attend_piece, (ceil_div(queries, tile.queries) * pieces, kv_heads),
+            q, q_rope, cache, plan.page_table, plan.rows, plan.lengths, cut, partial, partial_lse, out,
+            Q_TOKEN=q.stride(0), Q_HEAD=q.stride(1), ROPE_TOKEN=rope_token, ROPE_HEAD=rope_head,
+            TABLE_ROW=plan.page_table.stride(0), HEADS=heads, KV_HEADS=kv_heads, GROUP_SIZE=plan.group_size,
+            WIDTH=width, TAIL=tail, ENTRY=entry, NATIVE=has_e4m3(), PAGE=plan.page_size,
+            SCALE=scale * math.log2(math.e), BLOCK_Q=tile.queries, BLOCK_K=tile.keys, BLOCK_W=block_for(width),
+            BLOCK_T=block_for(tail), UNCHAIN=tile is WIDE, STRIPED=striped, num_warps=tile.warps,
+            num_stages=tile.stages,
+        )  # fmt: skip
     # Few tokens have many pieces each: spread their columns over more programs.
     block_p, block_w, warps = (32, 128, 4) if tokens <= 4 else (8, 512, 4) if tokens <= 64 else (2, 512, 2)
     if striped:

@@ -15,12 +15,10 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
 
 TILE_QUERIES = 128
-DESCRIPTOR_TOKENS = 2048  # a causal pass over fewer gains less from the bulk copy engine than its launch costs
 HEADS_TOGETHER = 8  # heads that run at one time, so that their keys stay in the L2 cache
 
 
@@ -84,8 +82,7 @@ def _load_block(
 
 @triton.jit
 def _prefill_attention(
-    q: Pointer, key_blocks: Pointer, rope_blocks: Pointer, value_blocks: Pointer, key: Pointer, rope: Pointer,
-    value: Pointer, tiles: Pointer, out: Pointer, lse: Pointer,
+    q: Pointer, key: Pointer, rope: Pointer, value: Pointer, tiles: Pointer, out: Pointer, lse: Pointer,
     Q_TOKEN: constexpr, K_TOKEN: constexpr, K_HEAD: constexpr, ROPE_TOKEN: constexpr, V_TOKEN: constexpr,
     V_HEAD: constexpr, HEADS: constexpr, SHARING: constexpr, WIDTH: constexpr, ROPE: constexpr, V_WIDTH: constexpr,
     SCALE: constexpr, CAUSAL: constexpr, TOGETHER: constexpr, SPLITS: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr,
@@ -123,15 +120,10 @@ def _prefill_attention(
             index = first + tl.arange(0, BLOCK_K)
             present = index < end if ragged else None
             at, k_head, v_head = first_key + first, head // SHARING * K_HEAD, head // SHARING * V_HEAD
-            if key_blocks is not None and not ragged:
-                k, v = key_blocks.load([at.to(tl.int32), k_head]), value_blocks.load([at.to(tl.int32), v_head])
-                if rope is not None:
-                    k_rope = rope_blocks.load([at.to(tl.int32), 0])
-            else:
-                k = _load_block(key + at * K_TOKEN + k_head, present, K_TOKEN, WIDTH, BLOCK_K, BLOCK_W)
-                v = _load_block(value + at * V_TOKEN + v_head, present, V_TOKEN, V_WIDTH, BLOCK_K, BLOCK_V)
-                if rope is not None:
-                    k_rope = _load_block(rope + at * ROPE_TOKEN, present, ROPE_TOKEN, ROPE, BLOCK_K, BLOCK_R)
+            k = _load_block(key + at * K_TOKEN + k_head, present, K_TOKEN, WIDTH, BLOCK_K, BLOCK_W)
+            v = _load_block(value + at * V_TOKEN + v_head, present, V_TOKEN, V_WIDTH, BLOCK_K, BLOCK_V)
+            if rope is not None:
+                k_rope = _load_block(rope + at * ROPE_TOKEN, present, ROPE_TOKEN, ROPE, BLOCK_K, BLOCK_R)
             scores = tl.dot(q_main, tl.trans(k), input_precision="ieee")
             if rope is not None:
                 scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
@@ -156,33 +148,26 @@ def choose_tile(element_bytes: int, width: int) -> tuple[int, int, int, int]:
     return (128, 64, 8, 3) if is_hopper() and width <= 192 else (64, 32, 4, 2)
 
 
-def _describe(keys: Keys, block_k: int) -> list[TensorDescriptor | None]:
-    """Each part of `keys` as rows that run over all its heads; nothing unless the copy engine can take them all."""
-    parts = [part for part in keys if part is not None]
-    if any(
-        x.shape[-1] != block_for(x.shape[-1]) or (x.stride(0) * x.element_size() | x.data_ptr()) % 16 for x in parts
-    ):
-        return [None] * 3
-
-    def describe(x: Tensor) -> TensorDescriptor:
-        row = x.shape[-1] + ((x.shape[1] - 1) * x.stride(1) if x.dim() == 3 else 0)
-        return TensorDescriptor(x, [x.shape[0], row], [x.stride(0), 1], [block_k, x.shape[-1]])
-
-    return [None if part is None else describe(part) for part in keys]
+def _suits_pipeline(q: Tensor, keys: Keys) -> bool:
+    aligned = all((x.stride(0) * x.element_size() | x.data_ptr()) % 16 == 0 for x in (q, *keys) if x is not None)
+    widths = keys.key.shape[2], q.shape[2] - keys.key.shape[2], keys.value.shape[2]
+    return q.element_size() == 2 and widths in ((128, 64, 128), (128, 0, 128), (64, 0, 64)) and aligned and runs_gluon()
 
 
 def prefill_attention_triton(
     q: Tensor, keys: Keys, tiles: Tensor, scale: float, causal: bool, out: Tensor, lse: Tensor
 ) -> None:
+    if _suits_pipeline(q, keys):
+        from .hopper.prefill import pipelined_prefill
+
+        return pipelined_prefill(q, keys, tiles, scale, causal, out, lse)
     key, rope, value = keys
     heads, width, v_width = q.shape[1], key.shape[2], value.shape[2]
     block_q, block_k, warps, stages = choose_tile(q.element_size(), q.shape[2])
-    bulk = block_q == TILE_QUERIES and (not causal or q.shape[0] >= DESCRIPTOR_TOKENS)
-    descriptors = _describe(keys, block_k) if bulk else [None] * 3
     together, splits = min(heads, HEADS_TOGETHER), TILE_QUERIES // block_q
     launch(
         _prefill_attention, (together, tiles.shape[0] * splits, ceil_div(heads, together)),
-        q, *descriptors, key, rope, value, tiles, out, lse,
+        q, key, rope, value, tiles, out, lse,
         Q_TOKEN=q.stride(0), K_TOKEN=key.stride(0), K_HEAD=key.stride(1),
         ROPE_TOKEN=0 if rope is None else rope.stride(0), V_TOKEN=value.stride(0), V_HEAD=value.stride(1),
         HEADS=heads, SHARING=heads // key.shape[1], WIDTH=width, ROPE=q.shape[2] - width, V_WIDTH=v_width,

@@ -65,6 +65,9 @@ class QuantizedMatrix:
         return (values.float() - spread(self.zeros)) * spread(self.scales)
 
 
+Matrices = Tensor | QuantizedMatrix
+
+
 def product_torch(x: Tensor, matrix: QuantizedMatrix, index: int = 0) -> Tensor:
     """x, rounded as the format asks, times one matrix of the stack: fp32."""
     if rounding := matrix.rounding:

@@ -41,7 +41,7 @@ def _normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def _stack(count: int, rows: int, columns: int, fp8: bool) -> experts.Matrices:
+def _stack(count: int, rows: int, columns: int, fp8: bool) -> quantized.Matrices:
     matrix = _normal(rows, columns)
     if not fp8:
         return (matrix / columns**0.5).repeat(count, 1, 1)

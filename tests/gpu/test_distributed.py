@@ -22,7 +22,8 @@ def start(folder, logs, dtype="float32", **options):
         return Engine(folder, device="cuda", dtype=dtype, share_gpu=True, quiet=True, **SIZES | options)
 
 
-@pytest.mark.parametrize(("kind", "tp", "dp"), [("v3", 2, 2), ("longcat", 1, 2)])
+@pytest.mark.parametrize("kind", ["v3", "longcat"])
+@pytest.mark.parametrize(("tp", "dp"), [(1, 2), (2, 2)])
 def test_logprobs_match_before_and_after_experts_move(kind, tp, dp, tmp_path):
     folder = scenarios.write_skewed(kind, tmp_path / "model")
     with start(folder, tmp_path, tp=tp, dp=dp, redundant_experts=2 * tp * dp, **EVERYTHING) as engine:

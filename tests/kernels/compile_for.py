@@ -36,6 +36,7 @@ def stand_in_for(name):
 
     backend.launch, backend.by_device = compile_only, lambda on_gpu, twin: on_gpu
     backend.is_hopper = backend.has_e4m3 = lambda: hopper
+    torch.cuda.get_device_capability = lambda: (9, 0)  # asked only of a Hopper
     torch.mm = torch.bmm = lambda *args, **options: None  # the CPU lacks some of their forms
 
 
@@ -67,7 +68,7 @@ def compile_formats(fp8_type):
     """Each kind of quantised product, and the largest tiles at DeepSeek's widths."""
     from dataclasses import replace
 
-    from latentserve.kernels import experts, quantized, routing
+    from latentserve.kernels import experts, prefill_attention, quantized, routing
 
     from .test_attention import check_paged
     from .test_quantized import random_matrix
@@ -90,6 +91,9 @@ def compile_formats(fp8_type):
         experts.sum_slots(experts.run_experts(x, None, gate_up, down, assignment, 1000), x, assignment)
     long = on_this_gpu(random_matrix("int8-channel-token", 1, 256, 1024))
     quantized.quantized_matmul(x, x.repeat(1, 4), long)
+    q, lse, tiles = x.new_zeros(8, 2, 192), torch.zeros(8, 2), counts.new_zeros(1, 4)
+    keys = prefill_attention.Keys(q[..., :128], q[:, 0, 128:], q[..., :128])
+    prefill_attention.prefill_attention(q, keys, tiles, 1.0, True, x, lse)
     for heads, fp8 in ((16, False), (128, False), (128, True)):
         with contextlib.suppress(AssertionError):  # nothing ran, so the results are wrong
             check_paged([3], heads, 1, 512, 64, 64, 1, 1, torch.bfloat16, fp8)

@@ -68,6 +68,26 @@ def test_paged_attention_at_deepseek_width(heads, queries, page_size, lengths):
     check_paged(lengths, heads, 1, 512, 64, page_size, queries, 264, HALF)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "queries", "dtype"), [(40, 3, HALF), (16, 4, HALF), (64, 9, torch.float16)])
+def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype):
+    """Contexts that end at a block's edge, and just past it, where the first queries see none of the last block."""
+    check_paged([9, 64, 65, 0, 128, 130, 1500], heads, 1, 512, 64, 128, queries, 20, dtype)
+
+
+@pytest.mark.gpu
+def test_prefill_reads_nothing_of_a_neighbour():
+    """A tile's blocks reach past its sequence, and a weight of zero would not cancel a NaN there."""
+    q, both, rope = (normal(300, *shape, dtype=HALF) for shape in ((2, 192), (2, 256), (64,)))
+    for x in (q, both, rope):
+        x[:50] = x[190:] = torch.nan
+    keys, tiles = Keys(both[..., :128], rope, both[..., 128:]), ints(tile_segments([Segment(50, 140, 50, 140)], True))
+    actual, expected = (torch.zeros(300, 2, 128, dtype=HALF, device=DEVICE) for _ in range(2))
+    for run, out in ((prefill.prefill_attention_triton, actual), (prefill.prefill_attention_torch, expected)):
+        run(q, keys, tiles, 0.1, True, out, poisoned(300, 2, dtype=torch.float32))
+    assert_near(actual, expected)
+
+
 @pytest.mark.parametrize("budget", [1, 7, 264])
 def test_pieces_cover_each_context_once(budget):
     lengths = [0, 1, 64, 65, 5000, 0, 777]
@@ -89,15 +109,15 @@ def test_pieces_cover_each_context_once(budget):
         (2, 2, 32, 16, [(150, 140)]),
         full_size(16, 16, 128, 64, [(2000, 0), (129, 3000), (1, 64), (700, 5)]),
         full_size(32, 8, 128, 0, [(1000, 0), (300, 1000)]),
+        full_size(9, 3, 64, 0, [(5, 0), (128, 256), (257, 1)]),
     ],
 )
 def test_prefill_in_passes_equals_attention_over_the_whole_context(
     heads, kv_heads, width, rope, sizes, dtype, monkeypatch
 ):
     """`sizes` are (new tokens, cached tokens) for each sequence."""
-    if DEVICE == "cpu":  # so that the interpreter meets the descriptors too
+    if DEVICE == "cpu":  # so that the interpreter meets its tiles too
         monkeypatch.setattr(prefill, "is_hopper", lambda: True)
-        monkeypatch.setattr(prefill, "DESCRIPTOR_TOKENS", 100)
 
     def new_keys(count):
         both = normal(count, kv_heads, 2 * width, dtype=dtype)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from latentserve.kernels import backend
+
 from .compile_for import TARGETS
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +23,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(target):
     run = subprocess.run(command, cwd=ROOT, env=env | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     compiled = [line.split() for line in run.stdout.splitlines()]
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    kernels = set(re.findall(r"\blaunch\(\s*(_\w+),", source))
-    assert {name for name, _ in compiled} == (kernels if target == "sm_90" else kernels - {"_block_expert_gemm"})
+    hopper = target == "sm_90" and backend.triton_version() <= backend.NEWEST_GLUON
+    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("**/*.py" if hopper else "*.py"))
+    assert {name for name, _ in compiled} == set(re.findall(r"\blaunch\(\s*(_\w+),", source))
     assert [name for name, shared in compiled if int(shared) > TARGETS[target][2]] == []

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from latentserve.kernels import activation, block_experts, experts, norm, quantized, rope, routing
+from latentserve.kernels import activation, experts, norm, quantized, rope, routing
 from latentserve.kernels.cache import EntryShape, plain_entries
 from latentserve.kernels.quantized import QuantizedMatrix
 from latentserve.kernels.rounding import Rounding, restore, round_torch, round_triton
@@ -87,8 +87,7 @@ KINDS = [
 def hopper_tiles(monkeypatch):
     """So that the interpreter meets them too."""
     if DEVICE == "cpu":
-        for module in (quantized, block_experts):
-            monkeypatch.setattr(module, "is_hopper", lambda: True)
+        monkeypatch.setattr(quantized, "is_hopper", lambda: True)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,0 +1,5 @@
+"""Kernels in Gluon, Triton's lower-level language, in which some warps load while others multiply.
+
+Each is a faster form of a general kernel, for Hopper alone, and Triton's interpreter cannot run it.
+Import these modules only where `backend.runs_gluon()` holds.
+"""
