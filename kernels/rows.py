@@ -38,6 +38,10 @@ class StepTokens(NamedTuple):
     slots: Tensor
     visible: Tensor  # keys that the token sees; 0 for padding
 
+    @classmethod
+    def empty(cls, like: Tensor, tokens: int) -> "StepTokens":
+        return cls(*(like.new_empty(tokens) for _ in cls._fields))
+
 
 def place_tokens_torch(ids: Tensor, rows: Tensor, positions: Tensor, progress: RowProgress) -> StepTokens:
     ids, wanted = ids * (rows > 0), positions * (rows > 0)
@@ -59,14 +63,14 @@ def place_tokens(
     tl.store(visible, tl.where(row > 0, position + 1, 0), inside)
 
 
-def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, tokens: int) -> StepTokens:
-    """decode_rows [rows]; prompt [prompt tokens, (id, row, position)]."""
-    queries = progress.pending.shape[1]
+def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
+    """Fill and return `step`. decode_rows [rows]; prompt [prompt tokens, (id, row, position)]."""
+    queries, tokens = progress.pending.shape[1], len(step.ids)
     positions = progress.lengths[decode_rows, None] + torch.arange(queries, device=prompt.device)
     decode = [progress.pending[decode_rows].flatten(), decode_rows.repeat_interleave(queries), positions.flatten()]
     real = torch.cat([torch.stack(decode, dim=1).int(), prompt])
-    ids, rows, positions = torch.cat([real, real.new_zeros(tokens - len(real), 3)]).T.contiguous()
-    return place_tokens_torch(ids, rows, positions, progress)
+    ids, rows, positions = torch.cat([real, real.new_zeros(tokens - len(real), 3)]).T
+    return StepTokens(*map(Tensor.copy_, step, place_tokens_torch(ids, rows, positions, progress)))
 
 
 @triton.jit(do_not_specialize=["decode_tokens", "prompt_tokens", "tokens"])
@@ -94,9 +98,8 @@ def _lay_out_tokens(
     )
 
 
-def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, tokens: int) -> StepTokens:
-    queries = progress.pending.shape[1]
-    step = StepTokens(*(progress.lengths.new_empty(tokens) for _ in StepTokens._fields))
+def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
+    queries, tokens = progress.pending.shape[1], step.ids.shape[0]
     launch(
         _lay_out_tokens, (ceil_div(tokens, BLOCK),),
         decode_rows, prompt, progress.lengths, progress.pending, progress.page_table, progress.limits, *step,

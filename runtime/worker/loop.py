@@ -13,12 +13,13 @@ import zmq
 
 from latentserve._secret import guard_caller
 from latentserve.errors import EngineError
-from latentserve.runtime.lifeline import Lifeline, step_marks
+from latentserve.runtime.lifeline import Lifeline, Phase, step_marks
 from latentserve.runtime.messages import Command, Hello, Outcome, Plan, lossless_socket
 from latentserve.runtime.settings import Settings
 
 from .controls import Controls
-from .startup import start_worker
+from .joining import join_ranks
+from .startup import Join, start_worker
 from .worker import PendingResult, Worker
 
 
@@ -31,10 +32,12 @@ def serve(lifeline: Lifeline) -> None:
     run_steps(worker, controls, settings, rank, pages, zmq.Context(), lifeline.guard)
 
 
-def warm_worker(settings: Settings, rank: int, *how: Any) -> tuple[Worker, int]:
-    """Takes the arguments of `start_worker`."""
+def warm_worker(
+    settings: Settings, rank: int, report: Callable[[Phase], None], join: Join = join_ranks
+) -> tuple[Worker, int]:
+    """`start_worker`, with a clear error for a model that does not fit."""
     try:
-        return start_worker(settings, rank, *how)
+        return start_worker(settings, rank, report, join)
     except torch.OutOfMemoryError as error:
         detail = str(error).partition(" Including")[0]
         raise EngineError(

@@ -8,7 +8,9 @@ with no keys for those that are not paged. The step's header says which to use.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from latentserve.kernels.prefill_attention import TILE_QUERIES
@@ -20,18 +22,21 @@ from latentserve.runtime.step_forms import GRAPH_CHUNKS, graph_paged_tokens
 from .batches import Batches
 
 
+def _most_tiles(tokens: int) -> int:
+    return tokens // TILE_QUERIES + GRAPH_CHUNKS
+
+
 class PrefillGraphs:
     def __init__(
         self, settings: Settings, batches: Batches, forward: Callable[[Batch], Tensor], device: torch.device, pool: Any
     ) -> None:
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
-
         self._sizes = [settings.padded(size) for size in settings.graph_tokens]
         self._settings, self._batches, self._forward, self._pool = settings, batches, forward, pool
         most = max(self._sizes, default=0)
-        self._tokens, self._live = StepTokens(*(zeros(most) for _ in StepTokens._fields)), zeros(settings.dp)
-        self._tiles = zeros(most // TILE_QUERIES + GRAPH_CHUNKS, 4)
+        self._first_tile = settings.dp + -settings.dp % 4  # the tiles follow the live counts, on 16 bytes
+        self._counts = torch.zeros(self._first_tile + 4 * _most_tiles(most), dtype=torch.int32, device=device)
+        self._tokens = StepTokens.empty(self._counts, most)
+        self.tokens = {size: StepTokens(*(field[:size] for field in self._tokens)) for size in self._sizes}
         self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
         self._states: Tensor | None = None  # all shapes write here; the largest runs first
 
@@ -44,7 +49,7 @@ class PrefillGraphs:
 
     def rehearse(self) -> None:
         """Run every shape on padding alone."""
-        for fixed in (*self._tokens, self._live, self._tiles):
+        for fixed in (*self._tokens, self._counts):
             fixed.zero_()
         for shape in self.shapes:
             self._run_shape(shape)
@@ -61,21 +66,25 @@ class PrefillGraphs:
         if self._states is not None and shape in self._graphs:
             self._graphs[shape].replay()
             return self._states[:size]
-        tokens = StepTokens(*(field[:size] for field in self._tokens))
-        tiles = self._tiles[: size // TILE_QUERIES + GRAPH_CHUNKS]
-        states = self._forward(self._batches.mixed(tokens, self._live, paged, 1, slice(0, size), tiles, []))
+        live, tiles = (
+            self._counts[: self._settings.dp],
+            self._counts[self._first_tile :].view(-1, 4)[: _most_tiles(size)],
+        )
+        states = self._forward(self._batches.mixed(self.tokens[size], live, paged, 1, slice(0, size), tiles, []))
         if self._states is None:
             self._states = torch.empty_like(states)
         return self._states[:size].copy_(states)
 
-    def run(self, tokens: StepTokens, live: Tensor, tiles: Tensor, paged: int, graph_paged: int) -> Tensor:
-        """The final states, by the graph with `graph_paged` paged tokens. `tiles` count from token `paged`."""
-        size, count = tokens.ids.shape[0], tiles.shape[0]
-        fixed = [*(field[:size] for field in self._tokens), self._live, self._tiles[:count]]
-        torch._foreach_copy_(fixed, [*tokens, live, tiles])
+    def pack(self, live: list[int], tiles: NDArray[np.int32], paged: int) -> NDArray[np.int32]:
+        """The `counts` for `run`, on the host. `tiles` count from token `paged`, and a graph's from token 0."""
+        counts = np.zeros(self._counts.shape, np.int32)
+        counts[: len(live)] = live
+        counts[self._first_tile :][: tiles.size] = (tiles + np.array([paged, 0, paged, 0])).ravel()
+        return counts
+
+    def run(self, size: int, counts: Tensor, paged: int, graph_paged: int) -> Tensor:
+        """The final states of `self.tokens[size]`, by the graph with `graph_paged` paged tokens."""
+        self._counts.copy_(counts)
         if graph_paged and not self._settings.deterministic:
             self._tokens.visible[paged:] = 0
-        self._tiles[count:] = 0
-        if paged:
-            self._tiles[:count, ::2] += paged  # the first query and the first key now count from token 0
         return self._run_shape((size, graph_paged))

@@ -1,6 +1,7 @@
 """What the device keeps for each request row, and how a plan's admissions, pages and masks change it."""
 
 import math
+import struct
 from collections.abc import Callable
 
 import numpy as np
@@ -21,19 +22,17 @@ def _is_adjusted(admission: Admission) -> bool:
     return bool(admission.history or admission.params.logit_bias or admission.params.min_tokens)
 
 
-def _settings_row(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
-    """The row number, then a row of RowSettings.integers, the row's limit, and the bits of RowSettings.reals."""
+def _settings_cells(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
+    """A row of RowSettings.integers, the bits of RowSettings.reals, and the row's limit."""
     params = admission.params
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     integers = [
-        admission.row,
         top_k,
         admission.seed & 0xFFFFFFFF,
         admission.seed >> 32,
         0 if admission.masked else admission.prompt_length - 1 + params.min_tokens,  # masks see to min_tokens
         ADJUSTED.value * _is_adjusted(admission) | MASKED.value * admission.masked,
         bool(top_k or params.top_p < 1 or params.min_p),
-        admission.prompt_length - 1 + (params.max_tokens or 1),
     ]
     reals = [
         0 if params.temperature < GREEDY_BELOW or top_k == 1 else params.temperature,
@@ -43,7 +42,8 @@ def _settings_row(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
         params.presence_penalty,
         params.repetition_penalty,
     ]
-    return np.concatenate([np.array(integers, np.uint32).view(np.int32), np.array(reals, np.float32).view(np.int32)])
+    limit = admission.prompt_length - 1 + (params.max_tokens or 1)
+    return np.frombuffer(struct.pack("=6I6fI", *integers, *reals, limit), np.int32)
 
 
 def _marks_and_bias(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
@@ -66,20 +66,38 @@ class Rows:
             return torch.zeros(settings.max_running + 1, *columns, dtype=dtype, device=device)
 
         self._vocab_size = vocab_size = settings.vocab_size
-        page_table = zeros(settings.pages_for(settings.max_model_len))
-        pending, limits = zeros(settings.queries), zeros() + 1 if settings.draft_tokens else None
-        self.progress = RowProgress(zeros(), pending, page_table, settings.page_size, limits)
-        reals, bias = zeros(6, dtype=torch.float32), zeros(vocab_size, dtype=torch.float32)
-        self._masks = zeros(mask_words(vocab_size))
-        self.settings = RowSettings(reals, zeros(6), zeros(vocab_size), bias, pending, self._masks)
+        # The small tables lie in one tensor, so that one launch makes a step's changes. Each starts on 16 bytes.
+        rows, widths = settings.max_running + 1, (6, 6, 1, settings.pages_for(settings.max_model_len))
+        self._cells = torch.zeros(sum(widths) * (rows + -rows % 4), dtype=torch.int32, device=device)
+        parts = self._cells.split([width * (rows + -rows % 4) for width in widths])
+        integers, reals, limits, page_table = (
+            part.view(-1, width)[:rows] for part, width in zip(parts, widths, strict=True)
+        )
+        # Row r's settings lie at first_cells + r * row_strides.
+        tables, self._row_strides = (integers, reals, limits), np.repeat(widths[:3], widths[:3])
+        self._first_cells = np.concatenate([np.arange(len(each[0])) + int(each.storage_offset()) for each in tables])
+
+        pending, self._masks = zeros(settings.queries), zeros(mask_words(vocab_size))
+        limits = limits.fill_(1).view(-1)
+        self.progress = RowProgress(
+            zeros(), pending, page_table, settings.page_size, limits if settings.draft_tokens else None
+        )
+        marks, bias = zeros(vocab_size), zeros(vocab_size, dtype=torch.float32)
+        self.settings = RowSettings(reals.view(torch.float32), integers, marks, bias, pending, self._masks)
+
+    def _changed_cells(self, work: Work) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """(places, which are int64 seen as pairs; their new values)"""
+        table, (row, index, page) = self.progress.page_table, np.array(work.pages, np.int64).reshape(-1, 3).T
+        places = [int(table.storage_offset()) + row * table.shape[1] + index]
+        places += [self._first_cells + admission.row * self._row_strides for admission in work.admissions]
+        settings = [_settings_cells(admission, self._vocab_size) for admission in work.admissions]
+        return np.concatenate(places, dtype=np.int64).view(np.int32), np.hstack([page, *settings]).astype(np.int32)
 
     def stage(self, work: Work, upload: Upload) -> Callable[[], None]:
         """Add the changes to `upload`. The returned function applies them once that is on the device."""
         adjusted = [admission for admission in work.admissions if _is_adjusted(admission)]
-        if work.pages:
-            pages = upload.add(np.array(work.pages).reshape(-1, 3).T)
-        if work.admissions:
-            admitted = upload.add([_settings_row(admission, self._vocab_size) for admission in work.admissions])
+        if work.pages or work.admissions:
+            places, changed = map(upload.add, self._changed_cells(work))
         if adjusted:
             cleared = upload.add([admission.row for admission in adjusted])
             entries = upload.add(np.concatenate([_marks_and_bias(entry, self._vocab_size) for entry in adjusted]).T)
@@ -88,15 +106,8 @@ class Rows:
             masks = upload.add(np.frombuffer(b"".join(work.masks.values()), np.int32).reshape(len(work.masks), -1))
 
         def apply() -> None:
-            if work.pages:
-                row, index, page = upload.view(pages)
-                self.progress.page_table[row, index] = page
-            if work.admissions:
-                table = upload.view(admitted)
-                self.settings.integers[table[:, 0]] = table[:, 1:7]
-                self.settings.reals[table[:, 0]] = table[:, 8:].view(torch.float32)
-                if self.progress.limits is not None:
-                    self.progress.limits[table[:, 0]] = table[:, 7]
+            if work.pages or work.admissions:
+                self._cells.scatter_(0, upload.view(places).view(torch.int64), upload.view(changed))
             if adjusted:
                 row, token, mark, bias = upload.view(entries)
                 for dense, values in ((self.settings.marks, mark), (self.settings.bias, bias.view(torch.float32))):

@@ -20,20 +20,15 @@ from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import most_paged_tokens
 
 from .assembly import assemble, assemble_draft_layer
-from .joining import join_ranks
 from .worker import SCORING_ROWS, Worker
 
 CPU_CACHE_SHARE = 0.25  # of the host's available memory, for all ranks together
 GRAPH_POOL_SLACK = 1.25  # the graphs' pool over their peak: blocks of other sizes are not reused
 GIB = 2**30
+Join = Callable[[Settings, int], tuple[torch.device, Collectives]]  # brings a rank into its process groups
 
 
-def start_worker(
-    settings: Settings,
-    rank: int,
-    report: Callable[[Phase], None],
-    join: Callable[[Settings, int], tuple[torch.device, Collectives]] = join_ranks,
-) -> tuple[Worker, int]:
+def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None], join: Join) -> tuple[Worker, int]:
     """The worker and its number of KV pages."""
 
     @contextmanager

@@ -26,7 +26,8 @@ class Upload:
     def view(self, handle: int) -> Tensor:
         assert self._on_device is not None
         start, array = self.arrays[handle]
-        return self._on_device[start : start + array.size].view(array.shape)
+        flat = self._on_device[start : start + array.size]
+        return flat if array.ndim == 1 else flat.view(array.shape)
 
     def arrive(self, on_device: Tensor) -> None:
         self._on_device = on_device

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.logprobs import log_mass, top_tokens
-from latentserve.kernels.rows import advance_rows, lay_out_tokens
+from latentserve.kernels.rows import StepTokens, advance_rows, lay_out_tokens
 from latentserve.kernels.sampling import KEPT, LOGPROB, SAMPLE_FIELDS, TOKEN, sample
-from latentserve.models.batch import PrefixPass
+from latentserve.models.batch import Batch, PrefixPass
 from latentserve.models.decoder import Decoder
 from latentserve.models.mtp import DraftLayer
 from latentserve.runtime.messages import Header, Plan, Result, Scores, Work, mask_words
@@ -65,7 +65,7 @@ class Worker:
         self._drafter = Drafter(settings, model, draft, self._rows, self._batches) if draft else None
         self._attentions = [*model.attentions, draft.attention] if draft else model.attentions
         self._uploads, self._downloads = PinnedRing(device), PinnedRing(device)
-        # Graphs read and write fixed memory. A decode upload is the live counts, the rows, page triples, masks.
+        # Graphs read and write fixed memory. A decode upload is the live counts, the rows, page changes, masks.
         most = 2 * settings.dp + settings.padded(settings.max_running) + 3 * self._rows.progress.page_table.numel() + 24
         most += settings.max_running * (1 + mask_words(settings.vocab_size))
         samples = settings.max_running * settings.queries
@@ -149,7 +149,7 @@ class Worker:
         count, runs, nothing = header.samples, header.samples // header.queries, rows[:0].view(0, 3)
 
         def forward() -> dict[str, Tensor]:
-            tokens = lay_out_tokens(rows[:runs], nothing, self._rows.progress, header.tokens)
+            tokens = lay_out_tokens(rows[:runs], nothing, self._rows.progress, StepTokens.empty(rows, header.tokens))
             batch = self._batches.paged(tokens, live, header.queries, count)
             states = self.model(batch, self.caches)
             self._sample(states[:count], tokens.rows[:count], tokens.positions[:count], runs)
@@ -166,9 +166,10 @@ class Worker:
         decode_rows = np.frombuffer(work.decode_rows, np.int32)
         runs = len(decode_rows)
         order, upload = arrange(runs * header.queries, work.chunks, self._settings), Upload()
-        # A row's queries share their reads of the cache, unless chunks stand among the paged tokens.
-        group = header.queries if order.expanded.start == runs * header.queries else 1
-        inputs = [upload.add(array) for array in (header.live, decode_rows, order.prompt, order.tiles)]
+        paged, graph_paged = order.expanded.start, header.chunk_graph
+        inputs = [upload.add(array) for array in (decode_rows, order.prompt, header.live, order.tiles)]
+        if graph_paged is not None:
+            counts = upload.add(self.prefill.pack(header.live, order.tiles, paged))
         passes = [(upload.add(places), upload.add(tiles)) for places, tiles in order.prefix_passes]
         # Padded to the header's sizes, so that the head's collectives are the same on every rank.
         sampled = upload.add(order.sampled + [0] * (header.samples - len(order.sampled)))
@@ -182,19 +183,23 @@ class Worker:
         self._uploads.upload(upload)
         update_rows()
 
-        def forward() -> dict[str, Tensor]:
-            live, rows, prompt, tiles = map(upload.view, inputs)
-            tokens = lay_out_tokens(rows, prompt, self._rows.progress, header.tokens)
-            table = self._rows.progress.page_table.view(-1)
+        def make_batch(tokens: StepTokens) -> Batch:
+            (live, tiles), table = map(upload.view, inputs[2:]), self._rows.progress.page_table.view(-1)
             prefixes = [PrefixPass(table[upload.view(places)], upload.view(tiles)) for places, tiles in passes]
-            paged = order.expanded.start
+            # A row's queries share their reads of the cache, unless chunks stand among the paged tokens.
+            group = header.queries if paged == runs * header.queries else 1
             # Step 0 is a rehearsal, which must meet the peak of memory: fixed dispatch has it.
-            exact = header.step > 0 and header.chunk_graph is None
-            batch = self._batches.mixed(tokens, live, paged, group, order.expanded, tiles, prefixes, exact)
-            if header.chunk_graph is None:
-                states = self.model(batch, self.caches)
+            exact = header.step > 0 and graph_paged is None
+            return self._batches.mixed(tokens, live, paged, group, order.expanded, tiles, prefixes, exact)
+
+        def forward() -> dict[str, Tensor]:
+            (rows, prompt), batch = map(upload.view, inputs[:2]), None
+            if graph_paged is None:
+                tokens = lay_out_tokens(rows, prompt, self._rows.progress, StepTokens.empty(rows, header.tokens))
+                states = self.model(batch := make_batch(tokens), self.caches)
             else:
-                states = self.prefill.run(tokens, live, tiles, paged, header.chunk_graph)
+                tokens = lay_out_tokens(rows, prompt, self._rows.progress, self.prefill.tokens[header.tokens])
+                states = self.prefill.run(header.tokens, upload.view(counts), paged, graph_paged)
             chosen = upload.view(sampled)
             real = chosen[: len(order.sampled)]
             if header.samples:
@@ -202,7 +207,7 @@ class Worker:
             if self._drafter:
                 following, rows, live_rows = map(upload.view, draft_inputs)
                 following[real] = self._samples[: len(order.sampled), TOKEN]
-                ahead = self._drafter.follow(batch, states, following, self.caches[-1])
+                ahead = self._drafter.follow(batch or make_batch(tokens), states, following, self.caches[-1])
                 if header.samples:
                     self._drafter.draft(ahead[chosen], self._samples, rows, runs, live_rows, self.caches[-1])
             return self._score(states, upload.view(scoring), work.top_logprobs) if header.scored else {}
