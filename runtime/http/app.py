@@ -1,6 +1,7 @@
 """The ASGI application: what every request passes before its route, and how failures end."""
 
 import hmac
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -34,10 +35,10 @@ class App:
         scope["app"] = self  # with this, Starlette raises its refusals and does not write them itself
         status = None
 
-        async def noting_status(message: Message) -> None:
+        def noting_status(message: Message) -> Awaitable[None]:  # no coroutine of its own: each token passes here
             nonlocal status
             status = status or message["status"]
-            await send(message)
+            return send(message)
 
         try:
             self._check_key(scope)

@@ -1,13 +1,14 @@
 """The routes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from latentserve.errors import EngineError, RequestError
 
@@ -37,12 +38,23 @@ async def _content(request: Request) -> bytes:
     return b"".join(pieces)
 
 
+class _Endpoint:
+    """Starlette would wrap a plain function, and with it each event's way out, for handlers that we do not have."""
+
+    def __init__(self, respond: Callable[[Request], Awaitable[Response]]) -> None:
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._respond(Request(scope, receive))
+        await response(scope, receive, send)
+
+
 class Routes:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._prompter = backend, Prompter(backend.codec)
         self.table = [
-            Route("/v1/chat/completions", self.chat, methods=["POST"]),
-            Route("/v1/completions", self.completions, methods=["POST"]),
+            Route("/v1/chat/completions", _Endpoint(self.chat), methods=["POST"]),
+            Route("/v1/completions", _Endpoint(self.completions), methods=["POST"]),
             Route("/v1/models", self.models),
             Route("/v1/models/{name:path}", self.model),
             Route("/tokenize", self.tokenize, methods=["POST"]),
