@@ -1,9 +1,11 @@
 """The commands `demo`, `generate` and `chat`. Each takes its arguments and the engine's options."""
 
 import random
+import shutil
 import sys
+import textwrap
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import latentserve
@@ -16,6 +18,8 @@ from latentserve.protocol import Delta
 from .batch.command import run_batch
 from .flags import flag, sampling_params
 
+NUMBER_COLUMNS = 13  # of the demo's lines, before the words
+
 
 def demo(args: Namespace, options: dict[str, Any]) -> None:
     import torch
@@ -26,11 +30,12 @@ def demo(args: Namespace, options: dict[str, Any]) -> None:
     if torch.cuda.device_count() < options["dp"] * options.get("tp", 1) and not options.get("share_gpu"):
         options.setdefault("device", "cpu")
     rng, greedy = random.Random(), SamplingParams(temperature=0, max_tokens=40)
+    width = max(shutil.get_terminal_size().columns - NUMBER_COLUMNS, 20) if sys.stdout.isatty() else sys.maxsize
     with latentserve.Engine("demo", **options) as engine:
         print("\nThe demo model writes numbers out in words.\n")
         for number in args.numbers or [draw_number(rng, held_out=True) for _ in range(4)]:
-            print(f"{number:>11}  ", end="")
-            _show(engine.stream(str(number), greedy))
+            print(f"{number}  ".rjust(NUMBER_COLUMNS), end="")
+            _show(_wrapped(engine.stream(str(number), greedy), width))
         numbers = [draw_number(rng, held_out=True) for _ in range(100)]
         outputs = engine.generate_batch(map(str, numbers), greedy)
         right = sum(output.text == in_words(number) for output, number in zip(outputs, numbers, strict=True))
@@ -73,6 +78,11 @@ def chat(args: Namespace, options: dict[str, Any]) -> None:
             except EOFError:
                 print(end="\n" * interactive)
                 return
+            except KeyboardInterrupt:  # one that comes just too late for an answer must not end the conversation
+                if not interactive:
+                    raise
+                print("\n[Ctrl-D leaves]", file=sys.stderr)
+                continue
             if not question["content"].strip():
                 continue
             try:
@@ -100,6 +110,17 @@ def _typed(read: Callable[[], str]) -> str:
     except UnicodeError:
         raise RequestError("standard input is not UTF-8 text") from None
     return text.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+
+
+def _wrapped(deltas: Iterable[Delta], width: int) -> Iterator[Delta]:
+    """With line breaks between words. The last word waits until it is whole."""
+    text = shown = ""
+    for delta in deltas:
+        text += delta.text
+        lines = textwrap.wrap(text if delta.finish_reason else text.rpartition(" ")[0], width, break_on_hyphens=False)
+        wrapped = ("\n" + " " * NUMBER_COLUMNS).join(lines)
+        delta.text, shown = wrapped.removeprefix(shown), wrapped
+        yield delta
 
 
 def _show(deltas: Iterable[Delta]) -> str:

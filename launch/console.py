@@ -15,15 +15,17 @@ class Console:
         self._quiet, self._start = quiet, time.perf_counter()
         self._redraws = sys.stderr.isatty()
         self._quarters: dict[str, int] = {}
+        self._indent = ""  # notices come under the heading, once there is one
 
     def layout(self, settings: Settings, weight_bytes: int) -> None:
         workers = f"{settings.world} worker{'s' * (settings.world > 1)}"
         size = f"{weight_bytes / 1e9:,.1f} GB" if weight_bytes >= 1e9 else f"{weight_bytes / 1e6:.1f} MB"
         self._line(f"latentserve: {settings.model}, {settings.dtype} on {settings.device}")
         self._line(f"  tp {settings.tp} x dp {settings.dp}, ep {settings.ep}: {workers}, {size} of weights on rank 0")
+        self._indent = "  "
 
     def notice(self, text: str) -> None:
-        self._line(f"  note: {text}")
+        self._line(f"{self._indent}note: {text}")
 
     def warn(self, text: str) -> None:
         """Printed even when quiet."""

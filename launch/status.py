@@ -65,12 +65,13 @@ def status(args: Namespace) -> None:
             for reading in readings:
                 print(json.dumps(_as_json(reading, args.endpoint), indent=None if args.watch else 2), flush=True)
         elif args.watch and sys.stdout.isatty():
-            with Live(console=console, auto_refresh=False) as live:
+            # On a screen of its own, since redrawing in place leaves old copies behind when the window is resized.
+            with Live(console=console, screen=True, auto_refresh=False) as live:
                 for reading in readings:
-                    live.update(_view(reading, args.endpoint), refresh=True)
+                    live.update(_view(reading, args.endpoint, console), refresh=True)
         else:
             for reading in readings:
-                console.print(_view(reading, args.endpoint), *["\n"] * args.watch, end="")
+                console.print(_view(reading, args.endpoint, console), *["\n"] * args.watch, end="")
 
 
 def _ask(client: Client) -> tuple[Stats, float]:
@@ -131,7 +132,7 @@ def _as_json(reading: Reading | EngineError, endpoint: str) -> dict[str, Any]:
     return {"endpoint": endpoint, "state": _state(reading.stats), **counters, **measured}
 
 
-def _view(reading: Reading | EngineError, endpoint: str) -> RenderableType:
+def _view(reading: Reading | EngineError, endpoint: str, console: Console) -> RenderableType:
     if isinstance(reading, EngineError):
         return Text(f"{endpoint} is unreachable: {reading}", "red")
     stats, rates, experts = reading
@@ -139,17 +140,15 @@ def _view(reading: Reading | EngineError, endpoint: str) -> RenderableType:
     colour = {"busy": "green", "idle": "green", "stalled": "red"}.get(state, "yellow")
     state += f" for {stats.stalled_seconds:,.0f} s" * (state == "stalled")
     latencies = ("to the first token", rates.first_token_ms), ("between tokens", rates.inter_token_ms)
-    totals = [f"{stats.generated_tokens:,} tokens generated", f"{stats.steps:,} steps", f"{stats.restarts} restarts"]
-    if stats.mean_accepted_length > 1:
-        totals.append(f"{stats.mean_accepted_length:.2f} tokens a step with drafts")
+    drafts = f"; drafts give {stats.mean_accepted_length:.2f} tokens a step" * (stats.mean_accepted_length > 1)
     rows = {
         "model": f"{stats.model}, {stats.dtype} on {stats.device}, context {stats.max_model_len:,}",
-        "layout": f"tp {stats.tp} x dp {len(stats.replicas)}, ep {stats.ep}",
+        "layout": f"tp {stats.tp} x dp {len(stats.replicas)}, ep {stats.ep}{drafts}",
         "processes": _processes(stats),
         "tokens/s": f"{rates.generated_tokens_per_second:,.0f} generated, {rates.prompt_tokens_per_second:,.0f} "
         f"of prompts; {rates.steps_per_second:,.1f} steps/s",
         "latency": ", ".join(f"{ms:,.1f} ms {what}" for what, ms in latencies if ms is not None) or "-",
-        "in all": ", ".join(totals),
+        "in all": f"{stats.generated_tokens:,} tokens generated, {stats.steps:,} steps, {stats.restarts} restarts",
     }
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
@@ -157,9 +156,8 @@ def _view(reading: Reading | EngineError, endpoint: str) -> RenderableType:
     for name, value in rows.items():
         facts.add_row(name, Text(value))
     title = Text.assemble((endpoint, "bold"), " is ", (state, f"bold {colour}"))
-    above = len(rows) + len(stats.replicas) + 7  # lines, if none is folded
     view = Group(title, facts, "", _replicas(stats))
-    return Group(view, "", HeatMap(experts, above)) if experts else view
+    return Group(view, "", HeatMap(experts, len(console.render_lines(view)) + 1)) if experts else view
 
 
 def _processes(stats: Stats) -> str:
@@ -177,7 +175,7 @@ def _replicas(stats: Stats) -> Table:
     for name, load in loads:
         size = max(load.kv_tokens, 1)
         used, kept = (
-            round(BAR * tokens / size)
+            max(round(BAR * tokens / size), tokens > 0)  # a little is not nothing
             for tokens in (load.kv_tokens_in_use, load.kv_tokens_in_use + load.kv_tokens_cached)
         )
         table.add_row(

@@ -24,7 +24,7 @@ REPLICA_GAUGES = (
     ("kv_tokens_cached", "kv_tokens_cached", "KV cache kept for later requests"),
 )
 REPLICA_COUNTERS = (
-    ("prompt_tokens", "prompt_tokens", "Tokens of admitted prompts"),
+    ("prompt_tokens", "prompt_tokens", "Tokens of prompts"),
     ("prefix_hit_tokens", "cached_tokens", "Prompt tokens that were found in the prefix cache"),
     ("generated_tokens", "generated_tokens", "Tokens generated"),
     ("preemptions", "preemptions", "Requests that lost their pages to older ones"),

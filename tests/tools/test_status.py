@@ -1,4 +1,4 @@
-"""`status`."""
+"""`status`, and what `chat` and `demo` do only in a terminal."""
 
 import io
 import json
@@ -7,16 +7,29 @@ import re
 import select
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
 from rich.console import Console
 
+from latentserve.launch.commands import _wrapped
 from latentserve.launch.heat_map import HeatMap
-from latentserve.launch.status import rates_between
-from latentserve.protocol import ExpertLoad
-from tests.serving.harness import COMMAND, DEADLINE, ENDLESS, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
+from latentserve.launch.status import Reading, _view, rates_between
+from latentserve.protocol import Delta, ExpertLoad, Load, ProcessInfo
+from tests.serving.harness import (
+    ANSWER,
+    COMMAND,
+    DEADLINE,
+    ENDLESS,
+    GREEDY,
+    PROMPT,
+    is_idle,
+    replace,
+    start_engine,
+    wait_for,
+)
 
-from .harness import error_of, latentserve
+from .harness import error_of, latentserve, run_here
 
 
 def test_rates(engine):
@@ -58,6 +71,18 @@ def test_one_hot_expert_among_58_layers_of_256_shows_in_its_place(height, encodi
     even = rows[0][0]
     assert [(y, x) for y, row in enumerate(rows) for x, cell in enumerate(row) if cell != even] == [(len(rows) - 1, 32)]
     assert "layer 57, expert 130, 9.7x" in " ".join(lines)
+
+
+def test_the_view_of_eight_replicas_fills_a_window_although_its_lines_fold(engine):
+    stats = engine.stats()
+    workers = [ProcessInfo("worker", rank, 4_000_000 + rank) for rank in range(32)]
+    stats = replace(stats, replicas=[Load(kv_tokens=100_000, kv_tokens_in_use=16)] * 8, processes=workers)
+    reading = Reading(stats, rates_between(stats, stats, 1), ExpertLoad([[1] * 256] * 58, [[32] * 8] * 58))
+    for height in range(32, 40):
+        console = Console(file=(file := io.StringIO()), width=80, height=height)
+        console.print(_view(reading, engine.endpoint, console))
+        assert height - 4 <= len(file.getvalue().splitlines()) <= height
+    assert file.getvalue().count(" #" + "." * 19) == 8
 
 
 @pytest.mark.full
@@ -127,3 +152,16 @@ def test_a_watch_outlives_its_server(tmp_path_factory):
 @pytest.mark.full
 def test_no_server(tmp_path):
     assert "no engine answered" in error_of(latentserve("status", f"ipc://{tmp_path}/none"))
+
+
+def test_ctrl_c_at_the_prompt_does_not_end_a_chat(engine, capsys):
+    typed = [KeyboardInterrupt, PROMPT, EOFError]
+    with mock.patch("sys.stdin.isatty", return_value=True), mock.patch("builtins.input", side_effect=typed):
+        run_here("chat", engine.endpoint)
+    assert capsys.readouterr().out.strip() == ANSWER
+
+
+def test_the_demo_streams_whole_words_and_breaks_lines_between_them():
+    deltas = [Delta(0, text=text) for text in ("one", " hund", "red", " six", "ty-")]
+    shown = [delta.text for delta in _wrapped([*deltas, Delta(0, text="two", finish_reason="stop")], width=18)]
+    assert shown == ["", "one", "", " hundred", "", f"\n{' ' * 13}sixty-two"]
