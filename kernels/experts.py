@@ -15,7 +15,8 @@ from .quantized import Matrices, QuantizedMatrix
 from .rounding import Rounded, restore, round_triton
 from .routing import IDENTITY, Assignment
 
-PIPELINE_LOAD = 3  # tokens that an expert expects, above which `hopper/experts.py` is the faster
+# Above this many tokens for an expert, `hopper/experts.py` is the faster. In FP8 it also saves a rounding kernel.
+PIPELINE_LOAD, QUANTIZED_PIPELINE_LOAD = 32, 3
 
 
 def choose_tiles(tokens_per_expert: float, element_bytes: int) -> tuple[Tile, Tile]:
@@ -143,7 +144,7 @@ def run_experts_triton(
     out = x.new_empty(tokens, slots, x.shape[1])
     if not rounded and isinstance(gate_up, QuantizedMatrix) and gate_up.rounding and gate_up.rounding.static is None:
         rounded = round_triton(x, gate_up.rounding)
-    if load > PIPELINE_LOAD and runs_gluon():
+    if load > (PIPELINE_LOAD if isinstance(down, Tensor) else QUANTIZED_PIPELINE_LOAD) and runs_gluon():
         from .hopper.experts import pipelined_experts, suits
 
         if suits(x, gate_up, down):

@@ -75,7 +75,7 @@ class ExpertCounts:
         width = max((len(mixture.counts) for mixture in self.mixtures), default=0)
         # Rows start on 16 bytes, as compiled kernels assume.
         self._latest = torch.zeros(len(self.mixtures), width + -width % 4, dtype=torch.int32, device=device)
-        self._earlier = torch.zeros_like(self._latest, dtype=torch.int64)
+        self._earlier = torch.zeros(self._latest.shape, dtype=torch.int64, device=device)
         for mixture, row in zip(self.mixtures, self._latest, strict=True):
             mixture.counts = row[: len(mixture.counts)]
 

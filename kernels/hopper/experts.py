@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, warpgroup_mma
 
-from ..backend import Pointer, Value, await_inputs, launch, multiprocessors
+from ..backend import Pointer, Value, await_inputs, block_for, launch, multiprocessors
 from ..quantized import Matrices, scale_and_add
 from ..rounding import LIMITS, Rounded, scale_for, to_eight_bits
 from ..routing import Assignment
@@ -42,52 +42,59 @@ NOTE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.jit
+def _add(a: Value, b: Value) -> Value:
+    return a + b
+
+
+@gluon.jit
 def _load_tiles(
-    ring: Shared, x: Pointer, x_scales: Pointer, values: Pointer, counts: Pointer, members: Pointer, tickets: Pointer,
-    tokens: Value, EXPERTS: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
+    ring: Shared, x: Pointer, x_scales: Pointer, values: Pointer, routing: Pointer, tokens: Value,
+    EXPERTS: constexpr, BLOCK_E: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
 ) -> None:  # fmt: skip
     inputs, input_scales, weights, notes, full, empty = ring
+    counts, members, counter = routing
     blocks: constexpr = N // BLOCK if GATED else N // (2 * BLOCK)
     depth: constexpr = inputs.shape[2]
     by_row: constexpr = gl.BlockedLayout([1, depth // 8], [4, 8], [4, 1], [1, 0])
     m, k = gl.arange(0, BLOCK, gl.SliceLayout(1, by_row)), gl.arange(0, depth, gl.SliceLayout(0, by_row))
     one_each, field = gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [4], [0])), gl.arange(0, 4, NOTE)
-    turn, expert, tickets_before, rows_before, count = 0, 0, 0, 0, gl.load(counts)
-    while expert < EXPERTS:
-        ticket = gl.atomic_add(tickets, 1, sem="relaxed") - tickets_before
-        while (expert < EXPERTS) & (ticket >= gl.cdiv(count, BLOCK) * blocks):
-            ticket -= gl.cdiv(count, BLOCK) * blocks
-            tickets_before += gl.cdiv(count, BLOCK) * blocks
-            rows_before += count
-            expert += 1
-            count = gl.load(counts + expert, expert < EXPERTS, 0)
-        if expert < EXPERTS:
-            tiles_before, ticket = ticket // (TOGETHER * blocks) * TOGETHER, ticket % (TOGETHER * blocks)
-            together = gl.minimum(gl.cdiv(count, BLOCK) - tiles_before, TOGETHER)
-            done, block = (tiles_before + ticket % together) * BLOCK, ticket // together
-            left, first_row, place = count - done, rows_before + done, expert * tokens + done
-            weight_row = expert * 2 * N + block * BLOCK if GATED else expert * N + block * 2 * BLOCK
-            if GATED:
-                rows = gl.load(members + place + m, m < left, 0) // SLOTS
-                scale_rows = gl.load(members + place + one_each, one_each < left, 0) // SLOTS
-            else:
-                rows, scale_rows = first_row + m, first_row + one_each
-            source = x + rows.to(gl.int64)[:, None] * K + k[None, :]
-            matrix, matrix_row = (2 * expert, block * BLOCK) if GATED else (weight_row // BLOCK, 0)
-            note = gl.where(field < 2, gl.where(field == 0, left, first_row), gl.where(field == 2, place, weight_row))
-            notes.index(await_empty(empty, turn)).store(note)
-            sync_warps()
-            for column in range(0, K, depth):
-                stage = await_empty(empty, turn)
-                landed = full.index(stage)
-                mbarrier.expect(landed, values.block_type.nbytes)
-                bulk_load(values, [matrix, matrix_row, column], landed, weights.index(stage))
-                scattered_load(inputs.index(stage), source + column, (m < left)[:, None])
-                if x_scales is not None:
-                    scattered_load(input_scales.index(stage), x_scales + scale_rows, one_each < left)
-                    scale_rows += tokens if GATED else tokens * SLOTS
-                async_copy.mbarrier_arrive(landed, increment_count=False)
-                turn += 1
+    every = gl.arange(0, BLOCK_E, gl.BlockedLayout([1], [32], [4], [0]))
+    ends = gl.associative_scan(gl.cdiv(gl.load(counts + every, every < EXPERTS, 0), BLOCK) * blocks, 0, _add)
+    turn, total, drawn = 0, gl.max(ends, 0), gl.program_id(0)
+    while drawn < total:
+        # Shared experts come last and are bound by arithmetic: every fourth tile is from the end, so that they
+        # run beside tiles that are bound by memory.
+        ticket = gl.where(drawn % 4 == 3, total - 1 - drawn // 4, drawn - drawn // 4)
+        before = ends <= ticket
+        expert, rows_before = gl.sum(before.to(gl.int32), 0), gl.sum(gl.load(counts + every, before, 0), 0)
+        count, ticket = gl.load(counts + expert), ticket - gl.max(gl.where(before, ends, 0), 0)
+        tiles_before, ticket = ticket // (TOGETHER * blocks) * TOGETHER, ticket % (TOGETHER * blocks)
+        together = gl.minimum(gl.cdiv(count, BLOCK) - tiles_before, TOGETHER)
+        done, block = (tiles_before + ticket % together) * BLOCK, ticket // together
+        left, first_row, place = count - done, rows_before + done, expert * tokens + done
+        weight_row = expert * 2 * N + block * BLOCK if GATED else expert * N + block * 2 * BLOCK
+        if GATED:
+            rows = gl.load(members + place + m, m < left, 0) // SLOTS
+            scale_rows = gl.load(members + place + one_each, one_each < left, 0) // SLOTS
+        else:
+            rows, scale_rows = first_row + m, first_row + one_each
+        source = x + rows.to(gl.int64)[:, None] * K + k[None, :]
+        matrix, matrix_row = (2 * expert, block * BLOCK) if GATED else (weight_row // BLOCK, 0)
+        note = gl.where(field < 2, gl.where(field == 0, left, first_row), gl.where(field == 2, place, weight_row))
+        notes.index(await_empty(empty, turn)).store(note)
+        sync_warps()
+        for column in range(0, K, depth):
+            stage = await_empty(empty, turn)
+            landed = full.index(stage)
+            mbarrier.expect(landed, values.block_type.nbytes)
+            bulk_load(values, [matrix, matrix_row, column], landed, weights.index(stage))
+            scattered_load(inputs.index(stage), source + column, (m < left)[:, None])
+            if x_scales is not None:
+                scattered_load(input_scales.index(stage), x_scales + scale_rows, one_each < left)
+                scale_rows += tokens if GATED else tokens * SLOTS
+            async_copy.mbarrier_arrive(landed, increment_count=False)
+            turn += 1
+        drawn = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     stage = await_empty(empty, turn)  # a note of no tokens ends the other groups
     notes.index(stage).store(0 * field)
     async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
@@ -196,9 +203,9 @@ def _multiply_tiles(
 @gluon.jit(do_not_specialize=["tokens"])
 def _pipelined_expert_gemm(
     x: Pointer, x_scales: Pointer, values: Pointer, scales: Pointer, out: Pointer, out_scales: Pointer,
-    counts: Pointer, members: Pointer, routing_weights: Pointer, tickets: Pointer, tokens: Value,
+    counts: Pointer, members: Pointer, routing_weights: Pointer, counter: Pointer, tokens: Value,
     EXPERTS: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr,
-    DTYPE: constexpr, PDL: constexpr,
+    DTYPE: constexpr, BLOCK_E: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """GATED: gathers tokens and writes rows packed by expert. Otherwise: reads those, scatters to slots."""
     depth: constexpr = values.block_shape[2]
@@ -218,12 +225,13 @@ def _pipelined_expert_gemm(
         members,
         routing_weights,
     )
+    routing = counts, members, counter
     await_inputs(PDL)
     gl.warp_specialize(
         [
             (_multiply_tiles, (ring, tensors, tokens, 0, SLOTS, N, K, GATED, POWER_OF_TWO, DTYPE)),
             (_multiply_tiles, (ring, tensors, tokens, HALF, SLOTS, N, K, GATED, POWER_OF_TWO, DTYPE)),
-            (_load_tiles, (ring, x, x_scales, values, counts, members, tickets, tokens, EXPERTS, SLOTS, N, K, GATED)),
+            (_load_tiles, (ring, x, x_scales, values, routing, tokens, EXPERTS, BLOCK_E, SLOTS, N, K, GATED)),
         ],
         [4, 4], [224, 56],
     )  # fmt: skip
@@ -257,7 +265,7 @@ def _launch_gemm(
         _pipelined_expert_gemm, (multiprocessors(),),
         *sources, describe(values, [experts * rows // apart, apart, k], [apart * k, k, 1], block), scales, *results,
         assignment.counts, assignment.members, assignment.weights, counter, tokens,
-        EXPERTS=experts, SLOTS=slots, N=n, K=k, num_warps=4, maxnreg=168, **constants,
+        EXPERTS=experts, SLOTS=slots, N=n, K=k, BLOCK_E=block_for(experts, 128), num_warps=4, maxnreg=168, **constants,
     )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """`latentserve bench kernels`: the hot kernels alone, at the benchmark's two widths, each beside its floor.
 
-A floor is the longer of two times: the bytes that must move, at the speed of a large copy on this GPU, and the
+A floor is the longer of two times: the bytes that must move, at the speed of a large copy or sum on this GPU, and the
 arithmetic, at the speed of a large library product.
 """
 
@@ -164,7 +164,12 @@ def _ceilings() -> dict[str, float]:
     """Each is for one second."""
     source, square, one = _normal(1 << 29), _normal(8192, 8192), torch.ones(())
     target, narrow, operations = torch.empty_like(source), square.to(FP8), 2 * 8192**3
-    rates = {"bytes": 2 * source.nbytes / _seconds(lambda _: target.copy_(source))}
+    # In a graph `copy_` would go to the copy engines, which are a fifth slower than a kernel.
+    copying, reading = (
+        _seconds(lambda _: torch.neg(source, out=target)),
+        _seconds(lambda _: source.view(-1, 4096).sum(1)),
+    )
+    rates = {"bytes": source.nbytes / min(copying / 2, reading)}
     rates["bf16"] = operations / _seconds(lambda _: square @ square.T)
     if has_e4m3():
         rates["fp8"] = operations / _seconds(
