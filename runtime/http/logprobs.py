@@ -2,6 +2,8 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import starmap
 
 from latentserve.protocol import Delta, TopLogprobs
 from latentserve.runtime.tokenizer.text import TextCodec
@@ -12,6 +14,7 @@ LOWEST = -9999.0  # JSON has no infinity
 Scored = tuple[int, float, TopLogprobs]  # a token, its logprob, and the best at its position
 
 
+@cache
 def token_text(codec: TextCodec, token: int) -> str:
     """Part of a character is spelled out, so that different tokens keep different texts."""
     content = codec.token_bytes(token)
@@ -30,10 +33,10 @@ def chat_logprobs(codec: TextCodec, delta: Delta) -> Json:
         text, content = token_text(codec, token), list(codec.token_bytes(token))
         return {"token": text, "logprob": max(logprob, LOWEST), "bytes": content}
 
-    content = [
-        entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top.items()]}
-        for token, logprob, top in _scored(delta.token_ids, delta.logprobs, delta.top_logprobs)
-    ]
+    content = []
+    for token, logprob, top in _scored(delta.token_ids, delta.logprobs, delta.top_logprobs):
+        content.append(scored := entry(token, logprob))
+        scored["top_logprobs"] = list(starmap(entry, top.items()))
     return {"content": content, "refusal": None}
 
 
