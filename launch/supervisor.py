@@ -270,7 +270,8 @@ class Supervisor:
         events = self._read(timeout=self._next_tick - time.monotonic())
         if time.monotonic() >= self._next_tick:
             self._next_tick = time.monotonic() + TICK_SECONDS
-            if self._watchdog and (report := self._watchdog.tick([self._tokenizer, self._scheduler])):
+            loops = [child for child in self._children if child.role != "worker"]
+            if self._watchdog and (report := self._watchdog.tick(loops)):
                 raise EngineError(report)
         return events
 

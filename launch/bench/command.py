@@ -48,5 +48,7 @@ def bench(args: Namespace, options: dict[str, Any]) -> None:
             if row.context > context:
                 report.skip(name, f"needs a context of {row.context} tokens")
             else:
+                if sys.stdout.isatty():  # a row can take minutes, and its figure overwrites this
+                    print(f"{name:<22}{'measuring':>12}", end="\r", flush=True)
                 row.warm_up(timer)
                 report.record(name, [row.measure(timer) for _ in range(args.runs)], row.summary)

@@ -20,6 +20,7 @@ from latentserve.models.files import find_model
 
 from .estimates import (
     BETWEEN_NODES,
+    CLOSE,
     GIB,
     H100_MEMORY_RATE,
     IN_A_NODE,
@@ -147,6 +148,8 @@ def _verdict(model: ModelSizes, cluster: Cluster, workload: Workload, gpus: int,
     verdict = f"Best: {best.layout}."
     if not best.holds_workload:
         verdict += " No layout holds all those requests at once, and this one holds the most."
+    elif best.layout.ep > 1:
+        verdict += f" Within {CLOSE - 1:.0%} of the fastest step, the layout with more expert groups wins."
     if (nodes := cluster.nodes_for(gpus)) > 1:
         verdict += (
             f" Run this on {nodes} nodes of {gpus // nodes} GPUs, with NODE_RANK from 0 to {nodes - 1}, node 0's "

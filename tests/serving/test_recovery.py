@@ -6,6 +6,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from latentserve import EngineError, RequestError
@@ -116,6 +117,16 @@ def test_a_stopped_scheduler_is_named():
         os.kill(pid_of(engine, "scheduler"), signal.SIGSTOP)
         with pytest.raises(EngineError, match=r"(?s)^the scheduler .* is stopped .*not answered.* in run"):
             engine.generate(PROMPT, ENDLESS)
+
+
+@pytest.mark.full
+def test_a_stopped_http_process_is_named():
+    with start_engine(step_timeout=STEP_TIMEOUT, http_port=0) as engine:
+        [http] = [child for child in psutil.Process().children() if "latentserve.runtime.http" in child.cmdline()]
+        http.suspend()
+        with pytest.raises(EngineError, match=r"^the HTTP process .* is stopped .*not answered"):
+            while True:  # until the engine ends, or the test's time limit
+                engine.generate(PROMPT, ENDLESS)
 
 
 @pytest.mark.full
