@@ -171,10 +171,16 @@ def _unchained(scores: Value, always: Value) -> Value:
 
 
 @triton.jit
-def _keys_of_turn(length: Value, turn: Value, TURNS: constexpr) -> Value:
+def keys_of_turn(length: Value, turn: Value, TURNS: constexpr) -> Value:
     """How many of the first `length` keys lie in stripes turn, turn + TURNS, and so on."""
     rest = length % (TURNS * STRIPE) - turn * STRIPE
     return length // (TURNS * STRIPE) * STRIPE + tl.minimum(tl.maximum(rest, 0), STRIPE)
+
+
+@triton.jit
+def keys_skipped(first: Value, turn: Value, TURNS: constexpr) -> Value:
+    """How many keys of other turns lie before this turn's key number `first`."""
+    return (first // STRIPE * (TURNS - 1) + turn) * STRIPE
 
 
 @triton.jit
@@ -206,7 +212,7 @@ def _attend_piece(
     token = first_token + member
     visible = tl.load(lengths + token, live, 0)
     if STRIPED:
-        visible = _keys_of_turn(visible, turn, STRIPED)
+        visible = keys_of_turn(visible, turn, STRIPED)
         start, end = 0, tl.max(visible)
         siblings = tl.where(end > 0, STRIPED, 0)
     visible = tl.minimum(visible, end)
@@ -224,7 +230,7 @@ def _attend_piece(
     total = tl.zeros([BLOCK_Q, BLOCK_W], tl.float32)
     for first in range(start, end, BLOCK_K):
         key = first + tl.arange(0, BLOCK_K)
-        skipped = (first // STRIPE * (STRIPED - 1) + turn) * STRIPE if STRIPED else 0
+        skipped = keys_skipped(first, turn, STRIPED) if STRIPED else 0
         if PAGE % BLOCK_K == 0:
             page = tl.load(page_table + (skipped + first) // PAGE)
         else:
@@ -306,21 +312,24 @@ def paged_attention_triton(
     tile = choose_tile(queries, (width + tail) * q.element_size())
     partial = q.new_empty(results, heads, width, dtype=torch.float32)
     partial_lse = partial.new_empty(results, heads)
+    programs = ceil_div(queries, tile.queries) * pieces
+    tensors = plan.page_table, plan.rows, plan.lengths, cut, partial, partial_lse, out
+    constants = dict(
+        Q_TOKEN=q.stride(0), Q_HEAD=q.stride(1), ROPE_TOKEN=rope_token, ROPE_HEAD=rope_head,
+        TABLE_ROW=plan.page_table.stride(0), HEADS=heads, GROUP_SIZE=plan.group_size, PAGE=plan.page_size,
+        SCALE=scale * math.log2(math.e), STRIPED=striped,
+    )  # fmt: skip
     whole_blocks = plan.page_size % tile.keys == 0 and (width, tail, cache.dtype) == (512, 64, q.dtype)
-    if q_rope is not None and tile is WIDE and whole_blocks and not striped and runs_gluon():
+    if q_rope is not None and tile is WIDE and whole_blocks and runs_gluon():
         from .hopper.decode import attend_wide_pieces
 
-        attend_wide_pieces(q, q_rope, cache, plan, scale, partial, partial_lse, out)
+        attend_wide_pieces(programs, q, q_rope, cache, *tensors, **constants)
     else:
         launch(
-            _attend_piece, (ceil_div(queries, tile.queries) * pieces, kv_heads),
-            q, q_rope, cache, plan.page_table, plan.rows, plan.lengths, cut, partial, partial_lse, out,
-            Q_TOKEN=q.stride(0), Q_HEAD=q.stride(1), ROPE_TOKEN=rope_token, ROPE_HEAD=rope_head,
-            TABLE_ROW=plan.page_table.stride(0), HEADS=heads, KV_HEADS=kv_heads, GROUP_SIZE=plan.group_size,
-            WIDTH=width, TAIL=tail, ENTRY=entry, NATIVE=has_e4m3(), PAGE=plan.page_size,
-            SCALE=scale * math.log2(math.e), BLOCK_Q=tile.queries, BLOCK_K=tile.keys, BLOCK_W=block_for(width),
-            BLOCK_T=block_for(tail), UNCHAIN=tile is WIDE, STRIPED=striped, num_warps=tile.warps,
-            num_stages=tile.stages,
+            _attend_piece, (programs, kv_heads), q, q_rope, cache, *tensors, **constants,
+            KV_HEADS=kv_heads, WIDTH=width, TAIL=tail, ENTRY=entry, NATIVE=has_e4m3(), BLOCK_Q=tile.queries,
+            BLOCK_K=tile.keys, BLOCK_W=block_for(width), BLOCK_T=block_for(tail), UNCHAIN=tile is WIDE,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     # Few tokens have many pieces each: spread their columns over more programs.
     block_p, block_w, warps = (32, 128, 4) if tokens <= 4 else (8, 512, 4) if tokens <= 64 else (2, 512, 2)

@@ -29,7 +29,7 @@ WATCHED = 3
 
 def params(index, **fields):
     kind = {"temperature": 0} if index % 2 else {"temperature": 3.0, "top_p": 0.9, "frequency_penalty": 0.3}
-    return SamplingParams(max_tokens=64, seed=index, ignore_eos=True, logprobs=3, **kind, **fields)
+    return SamplingParams(max_tokens=128, seed=index, ignore_eos=True, logprobs=3, **kind, **fields)
 
 
 def bits(output):
@@ -49,7 +49,8 @@ def in_a_crowd(engine, **fields):
 
 def start(tmp_path, **options):
     write_checkpoint(CONFIG, tmp_path / "model")
-    sizes = {"max_running": 64, "max_step_tokens": 640, "kv_tokens": 8192, "max_model_len": 2048, "page_size": 16}
+    # The cache admits the whole crowd, and cannot hold all that it generates.
+    sizes = {"max_running": 64, "max_step_tokens": 640, "kv_tokens": 14_336, "max_model_len": 2048}
     with injected(probes.watch_serving, folder=tmp_path):
         return Engine(tmp_path / "model", device="cuda", share_gpu=True, quiet=True, **sizes | options)
 

@@ -77,6 +77,8 @@ def test_experts(kind):
         (6, 2, 16, 0, 16, 520),
         full_size(16, 1, 512, 64, 64, 9000),
         full_size(128, 1, 512, 64, 16, 3100),
+        full_size(80, 1, 512, 64, 128, 3100),
+        full_size(20, 1, 512, 64, 64, 3100),
     ],
 )
 def test_attention(heads, kv_heads, width, rope, page_size, longest):
