@@ -16,7 +16,8 @@ from .rounding import Rounded, restore, round_triton
 from .routing import IDENTITY, Assignment
 
 # Above this many tokens for an expert, `hopper/experts.py` is the faster. In FP8 it also saves a rounding kernel.
-PIPELINE_LOAD, QUANTIZED_PIPELINE_LOAD = 32, 3
+# Start-up rehearses sizes that double, so each kernel must serve loads over a range of at least twofold.
+PIPELINE_LOAD, QUANTIZED_PIPELINE_LOAD = 32, 2
 
 
 def choose_tiles(tokens_per_expert: float, element_bytes: int) -> tuple[Tile, Tile]:

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from latentserve.kernels.norm import Norm, add_norm
+from latentserve.kernels.norm import Norm, Normed, add_norm
+from latentserve.kernels.rounding import round_activations
 from latentserve.kernels.routing import RoutingRule
 from latentserve.models.checkpoint import Checkpoint
 from latentserve.models.formats import Piece, Stored, build_stack, pieces
@@ -29,36 +30,37 @@ ATTENTION, DENSE, MOE = "model.layers.0.self_attn", "model.layers.0.mlp", "model
 MOST = 0.8  # of the tokens; in the rest a value may have been rounded the other way
 
 
-def loaded(written, build, layout, **changes):
+def loaded(written, build, layout, device=CPU, **changes):
     """What `build(weights)` gives on each rank, with its weights in place."""
     checkpoint = Checkpoint(written.folder)
     quantization = replace(
-        read_quantization(written.folder, checkpoint.headers, written.spelling.at_load, CPU), **changes
+        read_quantization(written.folder, checkpoint.headers, written.spelling.at_load, device), **changes
     )
     for rank in range(layout.world):
-        weights = Weights(replace(layout, rank=rank), CPU, torch.float32, quantization)
+        weights = Weights(replace(layout, rank=rank), device, torch.float32, quantization)
         layer = build(weights)
         checkpoint.load(weights, 1, lambda done: None)
         yield layer
 
 
-def normed(width=HIDDEN, rounding=None):
+def normed(width=HIDDEN, rounding=None, device=CPU):
     """Columns differ in size, so that groups have different scales and a static one clips."""
     generator = torch.Generator().manual_seed(0)
     x, gains = torch.randn(TOKENS, width, generator=generator), torch.randn(width, generator=generator).mul(0.5).exp()
-    return add_norm(x, None, Norm(gains, 1e-6), 1.0, rounding)
+    values = add_norm(x, None, Norm(gains, 1e-6)).values.to(device)
+    return Normed(values, round_activations(values, rounding) if rounding else None, x)
 
 
 def errors(actual, wanted):
     """Of each token, relative."""
-    return (actual - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+    return (actual.cpu() - wanted).norm(dim=-1) / wanted.norm(dim=-1)
 
 
 def product(written, module, x, shares=None):
     return round_input(written, module, x, shares) @ written.weights[f"{module}.weight"].T
 
 
-def check_attention_matrices(written, tp, **changes):
+def check_attention_matrices(written, tp, device=CPU, **changes):
     q_a, kv_a, q_b, out = (f"{ATTENTION}.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "o_proj"))
     held = [Layout(tp, rank=rank).heads(3, 3)[0] for rank in range(tp)]
 
@@ -70,13 +72,13 @@ def check_attention_matrices(written, tp, **changes):
             Linear(weights, 384, Output(out, HIDDEN), columns=span(heads, 128)),
         )
 
-    (downs, ups, outs), x = zip(*loaded(written, build, Layout(tp), **changes), strict=True), normed().values
+    (downs, ups, outs), x = zip(*loaded(written, build, Layout(tp), device, **changes), strict=True), normed().values
     if changes == {"fp8_type": None}:
         written = without_rounding(written)
     both = torch.cat([product(written, q_a, x), product(written, kv_a, x)], dim=1)
-    assert errors(downs[0](normed(rounding=downs[0].rounding)), both).max() < EXACT
-    assert errors(torch.cat([up(x) for up in ups], dim=1), product(written, q_b, x)).max() < EXACT
-    total = sum(layer(x[:, span(heads, 128)]) for layer, heads in zip(outs, held, strict=True))
+    assert errors(downs[0](normed(rounding=downs[0].rounding, device=device)), both).max() < EXACT
+    assert errors(torch.cat([up(x.to(device)) for up in ups], dim=1), product(written, q_b, x)).max() < EXACT
+    total = sum(layer(x.to(device)[:, span(heads, 128)]) for layer, heads in zip(outs, held, strict=True))
     assert errors(total, product(written, out, x, [range(384)[span(heads, 128)] for heads in held])).max() < EXACT
 
 
@@ -96,16 +98,17 @@ def build_mlps(weights, written):
     )
 
 
-def check_mlps(written, layout, fused=1, **changes):
+def check_mlps(written, layout, fused=1, device=CPU, **changes):
     """`fused` is the number of shared experts that must run in the routed GEMMs."""
     written.weights[f"{MOE}.gate.e_score_correction_bias"].zero_()  # every expert gets its share of tokens
-    batch, totals = SimpleNamespace(live=torch.tensor([TOKENS]), dispatch=None), torch.zeros(2, TOKENS, HIDDEN)
+    batch = SimpleNamespace(live=torch.tensor([TOKENS], dtype=torch.int32, device=device), dispatch=None)
+    totals = torch.zeros(2, TOKENS, HIDDEN, device=device)
     for rank, (dense, moe) in enumerate(
-        loaded(written, lambda weights: build_mlps(weights, written), layout, **changes)
+        loaded(written, lambda weights: build_mlps(weights, written), layout, device, **changes)
     ):
         moe.counts.zero_()
         for total, mlp in zip(totals, (dense, moe), strict=True):
-            total += mlp(normed(rounding=mlp.rounding), batch).view(TOKENS, -1, HIDDEN).sum(1)
+            total += mlp(normed(rounding=mlp.rounding, device=device), batch).view(TOKENS, -1, HIDDEN).sum(1)
         assert len(moe.counts) == len(replace(layout, rank=rank).experts(5)) + fused
         assert moe.counts.min() > (1 - MOST) * TOKENS, "a wrong expert would go unnoticed"
 

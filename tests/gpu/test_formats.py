@@ -1,14 +1,22 @@
 """Quantised weights and the FP8 cache in real engines on the GPU."""
 
 import pytest
+import torch
 
-from latentserve import Engine
+from latentserve import Engine, SamplingParams
+from latentserve.kernels import quantized
+from latentserve.parallel.layout import Layout
 from tests.formats.harness import assert_matches, assert_spells_numbers, sample, write_demo, write_wide
+from tests.formats.test_layers import check_attention_matrices, check_mlps
+from tests.formats.writers import SPELLINGS
 from tests.injection import injected
+from tests.models.harness import random_tokens
 
 from . import probes
 
 pytestmark = pytest.mark.gpu
+
+GPU = torch.device("cuda", 0)
 
 
 def start(written, logs, **options):
@@ -50,3 +58,23 @@ def test_fp32_logprobs_match_the_reference(kind, tp, dp, ep, tmp_path):
         samples = sample(engine)
     assert_matches(samples, written, tp, dp, ep)
     assert_only_replays(tmp_path, tp * dp)
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_every_format_s_layers_match_the_reference(kind, tmp_path, monkeypatch):
+    """All ranks' slices in one process, and in tiles of 16 tokens as above."""
+    choose_tile, written = quantized.choose_tile, write_wide(tmp_path, kind)
+    monkeypatch.setattr(quantized, "choose_tile", lambda tokens, *rest: choose_tile(min(tokens, 16), *rest))
+    for tp in (1, 2):
+        check_attention_matrices(written, tp, GPU)
+    for layout in (Layout(), Layout(2), Layout(2, ep=2)):
+        check_mlps(written, layout, device=GPU)
+
+
+def test_no_step_size_compiles_a_kernel(tmp_path):
+    """The experts' kernel depends on a step's tokens. Without graphs, no step is padded to a rehearsed size."""
+    written = write_wide(tmp_path, "fp8-block", hidden_size=512, n_routed_experts=32)
+    with start(written, tmp_path, dtype="bfloat16", no_cuda_graphs=True, max_running=4, max_step_tokens=256) as engine:
+        for size in range(1, 257):
+            assert engine.generate(random_tokens(size, size), SamplingParams(max_tokens=2, ignore_eos=True)).token_ids
+    assert not (tmp_path / "rank0.log").exists(), probes.events(tmp_path, 0)

@@ -76,13 +76,14 @@ def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype):
 
 
 @pytest.mark.gpu
-def test_prefill_reads_nothing_of_a_neighbour():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_prefill_reads_nothing_of_a_neighbour(dtype):
     """A tile's blocks reach past its sequence, and a weight of zero would not cancel a NaN there."""
-    q, both, rope = (normal(300, *shape, dtype=HALF) for shape in ((2, 192), (2, 256), (64,)))
+    q, both, rope = (normal(300, *shape, dtype=dtype) for shape in ((2, 192), (2, 256), (64,)))
     for x in (q, both, rope):
         x[:50] = x[190:] = torch.nan
     keys, tiles = Keys(both[..., :128], rope, both[..., 128:]), ints(tile_segments([Segment(50, 140, 50, 140)], True))
-    actual, expected = (torch.zeros(300, 2, 128, dtype=HALF, device=DEVICE) for _ in range(2))
+    actual, expected = (torch.zeros(300, 2, 128, dtype=dtype, device=DEVICE) for _ in range(2))
     for run, out in ((prefill.prefill_attention_triton, actual), (prefill.prefill_attention_torch, expected)):
         run(q, keys, tiles, 0.1, True, out, poisoned(300, 2, dtype=torch.float32))
     assert_near(actual, expected)

@@ -76,6 +76,7 @@ def test_nan_logits_still_choose_distinct_experts(name):
         (40, 5, 72, 21, 100, torch.float32),
         *((70, 3, 136, 72, load, HALF) for load in (0.1, 1, 10, 40, 100, 1000)),
         *(full_size(tokens, 64, 2048, 1408, tokens * 6 / 64, HALF) for tokens in (1, 16, 128, 512, 1024, 4096)),
+        full_size(2000, 300, 256, 128, 40, torch.float16),
     ],
 )
 def test_expert_gemms(tokens, count, hidden, width, load, dtype, monkeypatch):
@@ -101,3 +102,11 @@ def test_expert_gemms(tokens, count, hidden, width, load, dtype, monkeypatch):
     actual[~used] = torch.nan
     sums = experts.sum_slots_triton(actual, x, assignment), experts.sum_slots_torch(expected, x, assignment)
     assert_near(*sums, dtype)
+
+
+@pytest.mark.gpu
+def test_a_rank_whose_experts_get_no_token():
+    x, local = normal(200, 256, dtype=HALF), LocalExperts(range(4))
+    assignment = assign(routing.route_torch, normal(200, 4), None, RoutingRule(2), local, [0])
+    outputs = experts.run_experts_triton(x, None, *(normal(4, 256, k, dtype=HALF) for k in (256, 128)), assignment, 100)
+    assert not experts.sum_slots_triton(outputs, x, assignment).any()

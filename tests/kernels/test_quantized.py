@@ -70,6 +70,7 @@ def random_matrix(kind, stack, rows, columns):
     scales = uniform(stack, -(-rows // row_group), -(-columns // column_group)) * size / 30
     rounding = {
         "group": Rounding(dtype, column_group),
+        "ue8m0": Rounding(dtype, column_group, power_of_two=True),
         "token": Rounding(dtype),
         "static": Rounding(dtype, static=uniform(stack) / 30),
         "plain": None,
@@ -130,6 +131,7 @@ def test_dense_product_at_v3_width(tokens, rows, columns):
         ("fp8-block-group", None, 20, 128, 128, 40),
         (None, "int8-channel-static", 20, 128, 128, 4),
         *(full_size("fp8-block-group", "fp8-block-group", n, 7168, 2048, n / 2) for n in (1, 24, 100, 600)),
+        full_size("fp8-block-ue8m0", "fp8-block-ue8m0", 300, 512, 256, 100),
     ],
 )
 def test_experts(first, second, tokens, hidden, width, load):
