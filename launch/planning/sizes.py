@@ -75,16 +75,18 @@ class ModelSizes:
         """Layers of one kind are built once. Where sizes do not divide, rank 0 has the larger share."""
         weights = self._weights(layout)
         built = {kind: self._family.build_layer(weights, self.config, kind) for kind in set(self._kinds)}
+        layers: list[tuple[Layer, int]] = [(built[kind], count) for kind, count in Counter(self._kinds).items()]
+        # Before the decoder is built: it gives each layer a view of all layers' expert counts.
+        repeats = sum(_held(layer) * (count - 1) for layer, count in layers)
         family = self._family._replace(build_layer=lambda _weights, _config, index: built[self._kinds[index]])
         model = Decoder(family, self.config, weights, Collectives(layout), max_len=1)
         draft = DraftLayer(model, weights) if self._drafts else None
-        layers: list[tuple[Layer, int]] = [(built[kind], count) for kind, count in Counter(self._kinds).items()]
         mixtures = [(mlp, count) for layer, count in layers for mlp in _reachable(layer, MixtureOfExperts)]
         router = next(_reachable(mixtures, Router), None)
         attentions = [*model.attentions, draft.attention] if draft else model.attentions
         embedding = next(copy.target for copy in weights.copies if copy.name == f"{family.embedding}.weight")
         return RankSizes(
-            weights=_held([model, draft]) + sum(_held(layer) * (count - 1) for layer, count in layers),
+            weights=_held([model, draft]) + repeats,
             routed_experts=sum(_routed_bytes(mixture) * count for mixture, count in mixtures),
             embedding=0 if self.config.tie_word_embeddings else embedding.nbytes,
             kv_per_token=sum(
