@@ -5,11 +5,12 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.backend import ceil_div
 from latentserve.kernels.quantized import QuantizedMatrix
-from latentserve.kernels.rounding import Rounding, quantize_blocks
+from latentserve.kernels.rounding import LEAST_PEAK, LIMITS, Rounding
 
 from ..schemes import INT8, SCALARS, EightBit
 from ..weights import Copy, Weights, span
@@ -108,13 +109,22 @@ def _quantizing_copies(piece: Piece, recoder: _Recoder, values: Tensor, scales: 
     )
     rows, columns = within_covering(piece.rows, height), within_covering(piece.columns, width)
 
+    def blocks_and_scales(x: Tensor) -> tuple[Tensor, Tensor]:
+        padded = F.pad(x, (0, -x.shape[1] % width, 0, -x.shape[0] % height))
+        blocks = padded.reshape(len(down), height, len(across), width)
+        peaks = blocks.abs().amax((1, 3)).float().clamp(min=LEAST_PEAK.value)
+        # By a tensor: a GPU divides by a number through its reciprocal, and would round ties unlike the host.
+        return blocks, peaks / peaks.new_full((), LIMITS[E4M3])
+
     def to_values(x: Tensor) -> Tensor:
-        return recoder.values(quantize_blocks(x, recoder.stored_cell)[0][span(rows), span(columns)])
+        blocks, grid = blocks_and_scales(x)
+        quantized = (blocks / grid[:, None, :, None]).to(E4M3).reshape(len(whole.rows), len(whole.columns))
+        return recoder.values(quantized[span(rows), span(columns)])
 
-    def to_scales(x: Tensor) -> Tensor:
-        return recoder.scales(rows, columns, quantize_blocks(x, recoder.stored_cell)[1])
-
-    return [whole.copy(values, to_values), whole.copy(scales, to_scales)]
+    return [
+        whole.copy(values, to_values),
+        whole.copy(scales, lambda x: recoder.scales(rows, columns, blocks_and_scales(x)[1])),
+    ]
 
 
 @functools.cache
