@@ -85,7 +85,7 @@ class Connection:
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS
-        self._handshakes = Handshakes(guard_caller(self._socket, endpoint, secret))
+        self.handshakes = Handshakes(guard_caller(self._socket, endpoint, secret))
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | HANDSHAKE_FAILURES
         self._monitor = self._socket.get_monitor_socket(events)
         # Collected along with its sockets, the context would wait forever for them to close.
@@ -107,7 +107,8 @@ class Connection:
             try:
                 await asyncio.wait_for(self._connected.wait(), timeout)
             except TimeoutError:
-                raise EngineError(f"no engine answered at {self._endpoint} within {timeout:g} s") from None
+                hint = self.handshakes.hint
+                raise EngineError(f"no engine answered at {self._endpoint} within {timeout:g} s{hint}") from None
 
     async def exchange(
         self, make_request: Callable[[int], Request], connect_timeout: float, timeout: float | None
@@ -195,7 +196,7 @@ class Connection:
     async def _watch(self) -> None:
         while True:
             event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
-            if self._handshakes.is_refusal(event):
+            if self.handshakes.is_refusal(event):
                 self._connected.set()  # wakes those who wait for it; they find the failure
                 self._fail(f"{self._endpoint} refused the handshake. If it is an engine, {MISMATCH}")
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

@@ -72,10 +72,16 @@ class Handshakes:
     def __init__(self, encrypted: bool) -> None:
         self._encrypted, self._hang_ups = encrypted, 0
 
+    @property
+    def hint(self) -> str:
+        """For a timeout's message. A caller without a secret may see only hang-ups, as it would from a proxy
+        whose server is still to start, so it keeps trying."""
+        return f". Something there hangs up: if it is an engine, {MISMATCH}" if self._hang_ups else ""
+
     def is_refusal(self, event: int) -> bool:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._hang_ups = 0
-        elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._encrypted:
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
             self._hang_ups += 1
-            return self._hang_ups >= HANG_UPS
+            return self._encrypted and self._hang_ups >= HANG_UPS
         return event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL

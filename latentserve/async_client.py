@@ -49,9 +49,8 @@ class AsyncClient:
                     await connection.wait_connected(None)
                 await self.stats()
         except TimeoutError:
-            raise EngineError(
-                connection.failure or f"no engine was ready at {self.endpoint} within {timeout:g} s"
-            ) from None
+            late = f"no engine was ready at {self.endpoint} within {timeout:g} s{connection.handshakes.hint}"
+            raise EngineError(connection.failure or late) from None
 
     async def generate(
         self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None

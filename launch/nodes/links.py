@@ -174,7 +174,8 @@ class Spoke(Link):
         deadline, head = time.monotonic() + patience, f"{self._noun} 0"
         while not (messages := self.read(wait=True)):
             if not self._connected and time.monotonic() > deadline:
-                raise EngineError(f"{head} did not answer at {self.endpoint} within --start-timeout, {patience:g} s")
+                late = f"{head} did not answer at {self.endpoint} within --start-timeout, {patience:g} s"
+                raise EngineError(late + self._handshakes.hint)
         (_, first), *self._early = messages
         if not isinstance(first, Met):
             raise EngineError(first.reason if isinstance(first, Fatal) else f"{head} left before the others had come")

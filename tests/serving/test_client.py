@@ -1,6 +1,7 @@
 """The blocking client, and the embedded engine as one."""
 
 import signal
+import socketserver
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -173,3 +174,16 @@ def test_the_example(engine):
     result = run(sys.executable, Path(__file__).parents[2] / "examples" / "client.py", engine.endpoint)
     assert (result.returncode, result.stderr) == (0, "")
     assert all(in_words(number) in result.stdout for number in (1234, 987654321, 7, 42, 2048))
+
+
+def test_a_listener_that_hangs_up_may_want_a_secret():
+    """That can be all that a client without the secret sees of a server with one."""
+    with socketserver.TCPServer(("127.0.0.1", 0), socketserver.BaseRequestHandler) as listener:
+        threading.Thread(target=listener.serve_forever).start()
+        try:
+            with Client(f"tcp://127.0.0.1:{listener.server_address[1]}", connect_timeout=1, secret="") as client:
+                for call in (client.stats, lambda: client.wait_ready(timeout=0.1)):
+                    with pytest.raises(EngineError, match=r"no engine .* hangs up.*LATENTSERVE_SECRET"):
+                        call()
+        finally:
+            listener.shutdown()

@@ -81,7 +81,8 @@ def test_a_full_queue_refuses_the_flood_and_serves_the_others_first(engine, faul
         flood.stats()
         assert [flood.is_open(request) for request in requests] == [True] * QUEUE + [False] * 2 * QUEUE
         late = other.ask("Generate", prompt=PROMPT, params=FOREVER, stream=True)
-        assert other.stats()["waiting"] == QUEUE + 1 - ROWS
+        stats = other.stats()  # the two steps in flight were planned with one request, or with two
+        assert 0 < stats["running"] <= ROWS and stats["running"] + stats["waiting"] == QUEUE + 1
         faults.clear()
         finals = [reply for request in requests for reply in flood.result(request)]
         other.stats()
