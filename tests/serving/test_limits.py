@@ -74,15 +74,16 @@ def test_non_finite_logits_end_a_stream_that_has_begun(engine):
 
 
 def test_a_full_queue_refuses_the_flood_and_serves_the_others_first(engine, faults):
+    engine.pause()  # or both steps in flight could be planned before the second request has come
     faults.set(rank0="stuck device")
     with WireClient(engine.endpoint) as flood, WireClient(engine.endpoint) as other:
         params = {"temperature": 0, "max_tokens": 3}
         requests = [flood.ask("Generate", prompt=PROMPT, params=params) for _ in range(3 * QUEUE)]
         flood.stats()
+        engine.resume()
         assert [flood.is_open(request) for request in requests] == [True] * QUEUE + [False] * 2 * QUEUE
         late = other.ask("Generate", prompt=PROMPT, params=FOREVER, stream=True)
-        stats = other.stats()  # the two steps in flight were planned with one request, or with two
-        assert 0 < stats["running"] <= ROWS and stats["running"] + stats["waiting"] == QUEUE + 1
+        assert other.stats()["waiting"] == QUEUE + 1 - ROWS
         faults.clear()
         finals = [reply for request in requests for reply in flood.result(request)]
         other.stats()
