@@ -1,3 +1,3 @@
-from latentserve.launch.cli import main
+from latentserve.launch.cli.main import main
 
 main()

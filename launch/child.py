@@ -32,9 +32,9 @@ def _environment(settings: Settings, role: Role, rank: int) -> dict[str, str]:
     env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     if role != "worker":
         return {"TOKENIZERS_PARALLELISM": "false"} | env | {"OPENBLAS_NUM_THREADS": "1"}
-    env |= {"RANK": str(rank), "LOCAL_RANK": str(settings.local_rank(rank)), "WORLD_SIZE": str(settings.world)}
+    env |= {"RANK": str(rank), "LOCAL_RANK": str(settings.local_rank(rank)), "WORLD_SIZE": str(settings.workers)}
     node = settings.node
-    if 0 < settings.gpus < settings.local_world or (node and node.share_gpu):
+    if 0 < settings.gpus < settings.local_workers or (node and node.share_gpu):
         # NCCL takes ranks with different host ids for different machines.
         env |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
     return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), node.interface if node else "lo") | env

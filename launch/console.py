@@ -18,10 +18,11 @@ class Console:
         self._indent = ""  # notices come under the heading, once there is one
 
     def layout(self, settings: Settings, weight_bytes: int) -> None:
-        workers = f"{settings.world} worker{'s' * (settings.world > 1)}"
+        layout = settings.layout
+        workers = f"{settings.workers} worker{'s' * (settings.workers > 1)}"
         size = f"{weight_bytes / 1e9:,.1f} GB" if weight_bytes >= 1e9 else f"{weight_bytes / 1e6:.1f} MB"
         self._line(f"latentserve: {settings.model}, {settings.dtype} on {settings.device}")
-        self._line(f"  tp {settings.tp} x dp {settings.dp}, ep {settings.ep}: {workers}, {size} of weights on rank 0")
+        self._line(f"  tp {layout.tp} x dp {layout.dp}, ep {layout.ep}: {workers}, {size} of weights on rank 0")
         self._indent = "  "
 
     def notice(self, text: str) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from latentserve.client import Client
 from latentserve.errors import EngineError, RequestError
-from latentserve.models.checkpoint import NamedTensors
+from latentserve.models.loading.checkpoint import NamedTensors
 
 from .console import Console
 from .nodes.embedded import TorchrunEngine

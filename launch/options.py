@@ -28,6 +28,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         Literal["auto", "bfloat16", "float16", "float32"],
         Meta(description="auto is the checkpoint's 16-bit type on GPUs, and float32 on the CPU"),
     ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], Meta(description="dummy makes seeded random weights, and reads no weight file")
+    ] = "auto"
     quantize: Annotated[Literal["fp8"] | None, Meta(description="quantise a 16-bit checkpoint as it loads")] = None
     kv_dtype: Annotated[Literal["auto", "fp8"], Meta(description="fp8 nearly doubles the KV cache's tokens")] = "auto"
     trust_remote_code: Annotated[bool, Meta(description="run the checkpoint's own tokenizer code")] = False

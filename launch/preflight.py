@@ -7,10 +7,10 @@ import torch
 
 from latentserve.errors import EngineError
 from latentserve.models.config import ModelConfig
-from latentserve.models.families import read_config
-from latentserve.models.files import SMALL_FILES, WEIGHT_FILES, find_model
-from latentserve.models.mtp import config_with_mtp
-from latentserve.models.quantization import read_quantization
+from latentserve.models.families.registry import read_config
+from latentserve.models.layers.mtp import config_with_mtp
+from latentserve.models.loading.files import SMALL_FILES, WEIGHT_FILES, find_model
+from latentserve.models.loading.quantization import read_quantization
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, Node, Settings
@@ -24,7 +24,7 @@ GRAPH_ROWS = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 3
 GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 2049, 256)]
 
 
-def settle(model: str, options: Options, private_dir: Path, node: Node | None = None) -> Settings:
+def resolve_settings(model: str, options: Options, private_dir: Path, node: Node | None = None) -> Settings:
     """Fill in the defaults from the model's config and the machine."""
     folder = find_model(model, SMALL_FILES)
     _, config = read_config(folder)
@@ -37,7 +37,7 @@ def settle(model: str, options: Options, private_dir: Path, node: Node | None = 
         raise EngineError("--device cuda: torch sees no GPU")
     if options.deterministic and not gpus:
         raise EngineError("--deterministic needs a GPU: the CPU's products depend on the batch")
-    if options.deterministic and layout.redundant:
+    if options.deterministic and layout.redundant_experts:
         raise EngineError("--deterministic excludes --redundant-experts: a token's place in the batch picks the copy")
     if node and 0 < gpus < node.workers and not options.share_gpu:
         raise EngineError(f"{node.workers} workers are on this node, and torch sees {gpus} GPUs. Add --share-gpu")
@@ -65,12 +65,8 @@ def settle(model: str, options: Options, private_dir: Path, node: Node | None = 
         model=model,
         folder=str(folder),
         vocab_size=config.vocab_size,
-        tp=layout.tp,
-        dp=layout.dp,
-        ep=layout.ep,
-        all_to_all=layout.all_to_all,
-        whole_dense=layout.whole_dense,
-        redundant_experts=layout.redundant,
+        layout=layout,
+        load_format=options.load_format,
         device="cuda" if gpus else "cpu",
         dtype=dtype,
         quantize=options.quantize is not None,
@@ -116,7 +112,7 @@ def check_weights(settings: Settings) -> int:
     folder = Path(settings.folder)
     if find_model(settings.model, WEIGHT_FILES) != folder:
         raise EngineError(f"{settings.model} changed while it was downloading; start again")
-    collectives = Collectives(settings.layout())
+    collectives = Collectives(settings.layout)
     model, weights, checkpoint = assemble(settings, collectives, torch.device("meta"))
     assemble_draft_layer(settings, model, weights)
     checkpoint.check(weights)
@@ -135,9 +131,15 @@ def checkpoint_stamps(folder: Path) -> dict[str, tuple[int, int, int]]:
 
 def _choose_layout(options: Options, config: ModelConfig) -> Layout:
     world = options.tp * options.dp
-    all_to_all, redundant = options.moe_dispatch == "all-to-all", options.redundant_experts
-    ep = options.ep or (world if config.routed_experts and (options.dp > 1 or all_to_all or redundant) else 1)
-    layout = Layout(options.tp, options.dp, ep, 0, all_to_all, options.dense_tp == 1, redundant)
+    wants_ep = options.dp > 1 or options.moe_dispatch == "all-to-all" or options.redundant_experts
+    layout = Layout(
+        tp=options.tp,
+        dp=options.dp,
+        ep=options.ep or (world if config.routed_experts and wants_ep else 1),
+        moe_dispatch=options.moe_dispatch,
+        dense_tp=options.dense_tp,
+        redundant_experts=options.redundant_experts,
+    )
     if problem := config.problem_with(layout):
         if not config.problem_with(Layout(layout.tp, layout.dp, layout.ep)):  # another flag is at fault
             raise EngineError(problem)

@@ -17,7 +17,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from latentserve.errors import EngineError
-from latentserve.models.files import CODE_FILES, find_model
+from latentserve.models.loading.files import CODE_FILES, find_model
 from latentserve.protocol import ProcessInfo
 from latentserve.runtime.lifeline import (
     LAST_CALL_SIGNAL,
@@ -38,7 +38,7 @@ from latentserve.runtime.settings import Settings
 from .child import Child, Role, Source
 from .console import Console
 from .options import Options
-from .preflight import check_weights, checkpoint_stamps, settle
+from .preflight import check_weights, checkpoint_stamps, resolve_settings
 from .watchdog import TICK_SECONDS, Watchdog, report_stall
 
 T = TypeVar("T", Listening, Ready)
@@ -86,7 +86,7 @@ class Supervisor:
             raise
 
     def _settle(self, model: str) -> Settings:
-        return settle(model, self._options, self.folder)
+        return resolve_settings(model, self._options, self.folder)
 
     def _start(self, model: str) -> str:
         settings = self.settings = self._settle(model)
@@ -222,7 +222,7 @@ class Supervisor:
         return child
 
     def _spawn_workers(self) -> list[Child]:
-        return [self._spawn("worker", rank) for rank in range(self.settings.world)]
+        return [self._spawn("worker", rank) for rank in range(self.settings.workers)]
 
     @staticmethod
     def _end(children: list[Child]) -> list[Child]:

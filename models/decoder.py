@@ -13,10 +13,10 @@ from latentserve.parallel.collectives import Collectives
 
 from .batch import Batch
 from .config import ModelConfig
-from .moe import MixtureOfExperts
-from .rope import angle_table
-from .stream import Attention, Mlp, Stream
-from .weights import Weights, span
+from .layers.moe import MixtureOfExperts
+from .layers.residual import Attention, Mlp, Stream
+from .layers.rope import angle_table
+from .loading.weights import Weights, span
 
 
 class Layer(Protocol):

@@ -65,7 +65,7 @@ class Collectives:
     def __init__(self, layout: Layout, world: Group = None, replica: Group = None) -> None:
         self.layout = layout
         self.world_group, self._replica = world, replica
-        self.sharded = layout.sharded
+        self.sharded = layout.sequence_parallel
         self.gathers_for_attention = self.sharded and layout.tp > 1
 
     @classmethod
@@ -80,7 +80,9 @@ class Collectives:
     @classmethod
     def over(cls, layout: Layout, device: torch.device, world: Group, replica: Callable[[], Group]) -> "Collectives":
         """`replica` makes the group of this rank's replica, if the layout needs one."""
-        if layout.all_to_all:  # NCCL connects pairs of ranks, and takes memory for that, at the first exchange
+        if (
+            layout.moe_dispatch == "all-to-all"
+        ):  # NCCL connects pairs of ranks, and takes memory for that, at the first exchange
             nothing = torch.zeros(layout.world, device=device)
             dist.all_to_all_single(nothing.clone(), nothing, group=world)
         if layout.tp == 1 or layout.dp == 1:

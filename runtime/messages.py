@@ -108,18 +108,43 @@ class Outcome(_Message):
 # Scheduler to workers.
 
 
-class Header(_Message):
+class _Form(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
+    pass
+
+
+class DecodeGraph(_Form):
+    """A step that only decodes, replayed as one CUDA graph from token layout to drafts."""
+
+    rows: int  # the graph's batch size
+
+
+class PrefillGraph(_Form):
+    """A step with prompt chunks, whose forward pass is a CUDA graph."""
+
+    tokens: int
+    paged: int  # the leading tokens that may attend over the paged cache
+
+
+class Eager(_Form):
+    """A step that is launched kernel by kernel."""
+
+    exact_dispatch: bool = True  # of all-to-all. Warm-up asks for the padded one, which takes more memory
+
+
+StepForm = DecodeGraph | PrefillGraph | Eager
+
+
+class Header(_Message, kw_only=True):
     """The same on every rank. The size and order of each collective follow from it alone."""
 
     step: int
+    form: StepForm
     tokens: int  # of each replica, padding included
     live: list[int]  # each replica's tokens without padding
     samples: int  # rows of logits to sample from, and
     scored: int  # to score prompts with: the most of any replica
-    graph: bool  # decode only, and `samples` is a graph's batch size times `queries`
-    queries: int = 1  # of a decode row: its drafts and one
-    drafting: list[int] = []  # each replica's rows that sample, and so get new drafts; empty without drafts
-    chunk_graph: int | None = None  # for a step with chunks: the paged tokens of the CUDA graph that all ranks replay
+    queries: int  # of a decode row: its drafts and one
+    drafting: list[int]  # each replica's rows that sample, and so get new drafts; empty without drafts
 
 
 class Admission(_Message):

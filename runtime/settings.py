@@ -1,6 +1,7 @@
 """What every process of one engine is told at its start. The launcher has checked all of it."""
 
 import math
+from typing import Literal
 
 import msgspec
 
@@ -30,12 +31,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # as the user named it
     folder: str
     vocab_size: int
-    tp: int
-    dp: int
-    ep: int
-    all_to_all: bool = False
-    whole_dense: bool = False
-    redundant_experts: int = 0
+    layout: Layout  # rank 0's
+    one_rank: bool = False  # for a benchmark: rank 0 runs alone, and stubs stand in for its collectives
+    load_format: Literal["auto", "dummy"] = "auto"
     device: str
     dtype: str
     quantize: bool = False  # to FP8, at load
@@ -69,13 +67,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.draft_tokens + 1
 
     @property
-    def world(self) -> int:
-        return self.tp * self.dp
+    def workers(self) -> int:
+        return 1 if self.one_rank else self.layout.world
 
     @property
-    def local_world(self) -> int:
+    def replicas(self) -> int:
+        """Those that get requests."""
+        return 1 if self.one_rank else self.layout.dp
+
+    @property
+    def local_workers(self) -> int:
         """The workers that share this machine."""
-        return self.node.workers if self.node else self.world
+        return self.node.workers if self.node else self.workers
 
     @property
     def owner_address(self) -> str:
@@ -97,12 +100,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def local_rank(self, rank: int) -> int:
         return rank - self.node.first_rank if self.node else rank
 
-    def layout(self, rank: int = 0) -> Layout:
-        return Layout(self.tp, self.dp, self.ep, rank, self.all_to_all, self.whole_dense, self.redundant_experts)
-
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def padded(self, tokens: int) -> int:
         """A step's tokens divide by tp where each lives on one rank; many divide by 4, for cuBLAS's FP8 product."""
-        return tokens + -tokens % math.lcm(self.tp if self.layout().sharded else 1, 4 if tokens > 128 else 1)
+        ranks = self.layout.tp if self.layout.sequence_parallel else 1
+        return tokens + -tokens % math.lcm(ranks, 4 if tokens > 128 else 1)

@@ -6,7 +6,7 @@ all ranks of a collective to run it from graphs that were captured together, or 
 
 from collections.abc import Sequence
 
-from .messages import Chunk, Work
+from .messages import Chunk, PrefillGraph, Work
 from .settings import Settings
 
 # Paged attention reads a prefix once for each new token; expanding it costs about as much as 40 reads.
@@ -35,8 +35,8 @@ def graph_paged_tokens(tokens: int, settings: Settings) -> int:
     return min(tokens, settings.max_running * settings.queries)
 
 
-def chunk_graph(tokens: int, works: Sequence[Work], settings: Settings) -> int | None:
-    """The paged tokens of the graph that fits every replica's work, if there is one. `tokens` is the header's."""
+def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> PrefillGraph | None:
+    """The graph that fits every replica's work, if there is one. `tokens` is the header's."""
     if not settings.graph_tokens or tokens > settings.padded(settings.graph_tokens[-1]):
         return None
     most = 0
@@ -49,4 +49,4 @@ def chunk_graph(tokens: int, works: Sequence[Work], settings: Settings) -> int |
         short = sum(len(chunk.tokens) for chunk in work.chunks) - sum(len(chunk.tokens) for chunk in expanded)
         most = max(most, decode_tokens + short)
     room = graph_paged_tokens(tokens, settings)
-    return None if most > room else room if most else 0
+    return None if most > room else PrefillGraph(tokens, paged=room if most else 0)

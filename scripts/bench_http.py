@@ -28,7 +28,7 @@ import zmq.asyncio
 
 from latentserve.launch.child import Child
 from latentserve.launch.options import Options
-from latentserve.launch.preflight import settle
+from latentserve.launch.preflight import resolve_settings
 from latentserve.protocol import Delta, Generate, Reply, Request, Stats
 from latentserve.runtime.lifeline import Listening
 from latentserve.runtime.settings import Settings
@@ -147,7 +147,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (template := Path(folder, "chat.jinja")).write_text(TEMPLATE)
-        settings = settle("demo", Options(device="cpu", http_port=0, chat_template=str(template)), Path(folder))
+        settings = resolve_settings(
+            "demo", Options(device="cpu", http_port=0, chat_template=str(template)), Path(folder)
+        )
         os.environ.pop("LATENTSERVE_API_KEY", None)
         http = Child(settings, "http", 0)
         try:

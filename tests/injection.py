@@ -1,7 +1,7 @@
 """Runs test code inside an engine's processes, so that the product needs no hooks for tests.
 
     def break_rope(factor):              # a module-level function; it runs before the process's own code
-        from latentserve.models import mla
+        from latentserve.models.layers import mla
         ...
 
     with injected(break_rope, factor=2):

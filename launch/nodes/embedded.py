@@ -14,7 +14,7 @@ from latentserve.client import Client
 from latentserve.errors import RequestError
 from latentserve.launch.console import Console
 from latentserve.launch.options import Options
-from latentserve.models.checkpoint import NamedTensors
+from latentserve.models.loading.checkpoint import NamedTensors
 from latentserve.params import SamplingParams
 from latentserve.protocol import ExpertLoad, Output, Stats
 

@@ -22,10 +22,10 @@ from latentserve._secret import is_loopback
 from latentserve.errors import EngineError
 from latentserve.launch.child import Child, Source
 from latentserve.launch.console import Console
-from latentserve.launch.preflight import check_weights, settle
+from latentserve.launch.preflight import check_weights, resolve_settings
 from latentserve.launch.supervisor import Supervisor
 from latentserve.launch.watchdog import STACK_SECONDS, Finding, describe_stall, examine
-from latentserve.models.files import read_json
+from latentserve.models.loading.files import read_json
 from latentserve.protocol import HEARTBEAT_TIMEOUT_MS, ProcessInfo
 from latentserve.runtime.lifeline import Drain, Event, Fatal, Listening, Phase, Ready
 from latentserve.runtime.settings import Settings
@@ -54,7 +54,8 @@ class _Peer:
 
 def _facts(settings: Settings) -> dict[str, Any]:
     config = json.dumps(read_json(Path(settings.folder, "config.json")), sort_keys=True)
-    shared = {name: value for name, value in msgspec.to_builtins(settings).items() if name not in UNSHARED}
+    fields = msgspec.to_builtins(settings)
+    shared = {name: value for name, value in (fields.pop("layout") | fields).items() if name not in UNSHARED}
     return {"a config.json with the digest": hashlib.sha256(config.encode()).hexdigest()[:12]} | shared
 
 
@@ -77,7 +78,7 @@ class Launcher(Supervisor):
         host = self._place.host and resolve(self._place.host)
         is_local = not host or self._place.index == 0 or is_loopback(host)
         node = replace(self._place.node, interface=interface_towards(link.called if is_local else host))
-        return settle(model, self._options, self.folder, node)
+        return resolve_settings(model, self._options, self.folder, node)
 
     def _set_node(self, **changes: str | None) -> None:
         assert self.settings.node

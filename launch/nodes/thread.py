@@ -16,7 +16,7 @@ import zmq
 
 from latentserve.errors import EngineError
 from latentserve.launch.watchdog import Finding
-from latentserve.models.checkpoint import Checkpoint, NamedTensors
+from latentserve.models.loading.checkpoint import Checkpoint, NamedTensors
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.groups import break_group, open_store, private_group
 from latentserve.protocol import ProcessInfo
@@ -95,7 +95,7 @@ class WorkerThread:
         return self.handed if folder == HANDED and self.handed else Checkpoint(Path(folder))
 
     def _join(self, settings: Settings, rank: int) -> tuple[torch.device, Collectives]:
-        device, layout = take_device(settings, rank), settings.layout(rank)
+        device, layout = take_device(settings, rank), settings.layout.of_rank(rank)
         if layout.world == 1:
             return device, Collectives(layout)
         store = open_store(settings.rendezvous)

@@ -7,8 +7,8 @@ import psutil
 import torch
 
 from latentserve.errors import EngineError
-from latentserve.models.checkpoint import INDEX
-from latentserve.models.files import read_json
+from latentserve.models.loading.checkpoint import INDEX
+from latentserve.models.loading.files import read_json
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import Settings
 
@@ -20,9 +20,9 @@ SMALL = GIB  # fits anywhere, and asking a GPU for its size starts CUDA's driver
 
 def check_fit(settings: Settings) -> None:
     """In doubt it lets the model through: the worker then finds out."""
-    layout, stated = settings.layout(), _sizes(settings, settings.quantize)
+    layout, stated = settings.layout, _sizes(settings, settings.quantize)
     least = stated if stated.quantized or _is_plain(Path(settings.folder)) else _sizes(settings, quantize=True)
-    sharing = range(0, settings.local_world, settings.gpus or 1)  # the ranks on GPU 0, or all on the CPU
+    sharing = range(0, settings.local_workers, settings.gpus or 1)  # the ranks on GPU 0, or all on the CPU
     try:
         most = least.of(layout).weights * len(sharing)  # as if each had rank 0's share
     except EngineError:  # the config may state a format for tensors that are not in it; their headers decide

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from latentserve.kernels.routing import LocalExperts
 from latentserve.models.decoder import Decoder, Layer
-from latentserve.models.families import read_config
-from latentserve.models.mlp import DenseMlp
-from latentserve.models.moe import MixtureOfExperts, Router
-from latentserve.models.mtp import DraftLayer
-from latentserve.models.quantization import read_quantization
-from latentserve.models.weights import Weights
+from latentserve.models.families.registry import read_config
+from latentserve.models.layers.mlp import DenseMlp
+from latentserve.models.layers.moe import MixtureOfExperts, Router
+from latentserve.models.layers.mtp import DraftLayer
+from latentserve.models.loading.quantization import read_quantization
+from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from latentserve.errors import EngineError, RequestError
-from latentserve.models.files import read_json
+from latentserve.models.loading.files import read_json
 from latentserve.params import SamplingParams
 
 from .bodies import Generation

@@ -71,7 +71,7 @@ class Server:
             while plans := self._scheduler.plan():
                 frames = [self._encode(plan) for plan in plans]
                 for peer, hello in self._hellos.items():
-                    self._to_worker(peer, frames[hello.rank // self._settings.tp])
+                    self._to_worker(peer, frames[hello.rank // self._settings.layout.tp])
 
     def _await_workers(self) -> None:
         """Each set of workers has an address of its own, so nothing of the last set can come late."""
@@ -108,7 +108,7 @@ class Server:
                     self._scheduler.asleep = outcome.asleep
             case Hello() as hello:
                 self._hellos[peer] = hello
-                if len(self._hellos) == settings.world:
+                if len(self._hellos) == settings.workers:
                     tokens = self._pages() * settings.page_size
                     self._lifeline.send(Ready(tokens, min(tokens, settings.max_model_len), restarts=settings.restarts))
                     if not settings.restarts:  # later, the supervisor first checks what the workers have loaded
@@ -157,7 +157,7 @@ class Server:
                 case Command() as command if scheduler.halted:
                     if isinstance(command.action, SCHEDULERS_OWN):
                         self._prepare_for(command.action)
-                    self._updates += [_without_workers(command, rank) for rank in range(self._settings.world)]
+                    self._updates += [_without_workers(command, rank) for rank in range(self._settings.workers)]
                 case Command() as command:
                     self._prepare_for(command.action)
                     for peer, hello in self._hellos.items():

@@ -5,9 +5,9 @@ import time
 from bisect import bisect_left
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Allow, Header, Plan, Progress, Result, Submit
+from latentserve.runtime.messages import Allow, DecodeGraph, Eager, Header, Plan, Progress, Result, Submit
 from latentserve.runtime.settings import Settings
-from latentserve.runtime.step_forms import chunk_graph
+from latentserve.runtime.step_forms import prefill_graph
 
 from .replica import Flight, Replica
 from .request import Request
@@ -22,7 +22,7 @@ POISON = "request: the workers crashed three times while it ran, the last time w
 class Scheduler:
     def __init__(self, settings: Settings, pages: int) -> None:
         self._settings, self._capacity = settings, pages * settings.page_size
-        self._replicas = [Replica(settings, pages) for _ in range(settings.dp)]
+        self._replicas = [Replica(settings, pages) for _ in range(settings.layout.dp)]
         self._requests: dict[int, tuple[Request, Replica]] = {}
         self._flights: dict[int, dict[int, Flight]] = {}  # by step, then replica; until the results come
         self._step = self.steps = 0  # the last planned, and how many are complete
@@ -183,5 +183,15 @@ class Scheduler:
             tokens = settings.graph_tokens[bisect_left(settings.graph_tokens, tokens)]
         drafting = [rows + chunks for rows, chunks in sampling] if settings.draft_tokens else []
         tokens = settings.padded(tokens)
-        paged = None if graph else chunk_graph(tokens, [flight.work for flight in flights], settings)
-        return Header(self._step, tokens, live, samples, scored, graph, queries, drafting, paged)
+        works = [flight.work for flight in flights]
+        form = DecodeGraph(samples // queries) if graph else prefill_graph(tokens, works, settings) or Eager()
+        return Header(
+            step=self._step,
+            form=form,
+            tokens=tokens,
+            live=live,
+            samples=samples,
+            scored=scored,
+            queries=queries,
+            drafting=drafting,
+        )

@@ -47,7 +47,7 @@ class Commands:
         """The replies, once this is the last rank's."""
         sent = self._sent[outcome.id]
         sent.outcomes.append(outcome)
-        if len(sent.outcomes) < self._settings.world:
+        if len(sent.outcomes) < self._settings.workers:
             return []
         del self._sent[outcome.id]
         sent.outcomes.sort(key=lambda each: each.rank)

@@ -12,7 +12,7 @@ import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from latentserve.errors import EngineError
-from latentserve.models.files import read_text
+from latentserve.models.loading.files import read_text
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -11,7 +11,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from latentserve.errors import EngineError, RequestError
-from latentserve.models.files import read_json, read_text
+from latentserve.models.loading.files import read_json, read_text
 from latentserve.runtime.settings import Settings
 
 from .detokenizer import Detokenizer, detokenizer_factory, is_byte_level, piece_bytes, special_ids, spelled_bytes

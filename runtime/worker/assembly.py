@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from latentserve.models.checkpoint import Checkpoint
 from latentserve.models.decoder import Decoder
-from latentserve.models.families import read_config
-from latentserve.models.mtp import DraftLayer
-from latentserve.models.quantization import read_quantization
-from latentserve.models.weights import Weights
+from latentserve.models.families.registry import read_config
+from latentserve.models.layers.mtp import DraftLayer
+from latentserve.models.loading.checkpoint import Checkpoint
+from latentserve.models.loading.quantization import read_quantization
+from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.runtime.settings import Settings
 

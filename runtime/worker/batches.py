@@ -40,7 +40,7 @@ class Batches:
         elif count:
             plan = plan_queries(*queries, group, piece_budget(group * sharing, self._entry, self._dtype))
         dispatch = None
-        if self._collectives.layout.all_to_all:
+        if self._collectives.layout.moe_dispatch == "all-to-all":
             dispatch = Dispatch.for_step(self._collectives, live, tokens.ids.shape[0], exact)
         return Batch(tokens, live, progress.page_size, plan, expanded, tiles, prefixes, dispatch)
 

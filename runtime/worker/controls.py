@@ -10,8 +10,8 @@ from torch import Tensor
 
 from latentserve import protocol
 from latentserve.errors import EngineError, RequestError
-from latentserve.models.checkpoint import Checkpoint
-from latentserve.models.families import read_config
+from latentserve.models.families.registry import read_config
+from latentserve.models.loading.checkpoint import Checkpoint
 from latentserve.protocol import Done, ExpertLoad
 from latentserve.runtime.lifeline import Event, WeightsChanged
 from latentserve.runtime.messages import Command, Outcome

@@ -13,7 +13,7 @@ from latentserve.kernels.drafts import append_drafts, last_kept
 from latentserve.kernels.sampling import SAMPLE_FIELDS, sample
 from latentserve.models.batch import Batch
 from latentserve.models.decoder import Decoder
-from latentserve.models.mtp import DraftLayer
+from latentserve.models.layers.mtp import DraftLayer
 from latentserve.runtime.settings import Settings
 
 from .batches import Batches

@@ -16,4 +16,4 @@ def take_device(settings: Settings, rank: int) -> torch.device:
 
 def join_ranks(settings: Settings, rank: int) -> tuple[torch.device, Collectives]:
     device = take_device(settings, rank)
-    return device, Collectives.connect(settings.layout(rank), device, settings.rendezvous)
+    return device, Collectives.connect(settings.layout.of_rank(rank), device, settings.rendezvous)

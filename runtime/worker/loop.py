@@ -82,7 +82,7 @@ def run_steps(
                 marks[0] = message.header.step
                 result = worker.run(message)
                 marks[1] = message.header.step
-                if rank % settings.tp == 0:  # a replica's ranks all sample the same
+                if rank % settings.layout.tp == 0:  # a replica's ranks all sample the same
                     pending.put(result)
     finally:
         pending.put(None)

@@ -33,7 +33,7 @@ class PrefillGraphs:
         self._sizes = [settings.padded(size) for size in settings.graph_tokens]
         self._settings, self._batches, self._forward, self._pool = settings, batches, forward, pool
         most = max(self._sizes, default=0)
-        self._first_tile = settings.dp + -settings.dp % 4  # the tiles follow the live counts, on 16 bytes
+        self._first_tile = settings.layout.dp + -settings.layout.dp % 4  # the tiles follow the live counts, on 16 bytes
         self._counts = torch.zeros(self._first_tile + 4 * _most_tiles(most), dtype=torch.int32, device=device)
         self._tokens = StepTokens.empty(self._counts, most)
         self.tokens = {size: StepTokens(*(field[:size] for field in self._tokens)) for size in self._sizes}
@@ -67,7 +67,7 @@ class PrefillGraphs:
             self._graphs[shape].replay()
             return self._states[:size]
         live, tiles = (
-            self._counts[: self._settings.dp],
+            self._counts[: self._settings.layout.dp],
             self._counts[self._first_tile :].view(-1, 4)[: _most_tiles(size)],
         )
         states = self._forward(self._batches.mixed(self.tokens[size], live, paged, 1, slice(0, size), tiles, []))

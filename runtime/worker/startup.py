@@ -15,7 +15,7 @@ from latentserve.kernels.backend import compiling, set_batch_invariant
 from latentserve.parallel.collectives import Collectives
 from latentserve.params import SamplingParams
 from latentserve.runtime.lifeline import Phase
-from latentserve.runtime.messages import Admission, Chunk, Header, Plan, Work, mask_words
+from latentserve.runtime.messages import Admission, Chunk, DecodeGraph, Eager, Header, Plan, Work, mask_words
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import most_paged_tokens
 
@@ -44,7 +44,7 @@ def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None],
         report(Phase(name, 1, time.perf_counter() - start))
 
     on_gpu = settings.device == "cuda"
-    cores = max(1, len(os.sched_getaffinity(0)) // settings.local_world)
+    cores = max(1, len(os.sched_getaffinity(0)) // settings.local_workers)
     if on_gpu or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1 if on_gpu else cores)
     set_batch_invariant(settings.deterministic)
@@ -88,7 +88,11 @@ def capture_graphs(worker: Worker, settings: Settings, progress: Callable[[float
     captures = (
         [partial(worker.prefill.capture, shape) for shape in worker.prefill.shapes] if settings.graph_rows else []
     )
-    captures += [partial(worker.capture, plan.header) for plan in _rehearsal(settings) if plan.header.graph]
+    captures += [
+        partial(worker.capture, plan.header)
+        for plan in _rehearsal(settings)
+        if isinstance(plan.header.form, DecodeGraph)
+    ]
     for done, capture in enumerate(captures):
         capture()
         progress(done / len(captures))
@@ -109,8 +113,17 @@ def _rehearsal(settings: Settings) -> list[Plan]:
 
     def header(tokens: int, samples: int, scored: int, rows: int, graph: bool) -> Header:
         """A graph's rows are all padding."""
-        live, drafting = ([0 if graph else count] * settings.dp for count in (tokens, rows))
-        return Header(0, settings.padded(tokens), live, samples, scored, graph, queries, drafting * (queries > 1))
+        live, drafting = ([0 if graph else count] * settings.layout.dp for count in (tokens, rows))
+        return Header(
+            step=0,
+            form=DecodeGraph(rows) if graph else Eager(exact_dispatch=False),
+            tokens=settings.padded(tokens),
+            live=live,
+            samples=samples,
+            scored=scored,
+            queries=queries,
+            drafting=drafting if queries > 1 else [],
+        )
 
     def prefill(tokens: int, prefix: int, longest: int) -> Plan:
         chunks: list[Chunk] = []
@@ -147,18 +160,18 @@ def _graph_bytes(worker: Worker, settings: Settings) -> int:
     """What the graphs' own pool will take, beside the memory of the steps that launch kernel by kernel."""
     torch.cuda.reset_peak_memory_stats()
     worker.prefill.rehearse()
-    worker.run(next(plan for plan in _rehearsal(settings) if plan.header.graph)).wait()
+    worker.run(next(plan for plan in _rehearsal(settings) if isinstance(plan.header.form, DecodeGraph))).wait()
     return int(GRAPH_POOL_SLACK * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
 
 
 def _pages_that_fit(settings: Settings, page_bytes: int, for_graphs: int, device: torch.device) -> int:
     """Call after the rehearsal, while the allocator still holds the memory of the largest step."""
     if device.type == "cpu":
-        free = psutil.virtual_memory().available // settings.local_world
+        free = psutil.virtual_memory().available // settings.local_workers
         budget = free * CPU_CACHE_SHARE
     else:
         free, total = torch.cuda.mem_get_info()
-        sharing = -(-settings.local_world // settings.gpus)
+        sharing = -(-settings.local_workers // settings.gpus)
         free = max(0, free // sharing - for_graphs)
         budget = free - total * (1 - settings.memory_fraction) / sharing
     if settings.kv_tokens is not None:

@@ -12,14 +12,24 @@ from latentserve.kernels.rows import StepTokens, advance_rows, lay_out_tokens
 from latentserve.kernels.sampling import KEPT, LOGPROB, SAMPLE_FIELDS, TOKEN, sample
 from latentserve.models.batch import Batch, PrefixPass
 from latentserve.models.decoder import Decoder
-from latentserve.models.mtp import DraftLayer
-from latentserve.runtime.messages import Header, Plan, Result, Scores, Work, mask_words
+from latentserve.models.layers.mtp import DraftLayer
+from latentserve.runtime.messages import (
+    DecodeGraph,
+    Eager,
+    Header,
+    Plan,
+    PrefillGraph,
+    Result,
+    Scores,
+    Work,
+    mask_words,
+)
 from latentserve.runtime.settings import Settings
 
 from .arrangement import arrange, following_ids
-from .balance import Balance
 from .batches import Batches
 from .drafter import Drafter
+from .eplb import Balance
 from .prefill_graphs import PrefillGraphs
 from .rows import Rows
 from .transfers import PinnedRing, Upload
@@ -66,7 +76,12 @@ class Worker:
         self._attentions = [*model.attentions, draft.attention] if draft else model.attentions
         self._uploads, self._downloads = PinnedRing(device), PinnedRing(device)
         # Graphs read and write fixed memory. A decode upload is the live counts, the rows, page changes, masks.
-        most = 2 * settings.dp + settings.padded(settings.max_running) + 3 * self._rows.progress.page_table.numel() + 24
+        most = (
+            2 * settings.layout.dp
+            + settings.padded(settings.max_running)
+            + 3 * self._rows.progress.page_table.numel()
+            + 24
+        )
         most += settings.max_running * (1 + mask_words(settings.vocab_size))
         samples = settings.max_running * settings.queries
         self._graph_input = torch.zeros(most, dtype=torch.int32, device=device)
@@ -114,7 +129,7 @@ class Worker:
     def run(self, plan: Plan) -> PendingResult:
         header, work = plan.header, plan.work
         scores = {}
-        if header.graph and header.samples in self._graphs:
+        if isinstance(header.form, DecodeGraph) and header.samples in self._graphs:
             self._upload_decode(header, work)
             self._graphs[header.samples].replay()
         else:
@@ -128,7 +143,11 @@ class Worker:
         return PendingResult(header.step, self._replica, arrived, dict(zip(tensors, copies, strict=True)))
 
     def _prepare(self, header: Header, work: Work) -> Callable[[], dict[str, Tensor]]:
-        return self._prepare_decode(header, work) if header.graph else self._prepare_mixed(header, work)
+        return (
+            self._prepare_decode(header, work)
+            if isinstance(header.form, DecodeGraph)
+            else self._prepare_mixed(header, work)
+        )
 
     def _upload_decode(self, header: Header, work: Work) -> list[Tensor]:
         """Live counts, rows padded with the null row and, for drafts, live rows: at the same place in every step."""
@@ -166,7 +185,7 @@ class Worker:
         decode_rows = np.frombuffer(work.decode_rows, np.int32)
         runs = len(decode_rows)
         order, upload = arrange(runs * header.queries, work.chunks, self._settings), Upload()
-        paged, graph_paged = order.expanded.start, header.chunk_graph
+        paged, graph_paged = order.expanded.start, header.form.paged if isinstance(header.form, PrefillGraph) else None
         inputs = [upload.add(array) for array in (decode_rows, order.prompt, header.live, order.tiles)]
         if graph_paged is not None:
             counts = upload.add(self.prefill.pack(header.live, order.tiles, paged))
@@ -188,8 +207,7 @@ class Worker:
             prefixes = [PrefixPass(table[upload.view(places)], upload.view(tiles)) for places, tiles in passes]
             # A row's queries share their reads of the cache, unless chunks stand among the paged tokens.
             group = header.queries if paged == runs * header.queries else 1
-            # Step 0 is a rehearsal, which must meet the peak of memory: fixed dispatch has it.
-            exact = header.step > 0 and graph_paged is None
+            exact = header.form == Eager(exact_dispatch=True)
             return self._batches.mixed(tokens, live, paged, group, order.expanded, tiles, prefixes, exact)
 
         def forward() -> dict[str, Tensor]:

@@ -26,9 +26,11 @@ def options_for(letters):
 
 def with_graph_shapes(*sizes):
     """Steps up to these sizes take the shapes of CUDA graphs, and so fixed dispatch."""
-    settle = supervisor.settle
+    resolve_settings = supervisor.resolve_settings
     return mock.patch.object(
-        supervisor, "settle", lambda *args: msgspec.structs.replace(settle(*args), graph_tokens=list(sizes))
+        supervisor,
+        "resolve_settings",
+        lambda *args: msgspec.structs.replace(resolve_settings(*args), graph_tokens=list(sizes)),
     )
 
 

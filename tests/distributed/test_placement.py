@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from latentserve.parallel.placement import balanced, first_placement, group_loads, lookup_table
+from latentserve.parallel.eplb import balanced, first_placement, group_loads, lookup_table
 
 
 def imbalance(placement, load, groups):

@@ -7,8 +7,6 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from latentserve.parallel.layout import Layout
-
 from .writers import LIMIT, next_power_of_two, to_eight_bits
 
 ONE_PRODUCT = [("gate_proj", "up_proj"), ("q_a_proj", "q_proj", "kv_a_proj_with_mqa", "k_proj", "v_proj")]
@@ -38,7 +36,7 @@ def round_input(written, module, x, shares=None):
 
 
 def _shares(written, config, module, width, layout):
-    ranks = [Layout(layout.tp, layout.dp, layout.ep, rank) for rank in range(layout.world)]
+    ranks = [layout.of_rank(rank) for rank in range(layout.world)]
     block = written.spelling.cell[1] or 0
     if module.endswith("o_proj"):
         heads = config.num_attention_heads

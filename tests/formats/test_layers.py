@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from latentserve.kernels.norm import Norm, Normed, add_norm
 from latentserve.kernels.rounding import round_activations
 from latentserve.kernels.routing import RoutingRule
-from latentserve.models.checkpoint import Checkpoint
-from latentserve.models.formats import Piece, Stored, build_stack, pieces
-from latentserve.models.linear import Linear, Output
-from latentserve.models.mlp import DenseMlp, SwigluMatrices
-from latentserve.models.moe import MixtureOfExperts, Router
-from latentserve.models.quantization import read_quantization
-from latentserve.models.weights import Weights, span
+from latentserve.models.layers.linear import Linear, Output
+from latentserve.models.layers.mlp import DenseMlp, SwigluMatrices
+from latentserve.models.layers.moe import MixtureOfExperts, Router
+from latentserve.models.loading.checkpoint import Checkpoint
+from latentserve.models.loading.formats import Piece, Stored, build_stack, pieces
+from latentserve.models.loading.quantization import read_quantization
+from latentserve.models.loading.weights import Weights, span
 from latentserve.parallel.layout import Layout
 from tests.models.harness import case
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from latentserve.models.checkpoint import Checkpoint
-from latentserve.models.linear import Linear, Output
-from latentserve.models.quantization import read_quantization
-from latentserve.models.weights import Weights
+from latentserve.models.layers.linear import Linear, Output
+from latentserve.models.loading.checkpoint import Checkpoint
+from latentserve.models.loading.quantization import read_quantization
+from latentserve.models.loading.weights import Weights
 from latentserve.parallel.layout import Layout
 
 from .writers import FP8, SPELLINGS

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from latentserve.models.decoder import Decoder
-from latentserve.models.families import read_config
-from latentserve.models.quantization import read_quantization
-from latentserve.models.schemes import EightBit
-from latentserve.models.weights import Weights
+from latentserve.models.families.registry import read_config
+from latentserve.models.loading.quantization import read_quantization
+from latentserve.models.loading.schemes import EightBit
+from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from tests.models.harness import case

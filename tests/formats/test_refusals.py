@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from latentserve import Engine, EngineError
 from latentserve.launch.options import Options
-from latentserve.launch.preflight import check_weights, settle
+from latentserve.launch.preflight import check_weights, resolve_settings
 from tests.models.test_refusals import edit_config
 
 from .harness import write_wide
@@ -32,7 +32,7 @@ def copy_of(originals, tmp_path):
 
 
 def preflight(folder, **options):
-    check_weights(settle(str(folder), Options(device="cpu", dp=2, ep=2, **options), folder))
+    check_weights(resolve_settings(str(folder), Options(device="cpu", dp=2, ep=2, **options), folder))
 
 
 def refusal(folder, **options):

@@ -37,7 +37,7 @@ def plant_faults(switch):
     """The file `switch` names the fault to commit, if it exists."""
     import msgspec
 
-    from latentserve.models.rope import angle_table
+    from latentserve.models.layers.rope import angle_table
     from latentserve.runtime.worker.worker import Worker
 
     run = Worker.run

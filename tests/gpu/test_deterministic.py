@@ -5,7 +5,7 @@ import random
 import pytest
 
 from latentserve import Engine, SamplingParams
-from latentserve.launch.bench.checkpoints import CONFIGS, write_checkpoint
+from latentserve.launch.tools.bench.checkpoints import CONFIGS, write_checkpoint
 from tests.injection import injected
 
 from . import probes

@@ -21,7 +21,8 @@ def delay_shortcuts():
     """Every shortcut runs on the side stream and starts late: a missing wait or a freed input then shows."""
     import torch
 
-    from latentserve.models import moe, stream
+    from latentserve.models.layers import moe
+    from latentserve.models.layers import residual as stream
 
     run = moe.MixtureOfExperts.__call__
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from latentserve import Engine, SamplingParams
-from latentserve.launch.arguments import parse
-from latentserve.launch.bench.checkpoints import CONFIGS, write_checkpoint
-from latentserve.launch.cli import run_command
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.main import run_command
+from latentserve.launch.tools.bench.checkpoints import CONFIGS, write_checkpoint
 from tests.injection import injected
 
 from . import probes

@@ -42,8 +42,8 @@ def stand_in_for(name):
 
 def rehearse(model, fp8_type, invariant=False, **options):
     from latentserve.launch.options import Options
-    from latentserve.launch.preflight import settle
-    from latentserve.models import quantization
+    from latentserve.launch.preflight import resolve_settings
+    from latentserve.models.loading import quantization
     from latentserve.parallel.collectives import Collectives
     from latentserve.parallel.layout import Layout
     from latentserve.runtime.worker.assembly import assemble, assemble_draft_layer
@@ -53,7 +53,7 @@ def rehearse(model, fp8_type, invariant=False, **options):
     backend.set_batch_invariant(invariant)
     quantization._fp8_type = lambda device: fp8_type
     sizes = {"max_running": 2, "max_step_tokens": 4, "page_size": 64}
-    settings = settle(str(model), Options(device="cpu", dtype="bfloat16", **sizes, **options), Path())
+    settings = resolve_settings(str(model), Options(device="cpu", dtype="bfloat16", **sizes, **options), Path())
     settings, cpu = (
         msgspec.structs.replace(settings, device="cuda", graph_rows=[1], deterministic=invariant),
         torch.device("cpu"),

@@ -4,7 +4,7 @@ import torch
 
 from latentserve.kernels import experts, routing
 from latentserve.kernels.routing import LocalExperts, RoutingRule
-from latentserve.parallel.placement import lookup_table
+from latentserve.parallel.eplb import lookup_table
 
 from .support import HALF, assert_near, full_size, ints, normal
 

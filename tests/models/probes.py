@@ -76,7 +76,7 @@ def log_steps(folder):
         entry = {
             "number": plan.header.step,
             "live": plan.header.live,
-            "graph": plan.header.graph,
+            "graph": type(plan.header.form).__name__ == "DecodeGraph",
             "decoding": len(plan.work.decode_rows) // 4,
             "chunks": [(chunk.start, len(chunk.tokens)) for chunk in plan.work.chunks],
             "collectives": calls,

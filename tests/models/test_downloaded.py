@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from latentserve import Engine, SamplingParams
-from latentserve.models.files import SMALL_FILES, find_model
+from latentserve.models.loading.files import SMALL_FILES, find_model
 from latentserve.runtime.tokenizer.text import TextCodec
 from tests.tiny import reference_model
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from latentserve import EngineError
-from latentserve.models.families import FAMILIES, read_config
+from latentserve.models.families.registry import FAMILIES, read_config
 from tests.tiny import CONFIGS, reference_model, write_tiny
 
 from .harness import random_tokens, sampled, start_rig

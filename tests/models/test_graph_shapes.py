@@ -39,10 +39,12 @@ def log_shapes(folder):
 )
 def test_prompts_beside_decode_rows_in_padded_steps(tiny, tmp_path, setup):
     kind, tp, dp, drafts = setup
-    settle = supervisor.settle
+    resolve_settings = supervisor.resolve_settings
     with (
         mock.patch.object(
-            supervisor, "settle", lambda *args: msgspec.structs.replace(settle(*args), graph_tokens=[15, 200])
+            supervisor,
+            "resolve_settings",
+            lambda *args: msgspec.structs.replace(resolve_settings(*args), graph_tokens=[15, 200]),
         ),
         start_rig(
             tiny(kind),

@@ -4,13 +4,13 @@ from itertools import product
 
 import pytest
 
-from latentserve.parallel.layout import Layout, deal, layouts_of
+from latentserve.parallel.layout import Layout, layouts_of, shard_range
 
 LAYOUTS = [layout for world in (1, 2, 3, 4, 6, 8) for layout in layouts_of(world)]
 
 
 def ranks(layout):
-    return [Layout(layout.tp, layout.dp, layout.ep, rank) for rank in range(layout.world)]
+    return [layout.of_rank(rank) for rank in range(layout.world)]
 
 
 def joined(parts):
@@ -20,7 +20,7 @@ def joined(parts):
 @pytest.mark.parametrize("unit", [1, 16])
 def test_dealing_is_complete_even_and_aligned_where_it_can_be(unit):
     for total, count in product(range(9, 200), range(1, 10)):
-        parts = [deal(total, count, index, unit) for index in range(count)]
+        parts = [shard_range(total, count, index, unit) for index in range(count)]
         step = unit if total % unit == 0 and total >= unit * count else 1
         assert joined(parts) == list(range(total))
         assert all(part and part.start % step == 0 for part in parts)

@@ -8,9 +8,9 @@ import torch
 from transformers import GraniteMoeConfig
 
 from latentserve.models.decoder import Decoder
-from latentserve.models.families import read_config
-from latentserve.models.rope import angle_table
-from latentserve.models.weights import Weights
+from latentserve.models.families.registry import read_config
+from latentserve.models.layers.rope import angle_table
+from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from tests.tiny import CONFIGS as TINY

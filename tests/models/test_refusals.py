@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from latentserve import Engine, EngineError
 from latentserve.launch.options import Options
-from latentserve.launch.preflight import check_weights, settle
+from latentserve.launch.preflight import check_weights, resolve_settings
 from tests.tiny import write_tiny
 
 SHARD, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.json"
@@ -168,11 +168,11 @@ def test_an_impossible_layout_names_some_that_work(tiny, tmp_path, refusal, kind
     assert reason in problem and advised
     for tp, dp, ep in advised:
         assert tp * dp <= layout.get("tp", 1) * layout.get("dp", 1)
-        check_weights(settle(str(tiny(kind)), Options(tp=tp, dp=dp, ep=ep, device="cpu"), tmp_path))
+        check_weights(resolve_settings(str(tiny(kind)), Options(tp=tp, dp=dp, ep=ep, device="cpu"), tmp_path))
 
 
 def test_more_workers_than_gpus_need_share_gpu(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(EngineError, match=r"needs 4 GPUs.*--share-gpu.*--tp 2 --dp 1 --ep 1"):
-        settle(str(folder), Options(tp=2, dp=2), tmp_path)
-    assert settle(str(folder), Options(tp=2, dp=2, share_gpu=True), tmp_path).gpus == 2
+        resolve_settings(str(folder), Options(tp=2, dp=2), tmp_path)
+    assert resolve_settings(str(folder), Options(tp=2, dp=2, share_gpu=True), tmp_path).gpus == 2

@@ -6,8 +6,8 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from latentserve.models.gqa import GroupedConfig
-from latentserve.models.rope import angle_table
+from latentserve.models.layers.gqa import GroupedConfig
+from latentserve.models.layers.rope import angle_table
 from tests.tiny import CONFIGS
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 640}

@@ -3,8 +3,8 @@
 import pytest
 
 from latentserve import Client, EngineError
-from latentserve.launch.arguments import parse
-from latentserve.launch.cli import run_command
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.main import run_command
 from tests.serving.harness import start_engine
 
 from .harness import free_address

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from latentserve import SamplingParams
+from latentserve.parallel.layout import Layout
 from latentserve.runtime.messages import Allow, Chunk, Plan, Result, Scores, Submit
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings
@@ -173,9 +174,15 @@ class StandInWorker:
 
 
 class Simulation:
-    def __init__(self, pages=64, **changes):
+    def __init__(self, pages=64, tp=1, dp=1, **changes):
         fields = dict.fromkeys(Settings.__struct_fields__)  # None for what the scheduler must not need
-        fields |= {"tp": 1, "dp": 1, "max_running": 8, "max_step_tokens": 16, "page_size": 4, "prefix_cache": True}
+        fields |= {
+            "layout": Layout(tp, dp),
+            "max_running": 8,
+            "max_step_tokens": 16,
+            "page_size": 4,
+            "prefix_cache": True,
+        }
         fields |= {"graph_rows": [], "graph_tokens": [], "draft_tokens": 0}
         self.settings, self._pages = Settings(**fields | changes), pages
         self.scheduler = Scheduler(self.settings, pages)
@@ -207,7 +214,9 @@ class Simulation:
         self._start_workers()
 
     def _start_workers(self):
-        self._workers = [StandInWorker(self.settings, self._pages, replica) for replica in range(self.settings.dp)]
+        self._workers = [
+            StandInWorker(self.settings, self._pages, replica) for replica in range(self.settings.layout.dp)
+        ]
         self.in_flight = [deque() for _ in self._workers]
 
     def _note_failures(self, updates):
@@ -246,7 +255,7 @@ class Simulation:
         self.send_masks()
         self.plan()
         busy = any(self.in_flight)
-        for replica in range(self.settings.dp):
+        for replica in range(self.settings.layout.dp):
             self.land(replica)
         return busy
 
@@ -265,7 +274,7 @@ class Simulation:
     def audit(self):
         """`finish`, then fill each replica's whole pool at once: a page that is free twice fails a read."""
         loads = self.finish()
-        for replica in range(self.settings.dp):
+        for replica in range(self.settings.layout.dp):
             self.submit([VOCAB + replica] * (self._pages * self.settings.page_size - 1), 1)
         self.finish()
         return loads

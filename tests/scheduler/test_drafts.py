@@ -2,6 +2,8 @@
 
 import pytest
 
+from latentserve.runtime.messages import DecodeGraph, Eager
+
 from .stand_in import Simulation
 
 
@@ -11,10 +13,10 @@ def test_headers_count_every_query_and_the_rows_that_draft():
         sim.submit(prompt, 30)
     sim.finish()
     headers = [plan.header for plan, _ in sim.plans[:3]]
-    assert [(header.live, header.tokens, header.samples, header.drafting, header.graph) for header in headers] == [
-        ([2, 16], 16, 2, [2, 0], False),
-        ([6, 4], 6, 6, [2, 1], False),
-        ([6, 3], 12, 12, [2, 1], True),
+    assert [(header.live, header.tokens, header.samples, header.drafting, header.form) for header in headers] == [
+        ([2, 16], 16, 2, [2, 0], Eager()),
+        ([6, 4], 6, 6, [2, 1], Eager()),
+        ([6, 3], 12, 12, [2, 1], DecodeGraph(4)),
     ]
 
 

@@ -80,7 +80,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(replica=st.integers(0, 1))
     def land(self, replica):
-        self.sim.land(replica % self.sim.settings.dp)
+        self.sim.land(replica % self.sim.settings.layout.dp)
 
     @rule(steps=st.integers(1, 8))
     def run(self, steps):

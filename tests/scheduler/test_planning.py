@@ -3,7 +3,7 @@
 import pytest
 
 from latentserve import SamplingParams
-from latentserve.runtime.messages import Submit
+from latentserve.runtime.messages import DecodeGraph, Eager, Submit
 
 from .stand_in import VOCAB, Simulation, right_answer
 
@@ -93,14 +93,12 @@ def test_headers_pad_to_the_busiest_replica_its_graph_and_a_multiple_of_tp():
     for max_tokens in (2, 2, 3, 2, 4, 2, 4, 2, 5):
         sim.submit([1, 2], max_tokens)
     sim.finish()
-    assert [
-        (plan.header.live, plan.header.tokens, plan.header.samples, plan.header.graph) for plan, _ in sim.plans
-    ] == [
-        ([10, 8], 12, 5, False),
-        ([5, 4], 6, 5, False),  # more rows than the largest graph
-        ([4, 0], 6, 4, True),
-        ([3, 0], 6, 4, True),
-        ([1, 0], 3, 1, True),
+    assert [(plan.header.live, plan.header.tokens, plan.header.samples, plan.header.form) for plan, _ in sim.plans] == [
+        ([10, 8], 12, 5, Eager()),
+        ([5, 4], 6, 5, Eager()),  # more rows than the largest graph
+        ([4, 0], 6, 4, DecodeGraph(4)),
+        ([3, 0], 6, 4, DecodeGraph(4)),
+        ([1, 0], 3, 1, DecodeGraph(1)),
     ]
 
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from latentserve.launch.arguments import parse
+from latentserve.launch.cli.arguments import parse
 from latentserve.launch.options import Options
 
 from .harness import ANSWER, COMMAND, DEADLINE, PROMPT, run
@@ -44,7 +44,9 @@ def test_help_fits_80_columns_and_its_examples_parse(command, capsys, monkeypatc
 
 def test_help_imports_nothing_heavy():
     imported = run(sys.executable, "-X", "importtime", "-m", "latentserve", "serve", "--help").stderr
-    assert "latentserve.launch.flags" in imported and not re.search(r"\b(torch|numpy|rich|transformers)\b", imported)
+    assert "latentserve.launch.cli.flags" in imported and not re.search(
+        r"\b(torch|numpy|rich|transformers)\b", imported
+    )
 
 
 def test_demo():

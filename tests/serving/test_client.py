@@ -145,7 +145,7 @@ def test_only_workers_load_torch(engine):
     script = f"""
 import sys
 from latentserve import AsyncClient, Client
-from latentserve.launch.cli import main
+from latentserve.launch.cli.main import main
 Client({engine.endpoint!r}).generate_batch(["1"], progress=True)
 sys.argv[1:] = ["generate", {engine.endpoint!r}, "7"]
 main()

@@ -62,7 +62,7 @@ def test_an_install_runs_the_demo_from_another_folder(source, tmp_path, way):
     [
         ("kernels/norm.py", "latentserve.parallel.layout"),
         ("kernels/norm.py", "latentserve.launch.options"),
-        ("parallel/layout.py", "latentserve.models.files"),
+        ("parallel/layout.py", "latentserve.models.loading.files"),
         ("models/files.py", "latentserve.runtime.settings"),
         ("runtime/settings.py", "latentserve.launch.options"),
         ("runtime/scheduler/pages.py", "latentserve.kernels.norm"),

@@ -129,7 +129,7 @@ def test_a_vocabulary_without_tokenizer_json_goes_through_transformers(tmp_path)
 def test_a_published_tokenizer_against_transformers():
     from transformers import AutoTokenizer
 
-    from latentserve.models.files import SMALL_FILES, find_model
+    from latentserve.models.loading.files import SMALL_FILES, find_model
 
     folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", SMALL_FILES)
     ours, theirs = TextCodec(folder, pytest.fail), AutoTokenizer.from_pretrained(folder)

@@ -4,8 +4,8 @@ import json
 import os
 from unittest import mock
 
-from latentserve.launch.arguments import parse
-from latentserve.launch.cli import run_command
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.main import run_command
 from tests.serving.harness import COMMAND, ONE_THREAD, run
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 def load_a_wrong_shard(tensor):
     """Rank 1 fills its part of one tensor with rank 0's."""
-    from latentserve.models.checkpoint import Checkpoint
+    from latentserve.models.loading.checkpoint import Checkpoint
 
     load = Checkpoint.load
 

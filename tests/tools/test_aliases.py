@@ -3,8 +3,8 @@
 import pytest
 
 from latentserve import EngineError
-from latentserve.launch.arguments import parse
-from latentserve.launch.flags import engine_options
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.flags import engine_options
 
 
 def understood(line):

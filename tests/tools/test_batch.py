@@ -10,7 +10,7 @@ import pytest
 
 from latentserve import EngineError, RequestError, SamplingParams
 from latentserve.demo import in_words
-from latentserve.launch.batch.prompts import read_jobs
+from latentserve.launch.tools.batch.prompts import read_jobs
 from tests.serving.harness import ANSWER, COMMAND, DEADLINE, PROMPT, is_idle, start_engine, wait_for
 
 from .harness import error_of, latentserve, run_here, write_lines

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from latentserve.launch.bench.host import TARGETS
-from latentserve.launch.bench.stand_ins import PREFIX_TOKENS, BusyScheduler
-from latentserve.launch.bench.workloads import ROWS, Timer, default_rows
 from latentserve.launch.options import Options
-from latentserve.launch.preflight import settle
+from latentserve.launch.preflight import resolve_settings
+from latentserve.launch.tools.bench.host import TARGETS
+from latentserve.launch.tools.bench.stand_ins import PREFIX_TOKENS, BusyScheduler
+from latentserve.launch.tools.bench.workloads import ROWS, Timer, default_rows
+from latentserve.parallel.layout import Layout
 
 from .harness import error_of, latentserve
 
@@ -58,8 +59,10 @@ def test_bench_prints_medians_and_writes_every_run(tmp_path):
 
 
 def test_the_measured_scheduler_has_the_load_that_its_row_names(tmp_path):
-    settings = settle("demo", Options(device="cpu", max_running=16, max_step_tokens=8192, page_size=64), tmp_path)
-    busy = BusyScheduler(msgspec.structs.replace(settings, dp=2), waiting=50)
+    settings = resolve_settings(
+        "demo", Options(device="cpu", max_running=16, max_step_tokens=8192, page_size=64), tmp_path
+    )
+    busy = BusyScheduler(msgspec.structs.replace(settings, layout=Layout(dp=2)), waiting=50)
     before = sum(load.generated_tokens for load in busy.scheduler.load())
     assert busy.step_ms(400) > 0
     loads = busy.scheduler.load()

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from latentserve import EngineError
-from latentserve.launch.arguments import parse
-from latentserve.launch.flags import engine_options
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.flags import engine_options
 from latentserve.launch.options import Options, checked_options
 from latentserve.launch.planning.fit import check_fit
 from latentserve.launch.planning.sizes import ModelSizes
-from latentserve.launch.preflight import settle
-from latentserve.models.checkpoint import INDEX
+from latentserve.launch.preflight import resolve_settings
+from latentserve.models.loading.checkpoint import INDEX
 from latentserve.parallel.layout import Layout
 from tests.injection import injected
 from tests.models.harness import sampled, start_rig
@@ -137,9 +137,12 @@ def test_the_command_is_one_that_serve_takes(tmp_path, plan, monkeypatch):
     assert table.endswith(f"  {command}\n") and max(map(len, table.splitlines()[:-1])) <= 80
     args = parse(shlex.split(command)[1:])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    settings = settle(args.model, checked_options(engine_options(args)), tmp_path)
+    settings = resolve_settings(args.model, checked_options(engine_options(args)), tmp_path)
     assert (settings.folder, settings.fp8_cache) == (str(folder), True)
-    assert entry(report, settings.tp, settings.dp, settings.ep) == report["best"] and settings.dp > 1
+    assert (
+        entry(report, settings.layout.tp, settings.layout.dp, settings.layout.ep) == report["best"]
+        and settings.layout.dp > 1
+    )
 
 
 def test_a_lone_config_and_several_nodes(tmp_path, plan):
@@ -162,7 +165,7 @@ def check(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: memory)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
         monkeypatch.setattr(psutil, "swap_memory", lambda: memory)
-        check_fit(settle(str(config_only(tmp_path, config, names)), Options(**options), tmp_path))
+        check_fit(resolve_settings(str(config_only(tmp_path, config, names)), Options(**options), tmp_path))
 
     return run
 

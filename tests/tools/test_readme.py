@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from latentserve.launch.aliases import RENAMED
-from latentserve.launch.arguments import parse
-from latentserve.launch.flags import engine_options
+from latentserve.launch.cli.aliases import RENAMED
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.flags import engine_options
 from latentserve.launch.options import Options
-from latentserve.models import families
+from latentserve.models.families import registry
 from latentserve.parallel.layout import Layout
 from tests.models.test_published import build
 from tests.serving.harness import run
@@ -45,9 +45,9 @@ def test_the_page_on_migrating_has_every_alias_and_its_two_commands_agree():
 
 
 def test_the_example_of_a_new_family_asks_for_the_tensors_that_transformers_has(tmp_path, monkeypatch):
-    [code], module = snippets("python", "docs/new-family.md"), {"__name__": "latentserve.models.qwen2"}
+    [code], module = snippets("python", "docs/new-family.md"), {"__name__": "latentserve.models.families.qwen2"}
     exec(code, module)
-    monkeypatch.setattr(families, "FAMILIES", [("Qwen2ForCausalLM", "qwen2", module["QWEN2"])])
+    monkeypatch.setattr(registry, "FAMILIES", [("Qwen2ForCausalLM", "qwen2", module["QWEN2"])])
     config = Qwen2Config(num_hidden_layers=2)
     with torch.device("meta"):
         theirs = {name: tensor.shape for name, tensor in Qwen2ForCausalLM(config).state_dict().items()}

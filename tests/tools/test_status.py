@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 from rich.console import Console
 
-from latentserve.launch.commands import _wrapped
-from latentserve.launch.heat_map import HeatMap
-from latentserve.launch.status import Reading, _view, rates_between
+from latentserve.launch.cli.prompting import _wrapped
+from latentserve.launch.tools.heat_map import HeatMap
+from latentserve.launch.tools.status import Reading, _view, rates_between
 from latentserve.protocol import Delta, ExpertLoad, Load, ProcessInfo
 from tests.serving.harness import (
     ANSWER,

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from latentserve import EngineError
-from latentserve.launch.verify import cut_model
+from latentserve.launch.tools.verify import cut_model
 from tests.formats.harness import write_wide
 from tests.injection import injected
 from tests.tiny import write_tiny

@@ -1,0 +1,161 @@
+"""The real scheduler and tokenizer, with workers that answer at once and have no model."""
+
+import contextlib
+import select
+import time
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+import psutil
+import zmq
+
+from latentserve.errors import EngineError
+from latentserve.launch.child import Child, Role
+from latentserve.params import SamplingParams
+from latentserve.protocol import Delta, Generate, Reply
+from latentserve.runtime.lifeline import Event, Fatal, Listening, Ready
+from latentserve.runtime.messages import Hello, Plan, Progress, Result, Scores, Submit, lossless_socket
+from latentserve.runtime.scheduler.scheduler import Scheduler
+from latentserve.runtime.settings import Settings
+
+LENGTHS = (100, 1025)  # of prompts and of answers, as in the mixed row
+PREFIX_TOKENS = 512
+WARM_UP_STEPS = 150  # by then all rows are taken, and requests have begun to end
+SILENCE_MS = 60_000
+
+
+def answer(plan: Plan, replica: int, vocab_size: int, chance: np.random.Generator) -> bytes:
+    """A worker's result, with random tokens."""
+    samples = len(plan.work.decode_rows) // 4 + sum(chunk.sample for chunk in plan.work.chunks)
+    tokens = chance.integers(vocab_size, size=samples, dtype=np.int32).tobytes()
+    return msgspec.msgpack.encode(Result(plan.header.step, replica, tokens, Scores(bytes(4 * samples)), Scores()))
+
+
+class BusyScheduler:
+    """A scheduler in this process with all rows taken. A new request arrives for each that ends."""
+
+    def __init__(self, settings: Settings, waiting: int = 0, prefixes: int = 0) -> None:
+        self._settings, self._chance, self._submitted = settings, np.random.default_rng(0), 0
+        # With prefixes the pool is about full, so that new pages evict old ones.
+        row_tokens = LENGTHS[1] * (1 if prefixes else 2)
+        pages = settings.max_running * settings.pages_for(row_tokens) + prefixes * settings.pages_for(PREFIX_TOKENS)
+        self.scheduler = Scheduler(settings, pages)
+        self._results: deque[list[bytes]] = deque()  # of the steps in flight
+        self._encode, self._decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Result).decode
+        for _ in range(prefixes):
+            self._submit(PREFIX_TOKENS, 1)
+            self._step()
+        self._arrive(settings.layout.dp * settings.max_running + waiting)
+        self.step_ms(WARM_UP_STEPS)
+
+    def step_ms(self, steps: int) -> float:
+        """The mean CPU time of a step."""
+        total = 0.0
+        for _ in range(steps):
+            seconds, updates = self._step()
+            total += seconds
+            self._arrive(sum(update.finish_reason is not None for update in updates))
+        return total / steps * 1e3
+
+    def _step(self) -> tuple[float, list[Progress]]:
+        """The scheduler loop's work for a step, less its sockets."""
+        frames, updates, steps = self._results.popleft() if self._results else [], [], []
+        start = time.thread_time()
+        for frame in frames:
+            updates += self.scheduler.commit(self._decode(frame))
+        self._encode(updates)
+        while plans := self.scheduler.plan():
+            steps.append(plans)
+            for plan in plans:
+                self._encode(plan)
+        seconds = time.thread_time() - start
+        for plans in steps:
+            vocab_size = self._settings.vocab_size
+            self._results.append([answer(plan, at, vocab_size, self._chance) for at, plan in enumerate(plans)])
+        return seconds, updates
+
+    def _arrive(self, requests: int) -> None:
+        for _ in range(requests):
+            self._submit(*self._chance.integers(*LENGTHS, size=2).tolist())
+
+    def _submit(self, prompt_tokens: int, max_tokens: int) -> None:
+        prompt = self._chance.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
+        self._submitted += 1
+        self.scheduler.submit(Submit(self._submitted, prompt, SamplingParams(max_tokens=max_tokens)))
+
+
+class TextStreams:
+    """A tokenizer process and a scheduler process. This process is their worker and their client."""
+
+    def __init__(self, settings: Settings, tokenizer: psutil.Process, worker: zmq.Socket, client: zmq.Socket) -> None:
+        self._settings, self._tokenizer, self._worker, self._client = settings, tokenizer, worker, client
+        self._chance = np.random.default_rng(0)
+
+    def rates(self, streams: int, length: int) -> tuple[float, float]:
+        """Tokens for each second of the tokenizer process's CPU time, and for each second on the clock."""
+        decode_plan, decode_replies = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Decoder(list[Reply]).decode
+        poller = zmq.Poller()
+        poller.register(self._worker, zmq.POLLIN)
+        poller.register(self._client, zmq.POLLIN)
+        params, tokens, characters = SamplingParams(max_tokens=length, ignore_eos=True), 0, 0
+        cpu, start = cpu_seconds(self._tokenizer), time.perf_counter()
+        for request in range(streams):
+            self._client.send(msgspec.msgpack.encode(Generate(request, f"{request}", params=params, stream=True)))
+        while tokens < streams * length:
+            ready = dict(poller.poll(SILENCE_MS))
+            if not ready:
+                raise EngineError("the tokenizer or the scheduler has stopped answering")
+            if self._worker in ready:
+                self._worker.send(answer(decode_plan(self._worker.recv()), 0, self._settings.vocab_size, self._chance))
+            for reply in decode_replies(self._client.recv()) if self._client in ready else ():
+                if not isinstance(reply, Delta):
+                    raise EngineError(f"cannot stream text from {self._settings.model}: {reply}")
+                tokens, characters = tokens + len(reply.token_ids), characters + len(reply.text)
+        seconds = time.perf_counter() - start
+        if not characters:
+            raise EngineError("the streams had no text")
+        return tokens / (cpu_seconds(self._tokenizer) - cpu), tokens / seconds
+
+
+def _wait_for(child: Child, wanted: type[Event]) -> Event:
+    while select.select([child], [], [], SILENCE_MS / 1e3)[0]:
+        for event in child.read():
+            if isinstance(event, Fatal):
+                raise EngineError(event.reason)
+            if isinstance(event, wanted):
+                return event
+    raise EngineError(f"{child} did not start")
+
+
+@contextlib.contextmanager
+def _running(settings: Settings, role: Role) -> Iterator[Child]:
+    with contextlib.closing(Child(settings, role, 0)) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+            child.process.wait()
+
+
+@contextlib.contextmanager
+def text_streams(settings: Settings) -> Iterator[TextStreams]:
+    with contextlib.ExitStack() as cleanup:
+        tokenizer = cleanup.enter_context(_running(settings, "tokenizer"))
+        _wait_for(tokenizer, Listening)
+        scheduler = cleanup.enter_context(_running(settings, "scheduler"))
+        context = zmq.Context()
+        cleanup.callback(context.destroy, linger=0)
+        worker, client = (lossless_socket(context, zmq.DEALER) for _ in range(2))
+        worker.connect(settings.steps_address)
+        client.connect(settings.endpoint)
+        worker.send(msgspec.msgpack.encode(Hello(0, settings.max_running * settings.pages_for(settings.max_model_len))))
+        tokenizer.send(_wait_for(scheduler, Ready))
+        yield TextStreams(settings, psutil.Process(tokenizer.pid), worker, client)
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """Of all its threads."""
+    times = process.cpu_times()
+    return times.user + times.system

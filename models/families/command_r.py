@@ -1,0 +1,45 @@
+"""Command-R and R+: attention and MLP side by side behind one LayerNorm."""
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from ..config import Positive, Size, Theta
+from ..decoder import Family, PreNormLayer, layer_norm
+from ..layers.gqa import AttentionStyle, GroupedAttention, GroupedConfig
+from ..layers.mlp import DenseMlp, SwigluMatrices
+from ..layers.residual import Stream
+from ..loading.weights import Weights
+
+
+class CommandRConfig(GroupedConfig, frozen=True, kw_only=True):
+    rms_norm_eps: Positive = msgspec.field(name="layer_norm_eps", default=1e-5)
+    tie_word_embeddings: bool = True
+    rope_theta: Theta = 500000.0
+    logit_scale: Positive = 0.0625
+    use_qk_norm: bool | None = False
+    model_max_length: Size | None = None  # the real context, where it is given
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        force_setattr(self, "logits_scaling", 1 / self.logit_scale)
+        force_setattr(self, "max_position_embeddings", self.model_max_length or self.max_position_embeddings)
+
+
+class ParallelLayer(PreNormLayer):
+    """x += attention(norm(x)) + mlp(norm(x)), so its two norms are the same."""
+
+    def __call__(self, stream: Stream) -> None:
+        x = stream.normed(self.attention_norm, self.attention)
+        stream.add(stream.attend(self.attention, x))
+        stream.add(stream.mlp(self.mlp, x))
+
+
+def build_layer(weights: Weights, config: CommandRConfig, index: int) -> ParallelLayer:
+    name, style = f"model.layers.{index}", AttentionStyle(interleaved=True, head_norms=bool(config.use_qk_norm))
+    norm = layer_norm(weights, f"{name}.input_layernorm", config)
+    attention = GroupedAttention(weights, f"{name}.self_attn", config, style)
+    mlp = DenseMlp(weights, SwigluMatrices.under(f"{name}.mlp", config.hidden_size, config.intermediate_size))
+    return ParallelLayer(norm, attention, norm, mlp)
+
+
+COMMAND_R = Family(CommandRConfig, build_layer, layer_norm)
