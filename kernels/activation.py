@@ -6,14 +6,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
+from .act_quant import NO_ACT_QUANT, ActQuant, QuantizedActs, quantize_activations_torch, row_block, store_quantized
 from .backend import Pointer, Value, await_inputs, by_device, ceil_div, launch
-from .rounding import NOT_ROUNDING, Rounded, Rounding, round_torch, row_block, store_rounded
 
 
-def swiglu_torch(gate_up: Tensor, rounding: Rounding | None = None) -> Tensor | Rounded:
+def swiglu_torch(gate_up: Tensor, act_quant: ActQuant | None = None) -> Tensor | QuantizedActs:
     """silu(gate) * up, from [tokens, gate | up]."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return round_torch(F.silu(gate) * up, rounding) if rounding else (F.silu(gate) * up).to(gate_up.dtype)
+    return (
+        quantize_activations_torch(F.silu(gate) * up, act_quant) if act_quant else (F.silu(gate) * up).to(gate_up.dtype)
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -30,17 +32,17 @@ def _swiglu(
     if scales is None:
         tl.store(out + token * WIDTH + column, inner, inside)
     else:
-        store_rounded(inner, first, token, tokens, out, scales, static, WIDTH, LIMIT, GROUP, POWER_OF_TWO)
+        store_quantized(inner, first, token, tokens, out, scales, static, WIDTH, LIMIT, GROUP, POWER_OF_TWO)
 
 
-def swiglu_triton(gate_up: Tensor, rounding: Rounding | None = None) -> Tensor | Rounded:
+def swiglu_triton(gate_up: Tensor, act_quant: ActQuant | None = None) -> Tensor | QuantizedActs:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = rounding.allocate(gate_up, tokens, width) if rounding else gate_up.new_empty(tokens, width)
-    block, warps = row_block(width, rounding)
+    out = act_quant.allocate(gate_up, tokens, width) if act_quant else gate_up.new_empty(tokens, width)
+    block, warps = row_block(width, act_quant)
     launch(
-        _swiglu, (tokens, ceil_div(width, block)), gate_up, *(out if rounding else (out, None)),
-        rounding.static if rounding else None, tokens,
-        WIDTH=width, BLOCK=block, num_warps=warps, **(rounding.constants() if rounding else NOT_ROUNDING),
+        _swiglu, (tokens, ceil_div(width, block)), gate_up, *(out if act_quant else (out, None)),
+        act_quant.static if act_quant else None, tokens,
+        WIDTH=width, BLOCK=block, num_warps=warps, **(act_quant.constants() if act_quant else NO_ACT_QUANT),
     )  # fmt: skip
     return out
 

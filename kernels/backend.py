@@ -1,14 +1,15 @@
 """How kernels are chosen, launched and compiled.
 
 Every operation is a Triton function and a torch twin with the same arguments. The twin is the CPU
-path and the test oracle.
+path and the test oracle. With `batch_invariant`, an operation adds up each token's terms in an order that no
+other token changes.
 """
 
 import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -27,7 +28,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _compile_only: ContextVar[list[Any] | None] = ContextVar("compile_only", default=None)
-_batch_invariant = ContextVar("batch_invariant", default=False)
 
 
 def by_device(on_gpu: Callable[P, R], twin: Callable[P, R]) -> Callable[P, R]:
@@ -40,13 +40,14 @@ def by_device(on_gpu: Callable[P, R], twin: Callable[P, R]) -> Callable[P, R]:
     return operation
 
 
-def set_batch_invariant(on: bool) -> None:
-    """On this thread, add up each token's terms in an order that no other token changes."""
-    _batch_invariant.set(on)
+@functools.cache
+def _has_nvtx() -> bool:
+    return torch.cuda.is_available() and not torch.version.hip
 
 
-def batch_invariant() -> bool:
-    return _batch_invariant.get()
+def nvtx_range(name: str) -> AbstractContextManager[object]:
+    """A named range in a profiler's timeline. Without CUDA it does nothing."""
+    return torch.cuda.nvtx.range("{}", name) if _has_nvtx() else nullcontext()
 
 
 @functools.cache

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
+from .act_quant import ActQuant, quantize_activations_torch, scale_for
 from .backend import Pointer, Value
 from .fp8 import from_e4m3, to_e4m3
-from .rounding import Rounding, round_torch, scale_for
 
 SCALE_BYTES = tl.constexpr(16)
 
@@ -31,16 +31,16 @@ class EntryShape(NamedTuple):
         return torch.empty(slots, self.kv_heads, width, dtype=dtype, device=device)
 
 
-def write_entries_torch(cache: Tensor, slots: Tensor, main: Tensor, tail: Tensor) -> None:
+def write_entries_torch(cache: Tensor, slot_mapping: Tensor, main: Tensor, tail: Tensor) -> None:
     """Both parts are [tokens, kv heads, width]."""
     if cache.dtype != torch.uint8:
-        cache[slots] = torch.cat([main, tail], dim=-1)
+        cache[slot_mapping] = torch.cat([main, tail], dim=-1)
         return
-    parts = [round_torch(part.flatten(0, 1), Rounding(torch.float8_e4m3fn)) for part in (main, tail)]
-    entries = cache.new_zeros(len(slots) * cache.shape[1], cache.shape[2])
+    parts = [quantize_activations_torch(part.flatten(0, 1), ActQuant(torch.float8_e4m3fn)) for part in (main, tail)]
+    entries = cache.new_zeros(len(slot_mapping) * cache.shape[1], cache.shape[2])
     entries[:, : main.shape[2] + tail.shape[2]] = torch.cat([part.values.view(torch.uint8) for part in parts], dim=1)
     entries.view(torch.float32)[:, -4:-2] = torch.cat([part.scales for part in parts]).T
-    cache[slots] = entries.view(len(slots), *cache.shape[1:])
+    cache[slot_mapping] = entries.view(len(slot_mapping), *cache.shape[1:])
 
 
 def plain_entries(entries: Tensor, shape: EntryShape, dtype: torch.dtype) -> Tensor:

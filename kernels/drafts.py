@@ -12,7 +12,7 @@ from triton.language import constexpr
 
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 from .rows import BLOCK, RowProgress, StepTokens, place_tokens, place_tokens_torch
-from .sampling import KEPT, SAMPLE_FIELDS, TOKEN
+from .sampling import KEPT, KEPT_COLUMN, SAMPLE_FIELDS, TOKEN, TOKEN_COLUMN
 
 
 def last_kept_torch(
@@ -38,7 +38,7 @@ def _last_kept(
     await_inputs(PDL)
     row, last = tl.load(rows + index), first
     for query in tl.static_range(1, QUERIES):
-        last += tl.load(samples + (first + query) * SAMPLE_FIELDS + 2, index < runs, 0)
+        last += tl.load(samples + (first + query) * SAMPLE_FIELDS + KEPT_COLUMN, index < runs, 0)
     state = tl.load(states + last * WIDTH + column, column < tl.where(row > 0, WIDTH, 0), 0.0)
     tl.store(out + index * WIDTH + column, state, column < WIDTH)
     tl.store(positions + index, tl.load(lengths + row))
@@ -64,34 +64,43 @@ def append_drafts_torch(drawn: Tensor, rows: Tensor, depth: int, progress: RowPr
 
 @triton.jit(do_not_specialize=["count", "depth"])
 def _append_drafts(
-    drawn: Pointer, rows: Pointer, lengths: Pointer, pending: Pointer, page_table: Pointer, limits: Pointer,
-    ids: Pointer, positions: Pointer, slots: Pointer, visible: Pointer, count: Value, depth: Value,
+    drawn: Pointer, rows: Pointer, lengths: Pointer, pending: Pointer, block_table: Pointer, limits: Pointer,
+    ids: Pointer, positions: Pointer, slot_mapping: Pointer, seq_lens: Pointer, count: Value, depth: Value,
     QUERIES: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < count
     await_inputs(PDL)
     row = tl.load(rows + token, inside, 0)
-    draft = tl.load(drawn + token * SAMPLE_FIELDS, row > 0, 0)
+    draft = tl.load(drawn + token * SAMPLE_FIELDS + TOKEN_COLUMN, row > 0, 0)
     position = tl.where(row > 0, tl.load(lengths + row) + depth - 1, 0)
     tl.store(pending + row * QUERIES + depth, draft, row > 0)
     tl.store(ids + token, draft, inside)
     place_tokens(
-        row, position, inside, page_table, limits, positions + token, slots + token, visible + token, TABLE_ROW, PAGE
+        row,
+        position,
+        inside,
+        block_table,
+        limits,
+        positions + token,
+        slot_mapping + token,
+        seq_lens + token,
+        TABLE_ROW,
+        PAGE,
     )
 
 
 def append_drafts_triton(drawn: Tensor, rows: Tensor, depth: int, progress: RowProgress) -> StepTokens:
     count = rows.shape[0]
-    ids, positions, slots, visible = (rows.new_empty(count) for _ in range(4))
+    ids, positions, slot_mapping, seq_lens = (rows.new_empty(count) for _ in range(4))
     launch(
         _append_drafts, (ceil_div(count, BLOCK),),
-        drawn, rows, progress.lengths, progress.pending, progress.page_table, progress.limits,
-        ids, positions, slots, visible, count, depth,
-        QUERIES=progress.pending.shape[1], TABLE_ROW=progress.page_table.stride(0), PAGE=progress.page_size,
+        drawn, rows, progress.lengths, progress.pending, progress.block_table, progress.limits,
+        ids, positions, slot_mapping, seq_lens, count, depth,
+        QUERIES=progress.pending.shape[1], TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size,
         BLOCK=BLOCK,
     )  # fmt: skip
-    return StepTokens(ids, rows, positions, slots, visible)
+    return StepTokens(ids, rows, positions, slot_mapping, seq_lens)
 
 
 last_kept = by_device(last_kept_triton, last_kept_torch)

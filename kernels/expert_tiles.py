@@ -22,8 +22,8 @@ class Tile(NamedTuple):
 
 def most_tiles(assignment: Assignment, tile: Tile) -> int:
     """A bound that the host knows without the counts."""
-    slots = assignment.experts.numel()
-    return min(slots, slots // tile.tokens + assignment.counts.shape[0])
+    picks = assignment.topk_ids.numel()
+    return min(picks, picks // tile.tokens + assignment.counts.shape[0])
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def find_tile(
     tile: Value, counts: Pointer, members: Pointer, tokens: Value,
     EXPERTS: constexpr, BLOCK_E: constexpr, BLOCK_M: constexpr,
 ) -> tuple[Value, Value, Value, Value]:  # fmt: skip
-    """(expert, first row among all experts' rows, which rows are real, their slots).
+    """(expert, first row among all experts' rows, which rows are real, their picks).
 
     Past the last tile, the expert is EXPERTS or more.
     """
@@ -42,5 +42,5 @@ def find_tile(
     expert = tl.sum(before.to(tl.int32))
     done = (tile - tl.sum(tl.where(before, tiles, 0))) * BLOCK_M
     live = done + m < tl.sum(tl.where(every == expert, count, 0))
-    slot = tl.load(members + expert * tokens + done + m, live, 0)
-    return expert, tl.sum(tl.where(before, count, 0)) + done, live, slot
+    pick = tl.load(members + expert * tokens + done + m, live, 0)
+    return expert, tl.sum(tl.where(before, count, 0)) + done, live, pick

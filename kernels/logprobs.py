@@ -6,15 +6,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, await_inputs, batch_invariant, block_for, by_device, launch
+from .backend import Pointer, await_inputs, block_for, by_device, launch
 
 
-def log_mass_torch(logits: Tensor) -> Tensor:
+def logsumexp_torch(logits: Tensor) -> Tensor:
     return logits.logsumexp(1)
 
 
 @triton.jit
-def _log_mass(logits: Pointer, out: Pointer, VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr) -> None:
+def _logsumexp(logits: Pointer, out: Pointer, VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     peak, mass = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
     await_inputs(PDL)
@@ -28,20 +28,20 @@ def _log_mass(logits: Pointer, out: Pointer, VOCAB: constexpr, BLOCK: constexpr,
     tl.store(out + row, top + tl.log(tl.sum(mass * tl.exp(peak - top))))
 
 
-def log_mass_triton(logits: Tensor) -> Tensor:
+def logsumexp_triton(logits: Tensor) -> Tensor:
     rows, vocab = logits.shape
     out = logits.new_empty(rows)
-    launch(_log_mass, (rows,), logits, out, VOCAB=vocab, BLOCK=min(8192, block_for(vocab)), num_warps=16)
+    launch(_logsumexp, (rows,), logits, out, VOCAB=vocab, BLOCK=min(8192, block_for(vocab)), num_warps=16)
     return out
 
 
-def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def top_tokens(logits: Tensor, count: int, batch_invariant: bool = False) -> tuple[Tensor, Tensor]:
     """(logits, ids), best first."""
-    if batch_invariant():  # topk breaks ties by an algorithm that it picks from the number of rows
+    if batch_invariant:  # topk breaks ties by an algorithm that it picks from the number of rows
         values, ids = torch.sort(logits, descending=True, stable=True)
         return values[:, :count], ids[:, :count]
     values, ids = logits.topk(count)
     return values, ids
 
 
-log_mass = by_device(log_mass_triton, log_mass_torch)
+logsumexp = by_device(logsumexp_triton, logsumexp_torch)

@@ -13,7 +13,6 @@ from .backend import (
     Pointer,
     Value,
     await_inputs,
-    batch_invariant,
     block_for,
     by_device,
     ceil_div,
@@ -24,7 +23,7 @@ from .backend import (
 from .expert_tiles import Tile
 
 
-def matmul_torch(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+def matmul_torch(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool = False) -> Tensor:
     """Fill `out` with x @ weight.T, and return it.
 
     Plain: x [tokens, k], weight [n, k], out [tokens, n]; for a 16-bit x, `out` may be fp32, and so may both
@@ -111,12 +110,12 @@ def _sizes_and_strides(x: Tensor, weight: Tensor, out: Tensor) -> dict[str, int]
     return dict(zip(names, (*weight.shape[-2:], *weight.stride()[-2:], *heads), strict=True))
 
 
-def matmul_triton(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+def matmul_triton(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool = False) -> Tensor:
     tokens, (n, k), per_head = x.shape[0], weight.shape[-2:], x.dim() == 3
     heads = weight.shape[0] if per_head else 1
     # The library's kernels start late, but it can split a long side over more multiprocessors.
     few = 1 < tokens <= 16 and x.element_size() == weight.element_size() == 2 and (k <= 2048 or n >= 16384)
-    if batch_invariant() or (few and is_hopper()):
+    if batch_invariant or (few and is_hopper()):
         tile = choose_tile(tokens, heads * n, k, weight.element_size())
         launch(
             _tiled_matmul, (ceil_div(n, tile.outputs), ceil_div(tokens, tile.tokens), heads), x, weight, out, tokens,

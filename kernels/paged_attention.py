@@ -40,11 +40,11 @@ STRIPE = tl.constexpr(512)  # keys
 @dataclass(frozen=True)
 class PagedQueries:
     rows: Tensor  # [tokens] each query's row of the page table
-    lengths: Tensor  # [tokens] the keys it sees; 0 for padding, whose output is zero
-    page_table: Tensor  # [rows, pages]
+    seq_lens: Tensor  # [tokens] the keys it sees; 0 for padding, whose output is zero
+    block_table: Tensor  # [rows, pages]
     page_size: int
     group_size: int  # consecutive tokens that share a row
-    pieces: Tensor | None = None  # [pieces, (group, first key, end key, the group's piece count)]
+    splits: Tensor | None = None  # [pieces, (group, first key, end key, the group's piece count)]
     spans: Tensor | None = None  # [groups, (first piece, piece count)]
     runs: Tensor | None = None  # [runs + 1] each one's first token, instead of the two above
 
@@ -69,7 +69,7 @@ def choose_tile(queries: int, entry_bytes: int) -> Tile:
     return Tile(16, 64, 4, 5, 1) if queries <= 16 else Tile(32, 32, 8, 5, 1) if queries <= 32 else WIDE
 
 
-def piece_budget(queries: int, shape: EntryShape, dtype: torch.dtype) -> int:
+def split_budget(queries: int, shape: EntryShape, dtype: torch.dtype) -> int:
     """How many pieces fill the GPU once."""
     tile = choose_tile(queries, (shape.main + shape.tail) * dtype.itemsize)
     return max(1, multiprocessors() * tile.resident // (shape.kv_heads * ceil_div(queries, tile.queries)))
@@ -82,13 +82,13 @@ def _striped_pieces(heads: int) -> int:
 
 @triton.jit(do_not_specialize=["groups", "budget"])
 def _cut_pieces(
-    lengths: Pointer, pieces: Pointer, spans: Pointer, groups: Value, budget: Value,
+    seq_lens: Pointer, splits: Pointer, spans: Pointer, groups: Value, budget: Value,
     GROUP_SIZE: constexpr, ALIGN: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """Every program works out the whole cut and stores its own piece."""
     piece, group = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(PDL)
-    length = tl.load(lengths + group * GROUP_SIZE + GROUP_SIZE - 1, group < groups, 0)
+    length = tl.load(seq_lens + group * GROUP_SIZE + GROUP_SIZE - 1, group < groups, 0)
     blocks = tl.cdiv(length, ALIGN)
     # Shares round down, so that the counts add up to at most budget + groups.
     share = (blocks.to(tl.int64) * budget // tl.maximum(tl.sum(blocks), 1)).to(tl.int32)
@@ -101,32 +101,32 @@ def _cut_pieces(
     parts = tl.maximum(count, 1)
     start = (piece - first) * blocks // parts * ALIGN
     end = tl.minimum((piece - first + 1) * blocks // parts * ALIGN, length)
-    tl.store(pieces + 4 * piece, tl.sum(tl.where(mine, group, 0)))
-    tl.store(pieces + 4 * piece + 1, tl.sum(tl.where(mine, start, 0)))
-    tl.store(pieces + 4 * piece + 2, tl.sum(tl.where(mine, end, 0)))
-    tl.store(pieces + 4 * piece + 3, tl.sum(tl.where(mine, count, 0)))
+    tl.store(splits + 4 * piece, tl.sum(tl.where(mine, group, 0)))
+    tl.store(splits + 4 * piece + 1, tl.sum(tl.where(mine, start, 0)))
+    tl.store(splits + 4 * piece + 2, tl.sum(tl.where(mine, end, 0)))
+    tl.store(splits + 4 * piece + 3, tl.sum(tl.where(mine, count, 0)))
 
 
-def plan_queries_torch(
-    rows: Tensor, lengths: Tensor, page_table: Tensor, page_size: int, group_size: int, budget: int
+def plan_splits_torch(
+    rows: Tensor, seq_lens: Tensor, block_table: Tensor, page_size: int, group_size: int, budget: int
 ) -> PagedQueries:
-    return PagedQueries(rows, lengths, page_table, page_size, group_size)
+    return PagedQueries(rows, seq_lens, block_table, page_size, group_size)
 
 
-def plan_queries_triton(
-    rows: Tensor, lengths: Tensor, page_table: Tensor, page_size: int, group_size: int, budget: int
+def plan_splits_triton(
+    rows: Tensor, seq_lens: Tensor, block_table: Tensor, page_size: int, group_size: int, budget: int
 ) -> PagedQueries:
     groups = rows.shape[0] // group_size
-    pieces, spans = rows.new_empty(budget + groups - 1, 4), rows.new_empty(groups, 2)
+    splits, spans = rows.new_empty(budget + groups - 1, 4), rows.new_empty(groups, 2)
     launch(
-        _cut_pieces, (pieces.shape[0],), lengths, pieces, spans, groups, budget,
+        _cut_pieces, (splits.shape[0],), seq_lens, splits, spans, groups, budget,
         GROUP_SIZE=group_size, ALIGN=PIECE_ALIGN, BLOCK=block_for(groups, 1024),
     )  # fmt: skip
-    return PagedQueries(rows, lengths, page_table, page_size, group_size, pieces, spans)
+    return PagedQueries(rows, seq_lens, block_table, page_size, group_size, splits, spans)
 
 
-def plan_runs(
-    rows: Tensor, lengths: Tensor, page_table: Tensor, page_size: int, sharing: int, most_rows: int
+def plan_fixed_splits(
+    rows: Tensor, seq_lens: Tensor, block_table: Tensor, page_size: int, sharing: int, most_rows: int
 ) -> PagedQueries:
     """The batch-invariant plan, for tokens of at most `most_rows` rows. `sharing` heads read one KV head."""
     tokens, size = rows.shape[0], max(1, WIDE.queries // sharing)
@@ -134,11 +134,11 @@ def plan_runs(
     follows = (token[1:tokens] % size > 0) & (rows[1:] == rows[:-1])
     token[1:tokens].masked_fill_(follows, tokens)
     runs = token.sort().values[: ceil_div(tokens, size) + most_rows + 1]
-    return PagedQueries(rows, lengths, page_table, page_size, size, runs=runs)
+    return PagedQueries(rows, seq_lens, block_table, page_size, size, runs=runs)
 
 
 def paged_attention_torch(
-    q: Tensor, q_rope: Tensor | None, cache: Tensor, plan: PagedQueries, scale: float, out: Tensor
+    q: Tensor, q_rope: Tensor | None, cache: Tensor, plan: PagedQueries, softmax_scale: float, out: Tensor
 ) -> Tensor:
     """Fill and return `out`, which is contiguous and shaped like q: [tokens, heads, width].
 
@@ -147,9 +147,9 @@ def paged_attention_torch(
     """
     width, kv_heads = q.shape[2], cache.shape[1]
     shape = EntryShape(kv_heads, width, width if q_rope is None else q_rope.shape[2])
-    queries = (q if q_rope is None else torch.cat([q, q_rope], dim=-1)).float() * scale
-    for token, (row, length) in enumerate(zip(plan.rows.tolist(), plan.lengths.tolist(), strict=True)):
-        pages = plan.page_table[row, : ceil_div(length, plan.page_size)]
+    queries = (q if q_rope is None else torch.cat([q, q_rope], dim=-1)).float() * softmax_scale
+    for token, (row, length) in enumerate(zip(plan.rows.tolist(), plan.seq_lens.tolist(), strict=True)):
+        pages = plan.block_table[row, : ceil_div(length, plan.page_size)]
         entries = cache.unflatten(0, (-1, plan.page_size))[pages].flatten(0, 1)[:length]
         entries = plain_entries(entries, shape, torch.float32).transpose(0, 1)
         keys, values = entries.chunk(2, dim=-1) if q_rope is None else (entries, entries[..., :width])
@@ -185,7 +185,8 @@ def keys_skipped(first: Value, turn: Value, TURNS: constexpr) -> Value:
 
 @triton.jit
 def _attend_piece(
-    q: Pointer, q_rope: Pointer, cache: Pointer, page_table: Pointer, rows: Pointer, lengths: Pointer, pieces: Pointer,
+    q: Pointer, q_rope: Pointer, cache: Pointer, block_table: Pointer, rows: Pointer, seq_lens: Pointer,
+    splits: Pointer,
     partial: Pointer, partial_lse: Pointer, out: Pointer,
     Q_TOKEN: constexpr, Q_HEAD: constexpr, ROPE_TOKEN: constexpr, ROPE_HEAD: constexpr, TABLE_ROW: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, GROUP_SIZE: constexpr, WIDTH: constexpr, TAIL: constexpr, PAGE: constexpr,
@@ -200,22 +201,22 @@ def _attend_piece(
     blocks: constexpr = (GROUP_SIZE * sharing + BLOCK_Q - 1) // BLOCK_Q  # of queries; they run together
     piece, kv_head = tl.program_id(0) // blocks, tl.program_id(1)
     if STRIPED:
-        first_token, turn = tl.load(pieces + piece // STRIPED), piece % STRIPED
-        size = tl.load(pieces + piece // STRIPED + 1) - first_token
+        first_token, turn = tl.load(splits + piece // STRIPED), piece % STRIPED
+        size = tl.load(splits + piece // STRIPED + 1) - first_token
     else:
-        first_token, start = tl.load(pieces + 4 * piece) * GROUP_SIZE, tl.load(pieces + 4 * piece + 1)
-        end, siblings, size = tl.load(pieces + 4 * piece + 2), tl.load(pieces + 4 * piece + 3), GROUP_SIZE
-    page_table += tl.load(rows + first_token, size > 0, 0) * TABLE_ROW
+        first_token, start = tl.load(splits + 4 * piece) * GROUP_SIZE, tl.load(splits + 4 * piece + 1)
+        end, siblings, size = tl.load(splits + 4 * piece + 2), tl.load(splits + 4 * piece + 3), GROUP_SIZE
+    block_table += tl.load(rows + first_token, size > 0, 0) * TABLE_ROW
     query = tl.program_id(0) % blocks * BLOCK_Q + tl.arange(0, BLOCK_Q)
     live = query < size * sharing
     member, head = query // sharing, kv_head * sharing + query % sharing
     token = first_token + member
-    visible = tl.load(lengths + token, live, 0)
+    seq_lens = tl.load(seq_lens + token, live, 0)
     if STRIPED:
-        visible = keys_of_turn(visible, turn, STRIPED)
-        start, end = 0, tl.max(visible)
+        seq_lens = keys_of_turn(seq_lens, turn, STRIPED)
+        start, end = 0, tl.max(seq_lens)
         siblings = tl.where(end > 0, STRIPED, 0)
-    visible = tl.minimum(visible, end)
+    seq_lens = tl.minimum(seq_lens, end)
     await_inputs(PDL)
     if siblings == 0:
         return
@@ -232,9 +233,9 @@ def _attend_piece(
         key = first + tl.arange(0, BLOCK_K)
         skipped = keys_skipped(first, turn, STRIPED) if STRIPED else 0
         if PAGE % BLOCK_K == 0:
-            page = tl.load(page_table + (skipped + first) // PAGE)
+            page = tl.load(block_table + (skipped + first) // PAGE)
         else:
-            page = tl.load(page_table + (skipped + key) // PAGE, key < end, 0)
+            page = tl.load(block_table + (skipped + key) // PAGE, key < end, 0)
         slot = page.to(tl.int64) * PAGE + key % PAGE  # a stripe is whole pages
         entries = cache + (slot * KV_HEADS + kv_head) * ENTRY
         main = load_part(entries, key < end, w, q_main.dtype, 0, 0, WIDTH, ENTRY, NATIVE)
@@ -247,7 +248,7 @@ def _attend_piece(
             scores = tl.dot(q_tail, tl.trans(tail), scores, input_precision="ieee")
         if UNCHAIN:
             scores = _unchained(scores, first >= 0)
-        scores = tl.where(key[None, :] < visible[:, None], scores * SCALE, -float("inf"))
+        scores = tl.where(key[None, :] < seq_lens[:, None], scores * SCALE, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - new_peak)[:, None]
         weights = tl.exp2(scores - new_peak[:, None])
@@ -297,27 +298,27 @@ def _merge_pieces(
 
 
 def paged_attention_triton(
-    q: Tensor, q_rope: Tensor | None, cache: Tensor, plan: PagedQueries, scale: float, out: Tensor
+    q: Tensor, q_rope: Tensor | None, cache: Tensor, plan: PagedQueries, softmax_scale: float, out: Tensor
 ) -> Tensor:
     (tokens, heads, width), (_, kv_heads, entry) = q.shape, cache.shape
     queries = plan.group_size * heads // kv_heads
     if plan.runs is None:
-        assert plan.pieces is not None
-        striped, cut, spans, pieces = 0, plan.pieces, plan.spans, plan.pieces.shape[0]
-        results = pieces * plan.group_size
+        assert plan.splits is not None
+        striped, cut, spans, splits = 0, plan.splits, plan.spans, plan.splits.shape[0]
+        results = splits * plan.group_size
     else:
-        striped, cut, spans = _striped_pieces(heads), plan.runs, plan.lengths
-        pieces, results = (cut.shape[0] - 1) * striped, tokens * striped
+        striped, cut, spans = _striped_pieces(heads), plan.runs, plan.seq_lens
+        splits, results = (cut.shape[0] - 1) * striped, tokens * striped
     rope_token, rope_head, tail = (0, 0, width) if q_rope is None else (*q_rope.stride()[:2], q_rope.shape[2])
     tile = choose_tile(queries, (width + tail) * q.element_size())
     partial = q.new_empty(results, heads, width, dtype=torch.float32)
     partial_lse = partial.new_empty(results, heads)
-    programs = ceil_div(queries, tile.queries) * pieces
-    tensors = plan.page_table, plan.rows, plan.lengths, cut, partial, partial_lse, out
+    programs = ceil_div(queries, tile.queries) * splits
+    tensors = plan.block_table, plan.rows, plan.seq_lens, cut, partial, partial_lse, out
     constants = dict(
         Q_TOKEN=q.stride(0), Q_HEAD=q.stride(1), ROPE_TOKEN=rope_token, ROPE_HEAD=rope_head,
-        TABLE_ROW=plan.page_table.stride(0), HEADS=heads, GROUP_SIZE=plan.group_size, PAGE=plan.page_size,
-        SCALE=scale * math.log2(math.e), STRIPED=striped,
+        TABLE_ROW=plan.block_table.stride(0), HEADS=heads, GROUP_SIZE=plan.group_size, PAGE=plan.page_size,
+        SCALE=softmax_scale * math.log2(math.e), STRIPED=striped,
     )  # fmt: skip
     whole_blocks = plan.page_size % tile.keys == 0 and (width, tail, cache.dtype) == (512, 64, q.dtype)
     if q_rope is not None and tile is WIDE and whole_blocks and runs_gluon():
@@ -343,5 +344,5 @@ def paged_attention_triton(
     return out
 
 
-plan_queries = by_device(plan_queries_triton, plan_queries_torch)
+plan_splits = by_device(plan_splits_triton, plan_splits_torch)
 paged_attention = by_device(paged_attention_triton, paged_attention_torch)

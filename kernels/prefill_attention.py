@@ -48,7 +48,7 @@ def tile_segments(segments: Iterable[Segment], causal: bool) -> NDArray[np.int32
 
 
 def prefill_attention_torch(
-    q: Tensor, keys: Keys, tiles: Tensor, scale: float, causal: bool, out: Tensor, lse: Tensor
+    q: Tensor, keys: Keys, tiles: Tensor, softmax_scale: float, causal: bool, out: Tensor, lse: Tensor
 ) -> None:
     """q [tokens, heads, width | rope]; out [tokens, heads, value width]; lse [tokens, heads], base 2.
 
@@ -61,7 +61,7 @@ def prefill_attention_torch(
         key, value = (x[span].float().repeat_interleave(sharing, 1).transpose(0, 1) for x in (keys.key, keys.value))
         if keys.rope is not None:
             key = torch.cat([key, keys.rope[span].float().expand(len(key), -1, -1)], dim=-1)
-        scores = q[mine].float().transpose(0, 1) @ key.mT * scale
+        scores = q[mine].float().transpose(0, 1) @ key.mT * softmax_scale
         if causal:
             scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu(seen), -math.inf)
         result, total = (scores.softmax(-1) @ value).transpose(0, 1), scores.logsumexp(-1).T / math.log(2)
@@ -155,12 +155,12 @@ def _suits_pipeline(q: Tensor, keys: Keys) -> bool:
 
 
 def prefill_attention_triton(
-    q: Tensor, keys: Keys, tiles: Tensor, scale: float, causal: bool, out: Tensor, lse: Tensor
+    q: Tensor, keys: Keys, tiles: Tensor, softmax_scale: float, causal: bool, out: Tensor, lse: Tensor
 ) -> None:
     if _suits_pipeline(q, keys):
         from .hopper.prefill import pipelined_prefill
 
-        return pipelined_prefill(q, keys, tiles, scale, causal, out, lse)
+        return pipelined_prefill(q, keys, tiles, softmax_scale, causal, out, lse)
     key, rope, value = keys
     heads, width, v_width = q.shape[1], key.shape[2], value.shape[2]
     block_q, block_k, warps, stages = choose_tile(q.element_size(), q.shape[2])
@@ -171,7 +171,7 @@ def prefill_attention_triton(
         Q_TOKEN=q.stride(0), K_TOKEN=key.stride(0), K_HEAD=key.stride(1),
         ROPE_TOKEN=0 if rope is None else rope.stride(0), V_TOKEN=value.stride(0), V_HEAD=value.stride(1),
         HEADS=heads, SHARING=heads // key.shape[1], WIDTH=width, ROPE=q.shape[2] - width, V_WIDTH=v_width,
-        SCALE=scale * math.log2(math.e), CAUSAL=int(causal), TOGETHER=together, SPLITS=splits,
+        SCALE=softmax_scale * math.log2(math.e), CAUSAL=int(causal), TOGETHER=together, SPLITS=splits,
         BLOCK_Q=block_q, BLOCK_K=block_k, BLOCK_W=block_for(width), BLOCK_R=block_for(q.shape[2] - width),
         BLOCK_V=block_for(v_width), num_warps=warps, num_stages=stages,
     )  # fmt: skip

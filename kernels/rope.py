@@ -1,6 +1,6 @@
 """Rotary embedding fused with the cache write. Queries and keys are changed in place.
 
-`angles` is [positions, cos | sin] in fp32. `slots` gives each token's place in the cache.
+`cos_sin` is [positions, cos | sin] in fp32. `slot_mapping` gives each token's place in the cache.
 """
 
 import triton
@@ -15,9 +15,9 @@ from .norm import Norm, norm_torch
 HEADS_PER_PROGRAM = 16
 
 
-def _rotate_torch(x: Tensor, angles: Tensor, interleaved: bool) -> None:
-    """x is [tokens, heads, width]; angles is [tokens, width]."""
-    cos, sin = angles[:, None].chunk(2, dim=-1)
+def _rotate_torch(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+    """x is [tokens, heads, width]; cos_sin is [tokens, width]."""
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
     rotated = first * cos - second * sin, second * cos + first * sin
     first.copy_(rotated[0])
@@ -26,7 +26,7 @@ def _rotate_torch(x: Tensor, angles: Tensor, interleaved: bool) -> None:
 
 def rope_cache_latent_torch(
     q_rope: Tensor, kv: Tensor, norm: Norm,
-    angles: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
+    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor,
 ) -> None:  # fmt: skip
     """MLA. q_rope [tokens, heads, rope]; kv [tokens, latent | rope]; cache [slots, 1, latent | rope].
 
@@ -34,21 +34,28 @@ def rope_cache_latent_torch(
     """
     latent = len(norm.weight)
     kv[:, :latent] = norm_torch(kv[:, :latent], norm)
-    _rotate_torch(q_rope, angles[positions], interleaved=True)
-    _rotate_torch(kv[:, None, latent:], angles[positions], interleaved=True)
-    write_entries_torch(cache, slots, kv[:, None, :latent], kv[:, None, latent:])
+    _rotate_torch(q_rope, cos_sin[positions], interleaved=True)
+    _rotate_torch(kv[:, None, latent:], cos_sin[positions], interleaved=True)
+    write_entries_torch(cache, slot_mapping, kv[:, None, :latent], kv[:, None, latent:])
 
 
 def rope_cache_heads_torch(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, positions: Tensor, slots: Tensor, cache: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos_sin: Tensor,
+    interleaved: bool,
+    positions: Tensor,
+    slot_mapping: Tensor,
+    cache: Tensor,
 ) -> None:
     """GQA. q, k, v [tokens, heads, width], slices of one projection; cache [slots, kv heads, key | value].
 
-    Rotates as many leading columns of each head as `angles` is wide.
+    Rotates as many leading columns of each head as `cos_sin` is wide.
     """
     for heads in (q, k):
-        _rotate_torch(heads[..., : angles.shape[1]], angles[positions], interleaved)
-    write_entries_torch(cache, slots, k, v)
+        _rotate_torch(heads[..., : cos_sin.shape[1]], cos_sin[positions], interleaved)
+    write_entries_torch(cache, slot_mapping, k, v)
 
 
 @triton.jit
@@ -68,19 +75,20 @@ def _rotate_columns(heads: Pointer, live: Value, column: Value, partner: Value, 
 
 @triton.jit
 def _rope_cache_latent(
-    q: Pointer, kv: Pointer, norm_weight: Pointer, angles: Pointer, positions: Pointer, slots: Pointer, cache: Pointer,
+    q: Pointer, kv: Pointer, norm_weight: Pointer, cos_sin: Pointer, positions: Pointer, slot_mapping: Pointer,
+    cache: Pointer,
     Q_TOKEN: constexpr, Q_HEAD: constexpr, KV_TOKEN: constexpr, HEADS: constexpr, LATENT: constexpr, ROPE: constexpr,
     EPS: constexpr, ENTRY: constexpr, NATIVE: constexpr, BLOCK_H: constexpr, BLOCK_L: constexpr, BLOCK_R: constexpr,
     PDL: constexpr,
 ) -> None:  # fmt: skip
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     r, pair = tl.arange(0, BLOCK_R)[None, :], tl.arange(0, BLOCK_R // 2)[None, :]
-    angles += tl.load(positions + token) * ROPE + pair
-    cos, sin = tl.load(angles, pair < ROPE // 2, 0.0), tl.load(angles + ROPE // 2, pair < ROPE // 2, 0.0)
+    cos_sin += tl.load(positions + token) * ROPE + pair
+    cos, sin = tl.load(cos_sin, pair < ROPE // 2, 0.0), tl.load(cos_sin + ROPE // 2, pair < ROPE // 2, 0.0)
     if part == 0:
         column = tl.arange(0, BLOCK_L)
         gain = tl.load(norm_weight + column, column < LATENT, 0.0).to(tl.float32)
-        cache += tl.load(slots + token).to(tl.int64) * ENTRY
+        cache += tl.load(slot_mapping + token).to(tl.int64) * ENTRY
         kv += token * KV_TOKEN
         await_inputs(PDL)
         latent = tl.load(kv + column, column < LATENT, 0.0).to(tl.float32)
@@ -102,13 +110,13 @@ def _rope_cache_latent(
 
 def rope_cache_latent_triton(
     q_rope: Tensor, kv: Tensor, norm: Norm,
-    angles: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
+    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor,
 ) -> None:  # fmt: skip
     tokens, heads, rope = q_rope.shape
     latent = norm.weight.shape[0]
     launch(
         _rope_cache_latent, (tokens, 1 + ceil_div(heads, HEADS_PER_PROGRAM)),
-        q_rope, kv, norm.weight, angles, positions, slots, cache,
+        q_rope, kv, norm.weight, cos_sin, positions, slot_mapping, cache,
         Q_TOKEN=q_rope.stride(0), Q_HEAD=q_rope.stride(1), KV_TOKEN=kv.stride(0), HEADS=heads, LATENT=latent,
         ROPE=rope, EPS=norm.eps, BLOCK_H=HEADS_PER_PROGRAM, BLOCK_L=block_for(latent), BLOCK_R=block_for(rope),
         ENTRY=cache.shape[2], NATIVE=has_e4m3(), num_warps=2,
@@ -117,7 +125,7 @@ def rope_cache_latent_triton(
 
 @triton.jit
 def _rope_cache_heads(
-    q: Pointer, k: Pointer, v: Pointer, angles: Pointer, positions: Pointer, slots: Pointer, cache: Pointer,
+    q: Pointer, k: Pointer, v: Pointer, cos_sin: Pointer, positions: Pointer, slot_mapping: Pointer, cache: Pointer,
     TOKEN: constexpr, GROUP: constexpr, KV_HEADS: constexpr, WIDTH: constexpr, PAIRS: constexpr, INTERLEAVED: constexpr,
     ENTRY: constexpr, NATIVE: constexpr, BLOCK_G: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -126,10 +134,10 @@ def _rope_cache_heads(
     inside, turned = column < WIDTH, column < 2 * PAIRS
     pair = column // 2 if INTERLEAVED else column % PAIRS
     partner = tl.where(turned, column ^ 1 if INTERLEAVED else (column + PAIRS) % (2 * PAIRS), column)
-    angles += tl.load(positions + token) * 2 * PAIRS + pair
-    cos, sin = tl.load(angles, turned, 1.0), tl.load(angles + PAIRS, turned, 0.0)
+    cos_sin += tl.load(positions + token) * 2 * PAIRS + pair
+    cos, sin = tl.load(cos_sin, turned, 1.0), tl.load(cos_sin + PAIRS, turned, 0.0)
     sin = tl.where(column < partner, -sin, sin)
-    cache += (tl.load(slots + token).to(tl.int64) * KV_HEADS + kv_head) * ENTRY
+    cache += (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head) * ENTRY
     member = tl.arange(0, BLOCK_G)[:, None]
     queries = q + token * TOKEN + (kv_head * GROUP + member) * WIDTH
     offset = token * TOKEN + kv_head * WIDTH
@@ -145,13 +153,20 @@ def _rope_cache_heads(
 
 
 def rope_cache_heads_triton(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, interleaved: bool, positions: Tensor, slots: Tensor, cache: Tensor
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cos_sin: Tensor,
+    interleaved: bool,
+    positions: Tensor,
+    slot_mapping: Tensor,
+    cache: Tensor,
 ) -> None:
     tokens, kv_heads, width = k.shape
     group = q.shape[1] // kv_heads
     launch(
-        _rope_cache_heads, (tokens, kv_heads), q, k, v, angles, positions, slots, cache,
-        TOKEN=q.stride(0), GROUP=group, KV_HEADS=kv_heads, WIDTH=width, PAIRS=angles.shape[1] // 2,
+        _rope_cache_heads, (tokens, kv_heads), q, k, v, cos_sin, positions, slot_mapping, cache,
+        TOKEN=q.stride(0), GROUP=group, KV_HEADS=kv_heads, WIDTH=width, PAIRS=cos_sin.shape[1] // 2,
         INTERLEAVED=interleaved, ENTRY=cache.shape[2], NATIVE=has_e4m3(), BLOCK_G=block_for(group, 1),
         BLOCK=block_for(width), num_warps=2,
     )  # fmt: skip

@@ -15,7 +15,18 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .backend import Pointer, Value, await_inputs, by_device, ceil_div, launch
-from .sampling import GENERATED, KEPT, MASKED, SAMPLE_FIELDS, TOKEN, RowSettings
+from .sampling import (
+    FLAGS,
+    GENERATED,
+    INT_FIELDS,
+    KEPT,
+    KEPT_COLUMN,
+    MASKED,
+    SAMPLE_FIELDS,
+    TOKEN,
+    TOKEN_COLUMN,
+    RowSettings,
+)
 
 BLOCK = 128
 
@@ -24,7 +35,7 @@ BLOCK = 128
 class RowProgress:
     lengths: Tensor  # [rows] tokens whose KV is in the cache
     pending: Tensor  # [rows, queries] the next step's input
-    page_table: Tensor  # [rows, pages]
+    block_table: Tensor  # [rows, pages]
     page_size: int
     limits: Tensor | None = None  # [rows] the tokens whose KV a request can need, at least 1; only with drafts
 
@@ -35,8 +46,8 @@ class StepTokens(NamedTuple):
     ids: Tensor
     rows: Tensor
     positions: Tensor
-    slots: Tensor
-    visible: Tensor  # keys that the token sees; 0 for padding
+    slot_mapping: Tensor
+    seq_lens: Tensor  # keys that the token sees; 0 for padding
 
     @classmethod
     def empty(cls, like: Tensor, tokens: int) -> "StepTokens":
@@ -46,21 +57,24 @@ class StepTokens(NamedTuple):
 def place_tokens_torch(ids: Tensor, rows: Tensor, positions: Tensor, progress: RowProgress) -> StepTokens:
     ids, wanted = ids * (rows > 0), positions * (rows > 0)
     positions = wanted if progress.limits is None else wanted.minimum(progress.limits[rows] - 1)
-    slots = progress.page_table[rows, positions // progress.page_size] * (positions == wanted) * progress.page_size
-    return StepTokens(ids, rows, positions, slots + positions % progress.page_size, (positions + 1) * (rows > 0))
+    slot_mapping = (
+        progress.block_table[rows, positions // progress.page_size] * (positions == wanted) * progress.page_size
+    )
+    return StepTokens(ids, rows, positions, slot_mapping + positions % progress.page_size, (positions + 1) * (rows > 0))
 
 
 @triton.jit
 def place_tokens(
-    row: Value, wanted: Value, inside: Value, page_table: Pointer, limits: Pointer, positions: Pointer, slots: Pointer,
-    visible: Pointer, TABLE_ROW: constexpr, PAGE: constexpr,
+    row: Value, wanted: Value, inside: Value, block_table: Pointer, limits: Pointer, positions: Pointer,
+    slot_mapping: Pointer,
+    seq_lens: Pointer, TABLE_ROW: constexpr, PAGE: constexpr,
 ) -> None:  # fmt: skip
     """Store where each token stands, which is at `wanted` unless that is past its row's limit."""
     position = wanted if limits is None else tl.minimum(wanted, tl.load(limits + row) - 1)
-    page = tl.load(page_table + row * TABLE_ROW + position // PAGE, position == wanted, 0)
+    page = tl.load(block_table + row * TABLE_ROW + position // PAGE, position == wanted, 0)
     tl.store(positions, position, inside)
-    tl.store(slots, page * PAGE + position % PAGE, inside)
-    tl.store(visible, tl.where(row > 0, position + 1, 0), inside)
+    tl.store(slot_mapping, page * PAGE + position % PAGE, inside)
+    tl.store(seq_lens, tl.where(row > 0, position + 1, 0), inside)
 
 
 def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
@@ -75,8 +89,8 @@ def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgr
 
 @triton.jit(do_not_specialize=["decode_tokens", "prompt_tokens", "tokens"])
 def _lay_out_tokens(
-    decode_rows: Pointer, prompt: Pointer, lengths: Pointer, pending: Pointer, page_table: Pointer, limits: Pointer,
-    ids: Pointer, rows: Pointer, positions: Pointer, slots: Pointer, visible: Pointer, decode_tokens: Value,
+    decode_rows: Pointer, prompt: Pointer, lengths: Pointer, pending: Pointer, block_table: Pointer, limits: Pointer,
+    ids: Pointer, rows: Pointer, positions: Pointer, slot_mapping: Pointer, seq_lens: Pointer, decode_tokens: Value,
     prompt_tokens: Value, tokens: Value,
     QUERIES: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -94,7 +108,16 @@ def _lay_out_tokens(
     tl.store(ids + token, token_id, inside)
     tl.store(rows + token, row, inside)
     place_tokens(
-        row, position, inside, page_table, limits, positions + token, slots + token, visible + token, TABLE_ROW, PAGE
+        row,
+        position,
+        inside,
+        block_table,
+        limits,
+        positions + token,
+        slot_mapping + token,
+        seq_lens + token,
+        TABLE_ROW,
+        PAGE,
     )
 
 
@@ -102,9 +125,9 @@ def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProg
     queries, tokens = progress.pending.shape[1], step.ids.shape[0]
     launch(
         _lay_out_tokens, (ceil_div(tokens, BLOCK),),
-        decode_rows, prompt, progress.lengths, progress.pending, progress.page_table, progress.limits, *step,
+        decode_rows, prompt, progress.lengths, progress.pending, progress.block_table, progress.limits, *step,
         decode_rows.shape[0] * queries, prompt.shape[0], tokens,
-        QUERIES=queries, TABLE_ROW=progress.page_table.stride(0), PAGE=progress.page_size, BLOCK=BLOCK,
+        QUERIES=queries, TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size, BLOCK=BLOCK,
     )  # fmt: skip
     return step
 
@@ -115,16 +138,16 @@ def advance_rows_torch(
     """Confirm `runs` runs of a row's queries, then single samples. A run keeps one, and one more for each draft
     that it matches, unless it has a mask: that holds for its first sample alone.
 
-    Sets samples[:, KEPT], moves each row past its kept samples and counts them in its marks.
+    Sets samples[:, KEPT], moves each row past its kept samples and counts them in its `token_counts`.
     """
     queries = progress.pending.shape[1]
     for part, size in ((slice(runs * queries), queries), (slice(runs * queries, None), 1)):
         tokens, owners = samples[part, TOKEN].view(-1, size), rows[part][::size]
         matched = progress.pending[owners, 1:size] == tokens[:, :-1]
-        matched &= settings.integers[owners, 4:5] & MASKED.value == 0
+        matched &= settings.int_params[owners, FLAGS.value, None] & MASKED.value == 0
         kept = torch.cat([(owners > 0)[:, None], matched], dim=1).int().cumprod(1).int()
         samples[part, KEPT] = kept.flatten()
-        settings.marks.index_put_((owners[:, None], tokens), kept * GENERATED.value, accumulate=True)
+        settings.token_counts.index_put_((owners[:, None], tokens), kept * GENERATED.value, accumulate=True)
         count, real = kept.sum(1), owners > 0
         progress.lengths[owners[real]] = (positions[part][::size] + count).int()[real]
         progress.pending[owners[real], 0] = tokens[real].gather(1, count[real, None] - 1)[:, 0]
@@ -132,8 +155,8 @@ def advance_rows_torch(
 
 @triton.jit(do_not_specialize=["runs"])
 def _advance_rows(
-    samples: Pointer, rows: Pointer, positions: Pointer, lengths: Pointer, pending: Pointer, marks: Pointer,
-    integers: Pointer, runs: Value, QUERIES: constexpr, VOCAB: constexpr, PDL: constexpr,
+    samples: Pointer, rows: Pointer, positions: Pointer, lengths: Pointer, pending: Pointer, token_counts: Pointer,
+    int_params: Pointer, runs: Value, QUERIES: constexpr, VOCAB: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
     first, size = index + tl.minimum(index, runs) * (QUERIES - 1), tl.where(index < runs, QUERIES, 1)
@@ -144,12 +167,12 @@ def _advance_rows(
         if query > 0:
             keep &= tl.load(pending + row * QUERIES + query, query < size, -1) == last
         if query == 1:
-            keep &= (tl.load(integers + row * 6 + 4) & MASKED) == 0
+            keep &= (tl.load(int_params + row * INT_FIELDS + FLAGS) & MASKED) == 0
         sample = samples + (first + query) * SAMPLE_FIELDS
-        last = tl.where(keep, tl.load(sample, query < size, 0), last)
+        last = tl.where(keep, tl.load(sample + TOKEN_COLUMN, query < size, 0), last)
         position += keep.to(tl.int32)
-        tl.store(sample + 2, keep.to(tl.int32), query < size)
-        tl.atomic_add(marks + row.to(tl.int64) * VOCAB + last, GENERATED, keep, sem="relaxed")
+        tl.store(sample + KEPT_COLUMN, keep.to(tl.int32), query < size)
+        tl.atomic_add(token_counts + row.to(tl.int64) * VOCAB + last, GENERATED, keep, sem="relaxed")
     tl.store(lengths + row, position, row > 0)
     tl.store(pending + row * QUERIES, last, row > 0)
 
@@ -160,8 +183,8 @@ def advance_rows_triton(
     queries = progress.pending.shape[1]
     launch(
         _advance_rows, (samples.shape[0] - runs * (queries - 1),),
-        samples, rows, positions, progress.lengths, progress.pending, settings.marks, settings.integers, runs,
-        QUERIES=queries, VOCAB=settings.marks.shape[1], num_warps=1,
+        samples, rows, positions, progress.lengths, progress.pending, settings.token_counts, settings.int_params, runs,
+        QUERIES=queries, VOCAB=settings.token_counts.shape[1], num_warps=1,
     )  # fmt: skip
 
 

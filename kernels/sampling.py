@@ -8,6 +8,7 @@ tokens at or below its own score, and the best of the rest is tried: exact, and 
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,27 +18,75 @@ from triton.language import constexpr
 
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 
-# Columns of a sample, all int32: the logprob is stored as its bits.
-TOKEN, LOGPROB, KEPT = range(3)
-SAMPLE_FIELDS = tl.constexpr(3)
-# A mark is these two bits plus GENERATED times the number of times that the token was generated.
+
+class FloatParams(NamedTuple):
+    """A row of `RowSettings.float_params`."""
+
+    temperature: float  # 0: greedy
+    top_p: float
+    log_min_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+
+
+class IntParams(NamedTuple):
+    """A row of `RowSettings.int_params`."""
+
+    top_k: int  # 0: all
+    seed_low: int
+    seed_high: int
+    first_stop_position: int  # stop tokens are banned before it
+    flags: int  # ADJUSTED and MASKED
+    truncated: int  # whether any of top-k, top-p and min-p applies
+
+
+def _column(fields: tuple[str, ...], name: str) -> constexpr:
+    return tl.constexpr(fields.index(name))
+
+
+FLOAT_FIELDS = tl.constexpr(len(FloatParams._fields))
+TEMPERATURE = _column(FloatParams._fields, "temperature")
+TOP_P = _column(FloatParams._fields, "top_p")
+LOG_MIN_P = _column(FloatParams._fields, "log_min_p")
+FREQUENCY_PENALTY = _column(FloatParams._fields, "frequency_penalty")
+PRESENCE_PENALTY = _column(FloatParams._fields, "presence_penalty")
+REPETITION_PENALTY = _column(FloatParams._fields, "repetition_penalty")
+
+INT_FIELDS = tl.constexpr(len(IntParams._fields))
+TOP_K = _column(IntParams._fields, "top_k")
+SEED_LOW = _column(IntParams._fields, "seed_low")
+SEED_HIGH = _column(IntParams._fields, "seed_high")
+FIRST_STOP_POSITION = _column(IntParams._fields, "first_stop_position")
+FLAGS = _column(IntParams._fields, "flags")
+TRUNCATED = _column(IntParams._fields, "truncated")
+
+ADJUSTED = tl.constexpr(1)  # a row's flag: its token counts and bias apply
+MASKED = tl.constexpr(2)  # a row's flag: its mask applies
+
+# An entry of `token_counts` is these two bits plus GENERATED times the number of times that the token was generated.
 IN_PROMPT, STOPS, GENERATED = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
-# A row's flags: whether its marks and bias apply, and whether its mask does.
-ADJUSTED, MASKED = tl.constexpr(1), tl.constexpr(2)
-# What a block of the vocabulary reports: highest logit, mass under it, best noisy score, its token,
-# highest score, lowest score.
-BLOCK_FIELDS = tl.constexpr(6)
+
+# Columns of a sample, all int32: the logprob is stored as its bits. Kernels can read only the constexpr forms.
+TOKEN, LOGPROB, KEPT = _SAMPLE_COLUMNS = range(3)
+TOKEN_COLUMN, LOGPROB_COLUMN, KEPT_COLUMN = map(tl.constexpr, _SAMPLE_COLUMNS)
+SAMPLE_FIELDS = tl.constexpr(len(_SAMPLE_COLUMNS))
+
+# Columns of the fp32 report that each block of the vocabulary leaves for `_pick_token`. SUM_EXP is relative to
+# MAX_LOGIT. BEST_SCORE includes the noise. The last two do not, and are set only in a truncated row.
+MAX_LOGIT, SUM_EXP, BEST_SCORE, BEST_TOKEN, MAX_SCORE, MIN_SCORE = _REPORT_COLUMNS = [*map(tl.constexpr, range(6))]
+REPORT_FIELDS = tl.constexpr(len(_REPORT_COLUMNS))
+
 BLOCK = 4096
 
 
 @dataclass(frozen=True)
 class RowSettings:
-    reals: Tensor  # [rows, 6] temperature (0: greedy), top_p, log(min_p), frequency, presence, repetition
-    integers: Tensor  # [rows, 6] top_k (0: all), two halves of the seed, first position that may stop,
-    # flags, whether any of top-k, top-p and min-p does
-    marks: Tensor  # [rows, vocab] int32
+    float_params: Tensor  # [rows, FloatParams] fp32
+    int_params: Tensor  # [rows, IntParams] int32
+    token_counts: Tensor  # [rows, vocab] int32
     bias: Tensor  # [rows, vocab] fp32
-    pending: Tensor | None = None  # [rows, queries] the last sample, which is in the marks, and the drafts
+    pending: Tensor | None = None  # [rows, queries] the last sample, which is in `token_counts`, and the drafts
     masks: Tensor | None = None  # [rows, vocab / 32] int32: a bit for each token, lowest first; at least one is set
 
 
@@ -63,30 +112,40 @@ def sample_torch(
     The samples start with `runs` runs of a row's queries, in which sample j counts j drafts as generated.
     """
     for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-        temperature, top_p, log_min_p, frequency, presence, repetition = settings.reals[row].tolist()
-        top_k, seed_low, seed_high, may_stop, flags, truncated = settings.integers[row].tolist()
+        floats = FloatParams(*settings.float_params[row].tolist())
+        ints = IntParams(*settings.int_params[row].tolist())
         scores = logits[index].nan_to_num(-1e30)
-        if flags & ADJUSTED.value:
-            marks = settings.marks[row]
-            count = marks // GENERATED.value
+        if ints.flags & ADJUSTED.value:
+            token_counts = settings.token_counts[row]
+            count = token_counts // GENERATED.value
             if (pending := settings.pending) is not None and index < runs * pending.shape[1]:
                 count += pending[row, 1 : 1 + index % pending.shape[1]].bincount(minlength=len(count))
-            seen = (count > 0) | (marks & IN_PROMPT.value > 0)
-            scores = torch.where(seen, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
-            scores = scores - frequency * count - presence * (count > 0) + settings.bias[row]
-            scores = scores.masked_fill((marks & STOPS.value > 0) & (position < may_stop), -math.inf)
-        if settings.masks is not None and flags & MASKED.value:
+            seen = (count > 0) | (token_counts & IN_PROMPT.value > 0)
+            scores = torch.where(
+                seen,
+                torch.where(scores > 0, scores / floats.repetition_penalty, scores * floats.repetition_penalty),
+                scores,
+            )
+            scores = (
+                scores - floats.frequency_penalty * count - floats.presence_penalty * (count > 0) + settings.bias[row]
+            )
+            scores = scores.masked_fill(
+                (token_counts & STOPS.value > 0) & (position < ints.first_stop_position), -math.inf
+            )
+        if settings.masks is not None and ints.flags & MASKED.value:
             ids = torch.arange(len(scores), device=rows.device)
             scores = scores.masked_fill((settings.masks[row, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
-        if temperature:
-            scores = scores / temperature
-            if truncated:
+        if floats.temperature:
+            scores = scores / floats.temperature
+            if ints.truncated:
                 ranked = scores.sort(descending=True).values
-                ranked = ranked[ranked >= ranked[top_k - 1]]
+                ranked = ranked[ranked >= ranked[ints.top_k - 1]]
                 mass = ranked.double().softmax(0)
-                nucleus = ranked[: int((mass.cumsum(0) < top_p).sum()) + 1] if top_p < 1 else ranked
-                scores = scores.masked_fill((scores < nucleus[-1]) | (scores < ranked[0] + log_min_p), -math.inf)
-            scores = scores + _noise_torch(seed_low, seed_high, position, torch.arange(len(scores), device=rows.device))
+                nucleus = ranked[: int((mass.cumsum(0) < floats.top_p).sum()) + 1] if floats.top_p < 1 else ranked
+                scores = scores.masked_fill((scores < nucleus[-1]) | (scores < ranked[0] + floats.log_min_p), -math.inf)
+            scores = scores + _noise_torch(
+                ints.seed_low, ints.seed_high, position, torch.arange(len(scores), device=rows.device)
+            )
         token = scores.argmax()
         out[index, TOKEN] = token
         out[index, LOGPROB] = logits[index].log_softmax(0)[token].view(torch.int32)
@@ -100,8 +159,8 @@ def _mix(x: Value) -> Value:
 
 
 @triton.jit
-def _noise(integers: Pointer, position: Value, token: Value) -> Value:
-    low, high = tl.load(integers + 1).to(tl.uint32), tl.load(integers + 2).to(tl.uint32)
+def _noise(int_params: Pointer, position: Value, token: Value) -> Value:
+    low, high = tl.load(int_params + SEED_LOW).to(tl.uint32), tl.load(int_params + SEED_HIGH).to(tl.uint32)
     inner = _mix(low ^ _mix(position.to(tl.uint32)))
     outer = _mix(high ^ _mix(inner ^ 0x5BD1E995))
     bits = _mix(_mix(token.to(tl.uint32) ^ inner) ^ outer)
@@ -112,7 +171,8 @@ def _noise(integers: Pointer, position: Value, token: Value) -> Value:
 
 @triton.jit(do_not_specialize=["runs"])
 def _score_block(
-    logits: Pointer, rows: Pointer, positions: Pointer, reals: Pointer, integers: Pointer, marks: Pointer,
+    logits: Pointer, rows: Pointer, positions: Pointer, float_params: Pointer, int_params: Pointer,
+    token_counts: Pointer,
     bias: Pointer, pending: Pointer, masks: Pointer, scores: Pointer, reports: Pointer, runs: Value,
     QUERIES: constexpr, VOCAB: constexpr, BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -121,43 +181,47 @@ def _score_block(
     inside = token < VOCAB
     await_inputs(PDL)
     row, position = tl.load(rows + sample).to(tl.int64), tl.load(positions + sample)
-    reals += row * 6
-    integers += row * 6
+    float_params += row * FLOAT_FIELDS
+    int_params += row * INT_FIELDS
     logit = tl.load(logits + sample * VOCAB + token, inside, -float("inf"))
-    reports += (sample * BLOCKS + block) * BLOCK_FIELDS
+    reports += (sample * BLOCKS + block) * REPORT_FIELDS
     peak = tl.max(logit)
-    tl.store(reports, peak)
-    tl.store(reports + 1, tl.sum(tl.exp(logit - peak)))
+    tl.store(reports + MAX_LOGIT, peak)
+    tl.store(reports + SUM_EXP, tl.sum(tl.exp(logit - peak)))
 
     score = tl.where(logit > -1e30, tl.minimum(logit, 1e30), -1e30)  # NaN must not trap the search
-    flags = tl.load(integers + 4)
+    flags = tl.load(int_params + FLAGS)
     if (flags & ADJUSTED) != 0:
-        mark = tl.load(marks + row * VOCAB + token, inside, 0)
-        count, repetition = mark // GENERATED, tl.load(reals + 5)
+        mark = tl.load(token_counts + row * VOCAB + token, inside, 0)
+        count, repetition = mark // GENERATED, tl.load(float_params + REPETITION_PENALTY)
         for query in tl.static_range(1, QUERIES):
             before = (sample // QUERIES < runs) & (query <= sample % QUERIES)
             count += (token == tl.load(pending + row * QUERIES + query, before, -1)).to(tl.int32)
         seen = (count > 0) | ((mark & IN_PROMPT) != 0)
         score = tl.where(seen, tl.where(score > 0, score / repetition, score * repetition), score)
-        score -= tl.load(reals + 3) * count + tl.where(count > 0, tl.load(reals + 4), 0.0)
+        score -= tl.load(float_params + FREQUENCY_PENALTY) * count + tl.where(
+            count > 0, tl.load(float_params + PRESENCE_PENALTY), 0.0
+        )
         score += tl.load(bias + row * VOCAB + token, inside, 0.0)
-        score = tl.where(((mark & STOPS) != 0) & (position < tl.load(integers + 3)), -float("inf"), score)
+        score = tl.where(
+            ((mark & STOPS) != 0) & (position < tl.load(int_params + FIRST_STOP_POSITION)), -float("inf"), score
+        )
     if masks is not None:  # noqa: SIM102 (this one is decided at compile time)
         if (flags & MASKED) != 0:
             word = tl.load(masks + row * ((VOCAB + 31) // 32) + token // 32, inside, 0)
             score = tl.where(((word >> (token % 32)) & 1) != 0, score, -float("inf"))
     score = tl.where(inside, score, -float("inf"))
-    temperature = tl.load(reals)
+    temperature = tl.load(float_params + TEMPERATURE)
     if temperature > 0:
         score /= temperature
-        if tl.load(integers + 5) != 0:
+        if tl.load(int_params + TRUNCATED) != 0:
             tl.store(scores + sample * VOCAB + token, score, inside)
-            tl.store(reports + 4, tl.max(score))
-            tl.store(reports + 5, tl.min(tl.where(score > -float("inf"), score, float("inf"))))
-        score += _noise(integers, position, token)
+            tl.store(reports + MAX_SCORE, tl.max(score))
+            tl.store(reports + MIN_SCORE, tl.min(tl.where(score > -float("inf"), score, float("inf"))))
+        score += _noise(int_params, position, token)
     best, index = tl.max(score, 0, return_indices=True)
-    tl.store(reports + 2, best)
-    tl.store(reports + 3, tl.minimum(block * BLOCK + index, VOCAB - 1).to(tl.float32))
+    tl.store(reports + BEST_SCORE, best)
+    tl.store(reports + BEST_TOKEN, tl.minimum(block * BLOCK + index, VOCAB - 1).to(tl.float32))
 
 
 @triton.jit
@@ -198,13 +262,21 @@ def _outside_nucleus(
 
 @triton.jit
 def _best_above(
-    scores: Pointer, beaten: Value, floor: Value, integers: Pointer, position: Value, VOCAB: constexpr, BLOCK: constexpr
+    scores: Pointer,
+    beaten: Value,
+    floor: Value,
+    int_params: Pointer,
+    position: Value,
+    VOCAB: constexpr,
+    BLOCK: constexpr,
 ) -> Value:
     best, winner = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for first in range(0, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)
         score = tl.load(scores + token, token < VOCAB, -float("inf"))
-        noisy = tl.where((score > beaten) & (score >= floor), score + _noise(integers, position, token), -float("inf"))
+        noisy = tl.where(
+            (score > beaten) & (score >= floor), score + _noise(int_params, position, token), -float("inf")
+        )
         winner = tl.where(noisy > best, token, winner)
         best = tl.maximum(best, noisy)
     return tl.min(tl.where(best == tl.max(best), winner, VOCAB - 1))
@@ -212,31 +284,34 @@ def _best_above(
 
 @triton.jit
 def _pick_token(
-    logits: Pointer, rows: Pointer, positions: Pointer, reals: Pointer, integers: Pointer, scores: Pointer,
+    logits: Pointer, rows: Pointer, positions: Pointer, float_params: Pointer, int_params: Pointer, scores: Pointer,
     reports: Pointer, out: Pointer,
     VOCAB: constexpr, BLOCKS: constexpr, BLOCK_B: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     sample, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_B)
     await_inputs(PDL)
     row, position = tl.load(rows + sample), tl.load(positions + sample)
-    reals += row * 6
-    integers += row * 6
+    float_params += row * FLOAT_FIELDS
+    int_params += row * INT_FIELDS
     scores += sample * VOCAB
-    reports += (sample * BLOCKS + block) * BLOCK_FIELDS
+    reports += (sample * BLOCKS + block) * REPORT_FIELDS
     exists = block < BLOCKS
-    peaks, bests = tl.load(reports, exists, -float("inf")), tl.load(reports + 2, exists, -float("inf"))
+    peaks, bests = (
+        tl.load(reports + MAX_LOGIT, exists, -float("inf")),
+        tl.load(reports + BEST_SCORE, exists, -float("inf")),
+    )
     peak = tl.max(peaks)
-    log_mass = peak + tl.log(tl.sum(tl.load(reports + 1, exists, 0.0) * tl.exp(peaks - peak)))
-    winners = tl.load(reports + 3, exists, 0.0).to(tl.int32)
+    logsumexp = peak + tl.log(tl.sum(tl.load(reports + SUM_EXP, exists, 0.0) * tl.exp(peaks - peak)))
+    winners = tl.load(reports + BEST_TOKEN, exists, 0.0).to(tl.int32)
     token = tl.min(tl.where(exists & (bests == tl.max(bests)), winners, VOCAB - 1))
 
-    if (tl.load(reals) > 0) & (tl.load(integers + 5) != 0):
-        top = tl.max(tl.load(reports + 4, exists, -float("inf")))
-        kth = tl.min(tl.load(reports + 5, exists, float("inf")))
-        top_k, top_p = tl.load(integers), tl.load(reals + 1)
+    if (tl.load(float_params + TEMPERATURE) > 0) & (tl.load(int_params + TRUNCATED) != 0):
+        top = tl.max(tl.load(reports + MAX_SCORE, exists, -float("inf")))
+        kth = tl.min(tl.load(reports + MIN_SCORE, exists, float("inf")))
+        top_k, top_p = tl.load(int_params + TOP_K), tl.load(float_params + TOP_P)
         if top_k > 0:
             kth = _kth_score(scores, top_k, kth, top, VOCAB, BLOCK)
-        floor = tl.maximum(kth, top + tl.load(reals + 2))
+        floor = tl.maximum(kth, top + tl.load(float_params + LOG_MIN_P))
         mine = tl.load(scores + token)
         unsettled = mine < top
         while unsettled:
@@ -245,13 +320,13 @@ def _pick_token(
                 rejected = _outside_nucleus(scores, mine, kth, top, top_p, VOCAB, BLOCK)
             beaten = mine
             if rejected:
-                token = _best_above(scores, beaten, floor, integers, position, VOCAB, BLOCK)
+                token = _best_above(scores, beaten, floor, int_params, position, VOCAB, BLOCK)
                 mine = tl.load(scores + token)
             unsettled = (mine > beaten) & (mine < top)
 
-    logprob = tl.load(logits + sample * VOCAB + token) - log_mass
-    tl.store(out + sample * SAMPLE_FIELDS, token)
-    tl.store(out + sample * SAMPLE_FIELDS + 1, logprob.to(tl.int32, bitcast=True))
+    logprob = tl.load(logits + sample * VOCAB + token) - logsumexp
+    tl.store(out + sample * SAMPLE_FIELDS + TOKEN_COLUMN, token)
+    tl.store(out + sample * SAMPLE_FIELDS + LOGPROB_COLUMN, logprob.to(tl.int32, bitcast=True))
 
 
 def sample_triton(
@@ -260,10 +335,10 @@ def sample_triton(
     samples, vocab = logits.shape
     block = min(BLOCK, block_for(vocab))
     blocks = ceil_div(vocab, block)
-    scores, reports = torch.empty_like(logits), logits.new_empty(samples, blocks, BLOCK_FIELDS.value)
-    shared, pending = (logits, rows, positions, settings.reals, settings.integers), settings.pending
+    scores, reports = torch.empty_like(logits), logits.new_empty(samples, blocks, REPORT_FIELDS.value)
+    shared, pending = (logits, rows, positions, settings.float_params, settings.int_params), settings.pending
     launch(
-        _score_block, (samples, blocks), *shared, settings.marks, settings.bias, pending, settings.masks,
+        _score_block, (samples, blocks), *shared, settings.token_counts, settings.bias, pending, settings.masks,
         scores, reports, runs, QUERIES=1 if pending is None else pending.shape[1],
         VOCAB=vocab, BLOCKS=blocks, BLOCK=block, num_warps=8,
     )  # fmt: skip

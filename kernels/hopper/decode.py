@@ -36,9 +36,9 @@ LATENT, ROPE, HALF = gl.constexpr(512), gl.constexpr(64), gl.constexpr(256)
 @gluon.jit
 def _slot_of(span: Pointer, first: Value, PAGE: constexpr, STRIPED: constexpr) -> Value:
     """Where the piece's key `first` lies in the cache."""
-    page_table, _, end, stripe = span
+    block_table, _, end, stripe = span
     key = first + keys_skipped(first, stripe, STRIPED) if STRIPED else first
-    return gl.load(page_table + key // PAGE, first < end, 0) * PAGE + key % PAGE
+    return gl.load(block_table + key // PAGE, first < end, 0) * PAGE + key % PAGE
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def _store_half(result: Value, targets: Pointer, COLUMN: constexpr, HEADS: const
 
 @gluon.jit
 def _score_and_mix(
-    q: Shared, keys: Shared, passed: Shared, targets: Pointer, span: Pointer, lengths: Pointer,
+    q: Shared, keys: Shared, passed: Shared, targets: Pointer, span: Pointer, seq_lens: Pointer,
     HEADS: constexpr, SCALE: constexpr, STRIPED: constexpr,
 ) -> None:  # fmt: skip
     latents, ropes, full, empty = keys
@@ -83,10 +83,10 @@ def _score_and_mix(
     wide: constexpr = product_layout(HALF)
     by_query: constexpr = gl.SliceLayout(1, narrow)
     query, column = gl.arange(0, BLOCK, by_query), gl.arange(0, BLOCK, gl.SliceLayout(0, narrow))[None, :]
-    visible = gl.load(lengths + (first_query + query) // HEADS, query < live, 0)[:, None]
+    seq_lens = gl.load(seq_lens + (first_query + query) // HEADS, query < live, 0)[:, None]
     if STRIPED:
-        visible = keys_of_turn(visible, span[3], STRIPED)
-    visible = gl.minimum(visible, end)
+        seq_lens = keys_of_turn(seq_lens, span[3], STRIPED)
+    seq_lens = gl.minimum(seq_lens, end)
     peak = gl.full([BLOCK], -1e30, gl.float32, by_query)  # finite: a query may see none of this piece
     mass, total = gl.zeros([BLOCK], gl.float32, by_query), gl.zeros([BLOCK, HALF], gl.float32, wide)
     turns = gl.cdiv(end - start, BLOCK)
@@ -98,7 +98,7 @@ def _score_and_mix(
         scores = warpgroup_mma(q[1].index(zero), rope.permute((1, 0)), scores, use_acc=False, is_async=True)
         scores = warpgroup_mma(q[0].index(zero), latent.permute((1, 0)), scores)
         if first + 2 * BLOCK > end:  # a group's queries see all but its last few keys
-            scores = gl.where(first + column < visible, scores, -float("inf"))
+            scores = gl.where(first + column < seq_lens, scores, -float("inf"))
         new_peak = gl.maximum(peak, gl.max(scores, 1) * SCALE)
         fade, weights = gl.exp2(peak - new_peak), gl.exp2(scores * SCALE - new_peak[:, None])
         short = weights.to(latent.dtype)
@@ -157,8 +157,8 @@ def _load_queries(
 
 @gluon.jit
 def _attend_wide_piece(
-    q: Pointer, q_rope: Pointer, latent_windows: Pointer, rope_windows: Pointer, page_table: Pointer,
-    rows: Pointer, lengths: Pointer, pieces: Pointer, partial: Pointer, partial_lse: Pointer, out: Pointer,
+    q: Pointer, q_rope: Pointer, latent_windows: Pointer, rope_windows: Pointer, block_table: Pointer,
+    rows: Pointer, seq_lens: Pointer, splits: Pointer, partial: Pointer, partial_lse: Pointer, out: Pointer,
     Q_TOKEN: constexpr, Q_HEAD: constexpr, ROPE_TOKEN: constexpr, ROPE_HEAD: constexpr, TABLE_ROW: constexpr,
     HEADS: constexpr, GROUP_SIZE: constexpr, PAGE: constexpr, SCALE: constexpr, STRIPED: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -166,21 +166,21 @@ def _attend_wide_piece(
     blocks: constexpr = (GROUP_SIZE * HEADS + BLOCK - 1) // BLOCK
     piece, skipped = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK
     if STRIPED:
-        first_token, stripe = gl.load(pieces + piece // STRIPED), piece % STRIPED
-        size = gl.load(pieces + piece // STRIPED + 1) - first_token
+        first_token, stripe = gl.load(splits + piece // STRIPED), piece % STRIPED
+        size = gl.load(splits + piece // STRIPED + 1) - first_token
         start, alone = 0 * size, size < 0
-        end = keys_of_turn(gl.load(lengths + first_token + size - 1, size > 0, 0), stripe, STRIPED)
+        end = keys_of_turn(gl.load(seq_lens + first_token + size - 1, size > 0, 0), stripe, STRIPED)
         place = ((first_token + skipped // HEADS).to(gl.int64) * STRIPED + stripe) * HEADS + skipped % HEADS
     else:
-        first_token, start = gl.load(pieces + 4 * piece) * GROUP_SIZE, gl.load(pieces + 4 * piece + 1)
+        first_token, start = gl.load(splits + 4 * piece) * GROUP_SIZE, gl.load(splits + 4 * piece + 1)
         end, alone, size, stripe = (
-            gl.load(pieces + 4 * piece + 2),
-            gl.load(pieces + 4 * piece + 3) == 1,
+            gl.load(splits + 4 * piece + 2),
+            gl.load(splits + 4 * piece + 3) == 1,
             GROUP_SIZE,
             piece,
         )
         place = piece.to(gl.int64) * GROUP_SIZE * HEADS + skipped
-    span = page_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW, start, end, stripe
+    span = block_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW, start, end, stripe
     first_slot, second_slot = _slot_of(span, start, PAGE, STRIPED), _slot_of(span, start + BLOCK, PAGE, STRIPED)
     first_query, live = first_token * HEADS + skipped, size * HEADS - skipped
     dtype: constexpr = q.dtype.element_ty
@@ -213,7 +213,7 @@ def _attend_wide_piece(
         targets = out + first_query * LATENT, partial + place * LATENT, partial_lse + place, first_query, live, alone
         gl.warp_specialize(
             [
-                (_score_and_mix, (both, keys, passed, targets, span, lengths, HEADS, SCALE, STRIPED)),
+                (_score_and_mix, (both, keys, passed, targets, span, seq_lens, HEADS, SCALE, STRIPED)),
                 (_mix_and_load, (keys, passed, targets, span, source, HEADS, PAGE, STRIPED)),
             ],
             [4], [232],

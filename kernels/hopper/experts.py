@@ -13,9 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, warpgroup_mma
 
+from ..act_quant import LIMITS, QuantizedActs, scale_for, to_eight_bits
 from ..backend import Pointer, Value, await_inputs, block_for, launch, multiprocessors
-from ..quantized import Matrices, scale_and_add
-from ..rounding import LIMITS, Rounded, scale_for, to_eight_bits
+from ..matrices import Matrices
+from ..quantized_gemm import scale_and_add
 from ..routing import Assignment
 from .rings import (
     PLAIN,
@@ -49,7 +50,7 @@ def _add(a: Value, b: Value) -> Value:
 @gluon.jit
 def _load_tiles(
     ring: Shared, x: Pointer, x_scales: Pointer, values: Pointer, routing: Pointer, tokens: Value,
-    EXPERTS: constexpr, BLOCK_E: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
+    EXPERTS: constexpr, BLOCK_E: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
 ) -> None:  # fmt: skip
     inputs, input_scales, weights, notes, full, empty = ring
     counts, members, counter = routing
@@ -74,8 +75,8 @@ def _load_tiles(
         left, first_row, place = count - done, rows_before + done, expert * tokens + done
         weight_row = expert * 2 * N + block * BLOCK if GATED else expert * N + block * 2 * BLOCK
         if GATED:
-            rows = gl.load(members + place + m, m < left, 0) // SLOTS
-            scale_rows = gl.load(members + place + one_each, one_each < left, 0) // SLOTS
+            rows = gl.load(members + place + m, m < left, 0) // PICKS
+            scale_rows = gl.load(members + place + one_each, one_each < left, 0) // PICKS
         else:
             rows, scale_rows = first_row + m, first_row + one_each
         source = x + rows.to(gl.int64)[:, None] * K + k[None, :]
@@ -91,7 +92,7 @@ def _load_tiles(
             scattered_load(inputs.index(stage), source + column, (m < left)[:, None])
             if x_scales is not None:
                 scattered_load(input_scales.index(stage), x_scales + scale_rows, one_each < left)
-                scale_rows += tokens if GATED else tokens * SLOTS
+                scale_rows += tokens if GATED else tokens * PICKS
             async_copy.mbarrier_arrive(landed, increment_count=False)
             turn += 1
         drawn = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
@@ -154,7 +155,7 @@ def _scaled_products(
 
 @gluon.jit
 def _multiply_tiles(
-    ring: Shared, tensors: Pointer, tokens: Value, SKIP: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr,
+    ring: Shared, tensors: Pointer, tokens: Value, SKIP: constexpr, PICKS: constexpr, N: constexpr, K: constexpr,
     GATED: constexpr, POWER_OF_TWO: constexpr, DTYPE: constexpr,
 ) -> None:  # fmt: skip
     """Takes each tile's HALF tokens after the first SKIP."""
@@ -187,13 +188,13 @@ def _multiply_tiles(
                 inner = (first * (1 / (1 + gl.exp(-first))) * second).to(DTYPE)
                 if inputs.dtype != DTYPE:
                     scale = scale_for(gl.max(gl.abs(inner.to(gl.float32)), 1), LIMIT, POWER_OF_TWO)
-                    gl.store(tensors[1] + column // BLOCK * tokens * SLOTS + first_row + m, scale, m < count)
+                    gl.store(tensors[1] + column // BLOCK * tokens * PICKS + first_row + m, scale, m < count)
                     inner = to_eight_bits(_divide(inner.to(gl.float32), scale[:, None]), gl.float8e4nv, LIMIT)
                 target = out + (first_row + row).to(gl.int64)[:, None] * N + column + n[None, :]
                 gl.store(target, gl.convert_layout(inner, stored), live)
             else:
-                slot = gl.load(members + place + row, row < count, 0)
-                target = out + slot.to(gl.int64)[:, None] * N + column + n[None, :]
+                pick = gl.load(members + place + row, row < count, 0)
+                target = out + pick.to(gl.int64)[:, None] * N + column + n[None, :]
                 gl.store(target, gl.convert_layout((first * weight).to(DTYPE), stored), live)
                 gl.store(target + BLOCK, gl.convert_layout((second * weight).to(DTYPE), stored), live)
         turn += steps
@@ -204,10 +205,10 @@ def _multiply_tiles(
 def _pipelined_expert_gemm(
     x: Pointer, x_scales: Pointer, values: Pointer, scales: Pointer, out: Pointer, out_scales: Pointer,
     counts: Pointer, members: Pointer, routing_weights: Pointer, counter: Pointer, tokens: Value,
-    EXPERTS: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr,
+    EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr,
     DTYPE: constexpr, BLOCK_E: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """GATED: gathers tokens and writes rows packed by expert. Otherwise: reads those, scatters to slots."""
+    """GATED: gathers tokens and writes rows packed by expert. Otherwise: reads those, scatters to picks."""
     depth: constexpr = values.block_shape[2]
     ring = (
         gl.allocate_shared_memory(values.dtype, [STAGES, BLOCK, depth], swizzled(values.dtype.primitive_bitwidth)),
@@ -229,19 +230,19 @@ def _pipelined_expert_gemm(
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_multiply_tiles, (ring, tensors, tokens, 0, SLOTS, N, K, GATED, POWER_OF_TWO, DTYPE)),
-            (_multiply_tiles, (ring, tensors, tokens, HALF, SLOTS, N, K, GATED, POWER_OF_TWO, DTYPE)),
-            (_load_tiles, (ring, x, x_scales, values, routing, tokens, EXPERTS, BLOCK_E, SLOTS, N, K, GATED)),
+            (_multiply_tiles, (ring, tensors, tokens, 0, PICKS, N, K, GATED, POWER_OF_TWO, DTYPE)),
+            (_multiply_tiles, (ring, tensors, tokens, HALF, PICKS, N, K, GATED, POWER_OF_TWO, DTYPE)),
+            (_load_tiles, (ring, x, x_scales, values, routing, tokens, EXPERTS, BLOCK_E, PICKS, N, K, GATED)),
         ],
         [4, 4], [224, 56],
     )  # fmt: skip
 
 
 def _is_block_fp8(matrix: Matrices) -> bool:
-    if isinstance(matrix, Tensor) or not (rounding := matrix.rounding):
+    if isinstance(matrix, Tensor) or not (act_quant := matrix.act_quant):
         return False
-    groups = matrix.row_group, matrix.column_group, rounding.group
-    return rounding.dtype == torch.float8_e4m3fn and rounding.static is None and groups == (BLOCK.value,) * 3
+    groups = matrix.row_group, matrix.column_group, act_quant.group
+    return act_quant.dtype == torch.float8_e4m3fn and act_quant.static is None and groups == (BLOCK.value,) * 3
 
 
 def suits(x: Tensor, gate_up: Matrices, down: Matrices) -> bool:
@@ -253,32 +254,32 @@ def suits(x: Tensor, gate_up: Matrices, down: Matrices) -> bool:
 
 
 def _launch_gemm(
-    x: Tensor | Rounded, matrix: Matrices, out: Tensor | Rounded, assignment: Assignment, counter: Tensor,
+    x: Tensor | QuantizedActs, matrix: Matrices, out: Tensor | QuantizedActs, assignment: Assignment, counter: Tensor,
     **constants: Any,
 ) -> None:  # fmt: skip
     values, scales = (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)
-    sources, results = (part if isinstance(part, Rounded) else (part, None) for part in (x, out))
-    (tokens, slots), (experts, rows, k), n = assignment.experts.shape, values.shape, results[0].shape[-1]
+    sources, results = (part if isinstance(part, QuantizedActs) else (part, None) for part in (x, out))
+    (tokens, picks), (experts, rows, k), n = assignment.topk_ids.shape, values.shape, results[0].shape[-1]
     apart = n if constants["GATED"] else BLOCK.value  # the rows between a tile's two blocks
     block = [2, BLOCK.value, STEP_BYTES // values.element_size()]
     launch(
         _pipelined_expert_gemm, (multiprocessors(),),
         *sources, describe(values, [experts * rows // apart, apart, k], [apart * k, k, 1], block), scales, *results,
-        assignment.counts, assignment.members, assignment.weights, counter, tokens,
-        EXPERTS=experts, SLOTS=slots, N=n, K=k, BLOCK_E=block_for(experts, 128), num_warps=4, maxnreg=168, **constants,
+        assignment.counts, assignment.members, assignment.topk_weights, counter, tokens,
+        EXPERTS=experts, PICKS=picks, N=n, K=k, BLOCK_E=block_for(experts, 128), num_warps=4, maxnreg=168, **constants,
     )  # fmt: skip
 
 
 def pipelined_experts(
-    x: Tensor | Rounded, gate_up: Matrices, down: Matrices, assignment: Assignment, out: Tensor
+    x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, assignment: Assignment, out: Tensor
 ) -> Tensor:
-    """Fill and return `out`, [tokens, slots, hidden]."""
-    rows, rounding = assignment.experts.numel(), None if isinstance(down, Tensor) else down.rounding
+    """Fill and return `out`, [tokens, picks, hidden]."""
+    rows, act_quant = assignment.topk_ids.numel(), None if isinstance(down, Tensor) else down.act_quant
     width = down.shape[2] if isinstance(down, Tensor) else down.columns
-    inner = rounding.allocate(out, rows, width) if rounding else out.new_empty(rows, width)
+    inner = act_quant.allocate(out, rows, width) if act_quant else out.new_empty(rows, width)
     counters = assignment.counts.new_zeros(2, 4)  # each on 16 bytes
     constants = {
-        "POWER_OF_TWO": bool(rounding and rounding.power_of_two),
+        "POWER_OF_TWO": bool(act_quant and act_quant.power_of_two),
         "DTYPE": getattr(gl, str(out.dtype).removeprefix("torch.")),
     }
     _launch_gemm(x, gate_up, inner, assignment, counters[0], GATED=True, **constants)

@@ -192,7 +192,7 @@ def _windows(x: Tensor | None, width: int) -> TensorDescriptor | None:
 
 
 def pipelined_prefill(
-    q: Tensor, keys: Keys, tiles: Tensor, scale: float, causal: bool, out: Tensor, lse: Tensor
+    q: Tensor, keys: Keys, tiles: Tensor, softmax_scale: float, causal: bool, out: Tensor, lse: Tensor
 ) -> None:
     (key, rope, value), heads = keys, q.shape[1]
     width, rope_width = key.shape[2], q.shape[2] - key.shape[2]
@@ -202,5 +202,5 @@ def pipelined_prefill(
         _windows(q, width), _windows(q, rope_width), _windows(key, width), _windows(rope, rope_width),
         _windows(value, value.shape[2]), tiles, out, lse, tiles.shape[0], ceil_div(heads, turns),
         K_HEAD=key.stride(1), V_HEAD=value.stride(1), HEADS=heads, SHARING=heads // key.shape[1],
-        SCALE=scale * math.log2(math.e), CAUSAL=int(causal), num_warps=4, maxnreg=168,
+        SCALE=softmax_scale * math.log2(math.e), CAUSAL=int(causal), num_warps=4, maxnreg=168,
     )  # fmt: skip

@@ -68,7 +68,7 @@ def compile_formats(fp8_type):
     """Each kind of quantised product, and the largest tiles at DeepSeek's widths."""
     from dataclasses import replace
 
-    from latentserve.kernels import experts, prefill_attention, quantized, routing
+    from latentserve.kernels import experts, prefill_attention, quantized_gemm, routing
 
     from .test_attention import check_paged
     from .test_quantized import random_matrix
@@ -77,20 +77,20 @@ def compile_formats(fp8_type):
         if matrix.values.dtype != torch.float8_e4m3fn or fp8_type == torch.float8_e4m3fn:
             return matrix
         if fp8_type is None:
-            return replace(matrix, rounding=None)
-        return replace(matrix, values=matrix.values.view(fp8_type), rounding=replace(matrix.rounding, dtype=fp8_type))
+            return replace(matrix, act_quant=None)
+        return replace(matrix, values=matrix.values.view(fp8_type), act_quant=replace(matrix.act_quant, dtype=fp8_type))
 
     x, live = torch.zeros(8, 256, dtype=torch.bfloat16), torch.tensor([8])
     local, counts = routing.LocalExperts(range(2)), torch.zeros(2, dtype=torch.int32)
     assignment = routing.route_torch(torch.zeros(8, 2), None, routing.RoutingRule(1), local, live, counts)
-    routing.assign(assignment.experts, assignment.weights, range(2), counts)
+    routing.assign(assignment.topk_ids, assignment.topk_weights, range(2), counts)
     for kind in ("fp8-block-group", "int8-channel-static", "awq-64", None):
         gate_up, down = (
             on_this_gpu(random_matrix(kind, 2, rows, 256)) if kind else x.new_zeros(2, rows, 256) for rows in (512, 256)
         )
-        experts.sum_slots(experts.run_experts(x, None, gate_up, down, assignment, 1000), x, assignment)
+        experts.moe_sum(experts.run_experts(x, None, gate_up, down, assignment, 1000), x, assignment)
     long = on_this_gpu(random_matrix("int8-channel-token", 1, 256, 1024))
-    quantized.quantized_matmul(x, x.repeat(1, 4), long)
+    quantized_gemm.quantized_matmul(x, x.repeat(1, 4), long)
     q, lse, tiles = x.new_zeros(8, 2, 192), torch.zeros(8, 2), counts.new_zeros(1, 4)
     keys = prefill_attention.Keys(q[..., :128], q[:, 0, 128:], q[..., :128])
     prefill_attention.prefill_attention(q, keys, tiles, 1.0, True, x, lse)

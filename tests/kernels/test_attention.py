@@ -27,10 +27,10 @@ def scattered_cache(lengths, page_size, shape, dtype, fp8):
 def check_paged(lengths, heads, kv_heads, width, rope, page_size, queries, budget, dtype, fp8=False):
     table, cache = scattered_cache(lengths, page_size, EntryShape(kv_heads, width, rope or width), dtype, fp8)
     rows = ints(range(len(lengths))).repeat_interleave(queries)
-    visible = ints([length and length - back for length in lengths for back in reversed(range(queries))])
+    seq_lens = ints([length and length - back for length in lengths for back in reversed(range(queries))])
     q = normal(len(rows), heads, width, dtype=dtype)
     q_rope = normal(len(rows), heads, 16 + rope, dtype=dtype)[..., 16:] if rope else None
-    plan = paged.plan_queries_triton(rows, visible, table, page_size, queries, budget)
+    plan = paged.plan_splits_triton(rows, seq_lens, table, page_size, queries, budget)
     actual, expected = (
         run(q, q_rope, cache, plan, 2 / width**0.5, poisoned(*q.shape, dtype=dtype))
         for run in (paged.paged_attention_triton, paged.paged_attention_torch)
@@ -92,8 +92,8 @@ def test_prefill_reads_nothing_of_a_neighbour(dtype):
 @pytest.mark.parametrize("budget", [1, 7, 264])
 def test_pieces_cover_each_context_once(budget):
     lengths = [0, 1, 64, 65, 5000, 0, 777]
-    plan = paged.plan_queries_triton(ints([0] * 7), ints(lengths), ints([[0]]), 16, 1, budget)
-    pieces = plan.pieces.tolist()
+    plan = paged.plan_splits_triton(ints([0] * 7), ints(lengths), ints([[0]]), 16, 1, budget)
+    pieces = plan.splits.tolist()
     assert sum(count > 0 for *_, count in pieces) == plan.spans[:, 1].sum()
     for group, (first, count) in enumerate(plan.spans.tolist()):
         mine = pieces[first : first + count]

@@ -12,9 +12,18 @@ from .support import DEVICE, HALF, assert_near, each_dtype, full_size, ints, nor
 def test_add_norm(shape, with_residual, centered, dtype):
     x, rule = normal(*shape, dtype=dtype) + 1, norm.Norm(normal(shape[-1], dtype=dtype), 1e-2, centered)
     residual = normal(shape[0], shape[-1], dtype=dtype) if with_residual else None
+    x = norm.Terms(x) if x.dim() == 3 else x
     actual, expected = (run(x, residual, rule, 0.22) for run in (norm.add_norm_triton, norm.add_norm_torch))
     assert_near(actual.values, expected.values)
-    assert_near(actual.total, expected.total)
+    assert_near(actual.residual, expected.residual)
+
+
+@pytest.mark.parametrize("run", [norm.add_norm_triton, norm.add_norm_torch, norm.add_norm])
+def test_only_terms_are_summed(run):
+    x, rule = normal(2, 3, 8), norm.Norm(normal(8), 1e-6)
+    assert_near(run(norm.Terms(x), None, rule).residual, x.sum(1))
+    with pytest.raises(AssertionError, match="Terms"):
+        run(x, None, rule)
 
 
 def test_norm_of_a_slice_of_columns():
@@ -68,10 +77,10 @@ def test_matmul_per_head_on_views(tokens, transposed, dtype):
 
 
 @pytest.mark.parametrize("vocab", [50, 20_001])
-def test_log_mass(vocab):
+def test_logsumexp(vocab):
     logits = normal(3, vocab, deviation=30)
     logits[1, ::2] = -torch.inf
-    assert_near(logprobs.log_mass_triton(logits), logits.double().logsumexp(1).float())
+    assert_near(logprobs.logsumexp_triton(logits), logits.double().logsumexp(1).float())
 
 
 def _positions_and_slots(width):
@@ -100,10 +109,10 @@ def test_rope_and_latent_cache(heads, nope, latent, width, dtype):
 )
 def test_rope_and_head_cache(heads, kv_heads, width, turned, interleaved, dtype):
     projected, results = normal(4, heads + 2 * kv_heads, width, dtype=dtype), []
-    angles, *where = _positions_and_slots(turned)
+    cos_sin, *where = _positions_and_slots(turned)
     for run in (rope.rope_cache_heads_triton, rope.rope_cache_heads_torch):
         x, cache = projected.clone(), projected.new_zeros(12, kv_heads, 2 * width)
-        run(*x.split([heads, kv_heads, kv_heads], dim=1), angles, interleaved, *where, cache)
+        run(*x.split([heads, kv_heads, kv_heads], dim=1), cos_sin, interleaved, *where, cache)
         results.append((x, cache))
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected)

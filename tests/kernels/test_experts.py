@@ -6,7 +6,7 @@ from latentserve.kernels import experts, routing
 from latentserve.kernels.routing import LocalExperts, RoutingRule
 from latentserve.parallel.eplb import lookup_table
 
-from .support import HALF, assert_near, full_size, ints, normal
+from .support import DEVICE, HALF, assert_near, full_size, ints, normal
 
 RULES = {
     "greedy": (64, RoutingRule(6)),
@@ -36,28 +36,46 @@ def test_routing(name, split):
     bias = normal(count, deviation=0.1) - 2 if rule.sigmoid else None
     inputs = normal(12, count), bias, rule, local, [4, 0, 2] if split else [11]
     actual, expected = (assign(run, *inputs) for run in (routing.route_triton, routing.route_torch))
-    assert torch.equal(actual.experts, expected.experts)
-    assert_near(actual.weights, expected.weights)
+    assert torch.equal(actual.topk_ids, expected.topk_ids)
+    assert_near(actual.topk_weights, expected.topk_weights)
     assert member_sets(actual) == member_sets(expected)
-    assert (actual.experts[-1] == -1).all()
-    assert (actual.experts == routing.IDENTITY.value).any() == (real < count and not split)
+    assert (actual.topk_ids[-1] == -1).all()
+    assert (actual.topk_ids == routing.IDENTITY.value).any() == (real < count and not split)
 
 
 def test_routing_deals_tokens_to_an_expert_s_copies_and_another_rank_can_take_over():
     (count, rule), placement = RULES["identity"], np.array([3, *range(15, -1, -1), 3, 7])
     logits, table = normal(30, count), ints(lookup_table(placement))
     logits[:, 3] = 9
-    plain = assign(routing.route_torch, logits, None, rule, LocalExperts(range(16)), [30]).experts
+    plain = assign(routing.route_torch, logits, None, rule, LocalExperts(range(16)), [30]).topk_ids
     for route, take_over in (
         (routing.route_triton, routing.assign_triton),
         (routing.route_torch, routing.assign_torch),
     ):
-        placed = assign(route, logits, None, rule, LocalExperts(range(19), table=table, first_turn=1), [30])
-        assert torch.equal(torch.where(placed.experts < 0, placed.experts, ints(placement)[placed.experts]), plain)
-        assert placed.experts[:, 0].tolist() == [13, 17, 0] * 10
-        mine = take_over(placed.experts, placed.weights, range(12, 18), ints([0] * 6))
+        placed = assign(route, logits, None, rule, LocalExperts(range(19), table=table, copy_offset=1), [30])
+        assert torch.equal(torch.where(placed.topk_ids < 0, placed.topk_ids, ints(placement)[placed.topk_ids]), plain)
+        assert placed.topk_ids[:, 0].tolist() == [13, 17, 0] * 10
+        mine = take_over(placed.topk_ids, placed.topk_weights, range(12, 18), ints([0] * 6))
         assert member_sets(mine) == member_sets(placed)[12:18]
-        assert torch.equal(mine.experts >= 0, (placed.experts >= 12) & (placed.experts < 18))
+        assert torch.equal(mine.topk_ids >= 0, (placed.topk_ids >= 12) & (placed.topk_ids < 18))
+
+
+@pytest.mark.parametrize(
+    ("route", "take_over"), [(routing.route_triton, routing.assign_triton), (routing.route_torch, routing.assign_torch)]
+)
+def test_load_adds_up_over_calls_and_leaves_their_lists_alone(route, take_over):
+    (count, rule), local = RULES["identity"], LocalExperts(range(2, 9), shared=1)
+    loads = torch.full((3, 9), 2**32 - 1, device=DEVICE)  # the first token carries into the high word
+    expected = loads.clone()
+    for tokens in (12, 7):
+        inputs = normal(tokens, count), None, rule, local, ints([tokens - 2])
+        plain = routing.route_torch(*inputs, ints([0] * 8))
+        routed = route(*inputs, ints([0] * 8), loads[0, :8])
+        taken = take_over(plain.topk_ids, plain.topk_weights, range(3, 8), ints([0] * 5), loads[1, :5])
+        assert member_sets(routed) == member_sets(plain) and member_sets(taken) == member_sets(plain)[3:]
+        expected[0, :8] += plain.counts
+        expected[1, :5] += plain.counts[3:]
+    assert torch.equal(loads, expected)
 
 
 @pytest.mark.parametrize("name", ["greedy", "three_groups"])
@@ -65,7 +83,7 @@ def test_routing_deals_tokens_to_an_expert_s_copies_and_another_rank_can_take_ov
 def test_nan_logits_still_choose_distinct_experts(name):
     count, rule = RULES[name]
     assignment = assign(routing.route_triton, normal(2, count) * torch.nan, None, rule, LocalExperts(range(count)), [2])
-    for chosen in assignment.experts.tolist():
+    for chosen in assignment.topk_ids.tolist():
         assert len(set(chosen)) == rule.top_k and all(0 <= expert < count for expert in chosen)
 
 
@@ -97,10 +115,10 @@ def test_expert_gemms(tokens, count, hidden, width, load, dtype, monkeypatch):
     down = normal(len(local), hidden, width, dtype=dtype, deviation=width**-0.5)
     actual = experts.run_experts_triton(x, None, gate_up, down, assignment, load)
     expected = experts.run_experts_torch(x.float(), None, gate_up.float(), down.float(), assignment, load)
-    used = assignment.experts >= 0
+    used = assignment.topk_ids >= 0
     assert_near(actual[used], expected[used], dtype)
     actual[~used] = torch.nan
-    sums = experts.sum_slots_triton(actual, x, assignment), experts.sum_slots_torch(expected, x, assignment)
+    sums = experts.moe_sum_triton(actual, x, assignment), experts.moe_sum_torch(expected, x, assignment)
     assert_near(*sums, dtype)
 
 
@@ -109,4 +127,4 @@ def test_a_rank_whose_experts_get_no_token():
     x, local = normal(200, 256, dtype=HALF), LocalExperts(range(4))
     assignment = assign(routing.route_torch, normal(200, 4), None, RoutingRule(2), local, [0])
     outputs = experts.run_experts_triton(x, None, *(normal(4, 256, k, dtype=HALF) for k in (256, 128)), assignment, 100)
-    assert not experts.sum_slots_triton(outputs, x, assignment).any()
+    assert not experts.moe_sum_triton(outputs, x, assignment).any()

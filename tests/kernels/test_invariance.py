@@ -3,20 +3,13 @@
 import pytest
 import torch
 
-from latentserve.kernels import backend, experts, matmul, quantized, routing
+from latentserve.kernels import experts, logprobs, matmul, quantized_gemm, routing
 from latentserve.kernels import paged_attention as paged
 from latentserve.kernels.cache import EntryShape
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal, poisoned
 from .test_attention import scattered_cache
 from .test_quantized import random_matrix
-
-
-@pytest.fixture(autouse=True)
-def invariant():
-    backend.set_batch_invariant(True)
-    yield
-    backend.set_batch_invariant(False)
 
 
 def assert_same_in_every_batch(run, x, sizes):
@@ -37,10 +30,19 @@ def test_matmul(tokens, heads, n, k):
     weight = normal(heads, k, n, dtype=HALF).mT if heads else normal(n, k, dtype=HALF)
 
     def run(rows):
-        return matmul.matmul_triton(rows, weight, poisoned(len(rows), *per_head, n, dtype=torch.float32))
+        return matmul.matmul_triton(
+            rows, weight, poisoned(len(rows), *per_head, n, dtype=torch.float32), batch_invariant=True
+        )
 
     expected = torch.einsum("thk,hnk->thn" if heads else "tk,nk->tn", x.double(), weight.double())
     assert_near(assert_same_in_every_batch(run, x, [1, 16, 100]), expected, torch.float32)
+
+
+def test_equal_logits_are_ranked_by_token_id():
+    logits = normal(3, 500).round()
+    values, ids = logprobs.top_tokens(logits, 20, batch_invariant=True)
+    assert ids.tolist() == [sorted(range(500), key=lambda token: -row[token])[:20] for row in logits.tolist()]
+    assert torch.equal(values, logits.gather(1, ids))
 
 
 @pytest.mark.gpu
@@ -48,7 +50,9 @@ def test_quantized_matmul():
     matrix = random_matrix("fp8-block-group", 1, 2048, 1024)
 
     def run(rows):
-        return quantized.quantized_matmul_triton(poisoned(len(rows), 2048, dtype=HALF), rows, matrix)
+        return quantized_gemm.quantized_matmul_triton(
+            poisoned(len(rows), 2048, dtype=HALF), rows, matrix, batch_invariant=True
+        )
 
     assert_same_in_every_batch(run, normal(400, 1024, dtype=HALF), [1, 40])
 
@@ -65,7 +69,7 @@ def test_experts(kind):
         counts, local = ints([0] * 8), routing.LocalExperts(range(8))
         logits = x[:, :8].float().contiguous()
         assignment = routing.route_triton(logits, None, routing.RoutingRule(2), local, ints([len(x)]), counts)
-        return experts.run_experts_triton(x, None, gate_up, down, assignment, len(x) / 4)
+        return experts.run_experts_triton(x, None, gate_up, down, assignment, len(x) / 4, batch_invariant=True)
 
     assert_same_in_every_batch(run, normal(1000, 512, dtype=HALF), [1, 100, 200, 400])
 
@@ -86,13 +90,15 @@ def test_attention(heads, kv_heads, width, rope, page_size, longest):
     lengths, counts = [longest, 0, 30, 514, 4], [1, 2, 1, 5, 4]
     table, cache = scattered_cache(lengths, page_size, EntryShape(kv_heads, width, rope or width), HALF, False)
     rows = ints(range(len(lengths))).repeat_interleave(ints(counts))
-    visible = ints(
+    seq_lens = ints(
         [max(0, end - back) for end, count in zip(lengths, counts, strict=True) for back in range(count)[::-1]]
     )
     q = normal(len(rows), heads, width + rope, dtype=HALF)
 
     def run(tokens, attend=paged.paged_attention_triton):
-        plan = paged.plan_runs(rows[tokens], visible[tokens], table, page_size, heads // kv_heads, len(lengths))
+        plan = paged.plan_fixed_splits(
+            rows[tokens], seq_lens[tokens], table, page_size, heads // kv_heads, len(lengths)
+        )
         main, tail = q[tokens].split([width, rope], dim=2)
         return attend(main, tail if rope else None, cache, plan, 2 / width**0.5, poisoned(*main.shape, dtype=HALF))
 

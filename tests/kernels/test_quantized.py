@@ -1,14 +1,22 @@
 """Activation rounding, the quantised GEMM in its three uses, and the FP8 cache."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
-from latentserve.kernels import activation, experts, norm, quantized, rope, routing
+from latentserve.kernels import activation, experts, norm, quantized_gemm, rope, routing
+from latentserve.kernels.act_quant import (
+    ActQuant,
+    block_scales,
+    dequantize_activations,
+    quantize_activations_torch,
+    quantize_activations_triton,
+    quantize_blocks,
+)
 from latentserve.kernels.cache import EntryShape, plain_entries
-from latentserve.kernels.quantized import QuantizedMatrix
-from latentserve.kernels.rounding import Rounding, restore, round_torch, round_triton
+from latentserve.kernels.matrices import Encoding, QuantizedMatrix, tensors_of
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal, poisoned
 
@@ -19,38 +27,63 @@ def uniform(*shape, low=0.5, high=1.5):
     return torch.rand(shape, device=DEVICE) * (high - low) + low
 
 
-def assert_same_rounding(actual, expected, rounding):
+def assert_same_rounding(actual, expected, act_quant):
     """A last-bit difference before rounding may move a few values to their neighbours, and no more."""
     torch.testing.assert_close(actual.scales, expected.scales, rtol=1e-5, atol=0)
     assert (actual.values.float() != expected.values.float()).float().mean() < 2e-3
-    assert_near(restore(actual, rounding), restore(expected, rounding), torch.bfloat16)
+    assert_near(dequantize_activations(actual, act_quant), dequantize_activations(expected, act_quant), torch.bfloat16)
 
 
-ROUNDINGS = {
-    "fp8-group": lambda: Rounding(FP8, 128),
-    "fp8-ue8m0": lambda: Rounding(FP8, 32, power_of_two=True),
-    "fp8-static": lambda: Rounding(FP8, static=uniform(1) / 300),  # clips
-    "int8-token": lambda: Rounding(INT8),
-    "int8-group": lambda: Rounding(INT8, 128),
+ACT_QUANTS = {
+    "fp8-group": lambda: ActQuant(FP8, 128),
+    "fp8-ue8m0": lambda: ActQuant(FP8, 32, power_of_two=True),
+    "fp8-static": lambda: ActQuant(FP8, static=uniform(1) / 300),  # clips
+    "int8-token": lambda: ActQuant(INT8),
+    "int8-group": lambda: ActQuant(INT8, 128),
 }
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", ACT_QUANTS)
 @pytest.mark.parametrize("width", [40, 2240])
 def test_rounding_alone_and_fused(name, width):
-    rounding, x, rule = ROUNDINGS[name](), normal(9, 2 * width), norm.Norm(normal(width), 1e-6)
+    act_quant, x, rule = ACT_QUANTS[name](), normal(9, 2 * width), norm.Norm(normal(width), 1e-6)
     x[3] = 0
     for on_gpu, twin in (
-        (round_triton(x[:, :width], rounding), round_torch(x[:, :width], rounding)),
-        (activation.swiglu_triton(x, rounding), activation.swiglu_torch(x, rounding)),
-        (run(x[:, :width], None, rule, 1.0, rounding).rounded for run in (norm.add_norm_triton, norm.add_norm_torch)),
+        (quantize_activations_triton(x[:, :width], act_quant), quantize_activations_torch(x[:, :width], act_quant)),
+        (activation.swiglu_triton(x, act_quant), activation.swiglu_torch(x, act_quant)),
+        (
+            run(x[:, :width], None, rule, 1.0, act_quant).quantized
+            for run in (norm.add_norm_triton, norm.add_norm_torch)
+        ),
     ):
-        assert_same_rounding(on_gpu, twin, rounding)
+        assert_same_rounding(on_gpu, twin, act_quant)
 
 
 def test_int8_ties_go_to_even():
     x = torch.tensor([[0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 126.5, 127.0]], device=DEVICE)
-    assert round_triton(x, Rounding(INT8)).values.tolist() == [[0, 2, 2, 0, -2, -2, 126, 127]]
+    assert quantize_activations_triton(x, ActQuant(INT8)).values.tolist() == [[0, 2, 2, 0, -2, -2, 126, 127]]
+
+
+def test_a_norm_hands_its_quantized_output_to_an_equal_act_quant_alone():
+    x, rule, static = normal(2, 256), norm.Norm(normal(256), 1e-6), uniform(1)
+    for run in (norm.add_norm_triton, norm.add_norm_torch):
+        normed = run(x, None, rule, act_quant=ActQuant(FP8, 128))
+        assert normed.quantized_for(ActQuant(FP8, 128)) is normed.quantized is not None
+        for other in (None, ActQuant(INT8, 128), ActQuant(FP8), ActQuant(FP8, 128, power_of_two=True)):
+            assert normed.quantized_for(other) is None
+    assert len({ActQuant(FP8, static=scale) for scale in (static, static, static.clone(), None)}) == 3
+
+
+def test_weight_blocks_are_quantized_as_on_the_host():
+    matrix = normal(40, 70, dtype=torch.bfloat16)
+    values, scales = quantize_blocks(matrix, (16, 32))
+    assert values.shape == (48, 96) and torch.equal(scales, block_scales(matrix, (16, 32)))
+    assert not values[40:].float().any() and not values[:, 70:].float().any()
+    for down, across in itertools.product(range(3), range(3)):
+        block = matrix[16 * down :, 32 * across :][:16, :32].float().cpu()
+        scale = block.abs().max() / 448
+        actual = values[16 * down :, 32 * across :][: block.shape[0], : block.shape[1]].float().cpu()
+        assert scales[down, across].item() == scale.item() and torch.equal(actual, (block / scale).to(FP8).float())
 
 
 def random_matrix(kind, stack, rows, columns):
@@ -60,7 +93,17 @@ def random_matrix(kind, stack, rows, columns):
         group = int(scaled_by)
         values = torch.randint(256, (stack, columns // group, rows, group // 2), dtype=torch.uint8, device=DEVICE)
         zeros = torch.randint(5, 11, values.shape[:3], dtype=torch.uint8, device=DEVICE)
-        return QuantizedMatrix(values, (uniform(*zeros.shape) * size / 5).mT, zeros.mT, rows, columns, 1, group, None)
+        return QuantizedMatrix(
+            encoding=Encoding.UINT4,
+            values=values,
+            scales=(uniform(*zeros.shape) * size / 5).mT,
+            zeros=zeros.mT,
+            rows=rows,
+            columns=columns,
+            row_group=1,
+            column_group=group,
+            act_quant=None,
+        )
     dtype = FP8 if dtype == "fp8" else INT8
     row_group, column_group = {"block": (128, 128), "fine": (1, 32), "channel": (1, columns)}[scaled_by]
     row_group = 1 if stack > 1 and rows % 256 else row_group  # gate and up must each start a block
@@ -68,14 +111,23 @@ def random_matrix(kind, stack, rows, columns):
     for matrix in values:
         matrix.copy_(normal(rows, columns, deviation=30).clamp(-127, 127))
     scales = uniform(stack, -(-rows // row_group), -(-columns // column_group)) * size / 30
-    rounding = {
-        "group": Rounding(dtype, column_group),
-        "ue8m0": Rounding(dtype, column_group, power_of_two=True),
-        "token": Rounding(dtype),
-        "static": Rounding(dtype, static=uniform(stack) / 30),
+    act_quant = {
+        "group": ActQuant(dtype, column_group),
+        "ue8m0": ActQuant(dtype, column_group, power_of_two=True),
+        "token": ActQuant(dtype),
+        "static": ActQuant(dtype, static=uniform(stack) / 30),
         "plain": None,
     }[inputs[0]]
-    return QuantizedMatrix(values, scales, None, rows, columns, row_group, column_group, rounding)
+    return QuantizedMatrix(
+        encoding=Encoding.FP8 if dtype == FP8 else Encoding.INT8,
+        values=values,
+        scales=scales,
+        rows=rows,
+        columns=columns,
+        row_group=row_group,
+        column_group=column_group,
+        act_quant=act_quant,
+    )
 
 
 KINDS = [
@@ -84,11 +136,20 @@ KINDS = [
 ]
 
 
+@pytest.mark.parametrize(("kind", "count"), [("fp8-block-group", 2), ("int8-channel-static", 3), ("awq-64", 3)])
+def test_copying_a_stack_s_tensors_copies_an_expert(kind, count):
+    matrix, x = random_matrix(kind, 2, 256, 128), normal(3, 128)
+    assert len(tensors_of(matrix)) == count
+    for tensor in tensors_of(matrix):
+        tensor[1] = tensor[0]
+    assert torch.equal(*(quantized_gemm.product_torch(x, matrix, expert) for expert in (0, 1)))
+
+
 @pytest.fixture(autouse=True)
 def hopper_tiles(monkeypatch):
     """So that the interpreter meets them too."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(quantized, "is_hopper", lambda: True)
+        monkeypatch.setattr(quantized_gemm, "is_hopper", lambda: True)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -97,7 +158,7 @@ def test_dense_product(kind, tokens, dtype):
     matrix, x = random_matrix(kind, 1, 200, 320), normal(tokens, 336, dtype=dtype)[:, :320]
     actual, expected = (
         run(poisoned(tokens, 216, dtype=dtype)[:, 16:], x, matrix)
-        for run in (quantized.quantized_matmul_triton, quantized.quantized_matmul_torch)
+        for run in (quantized_gemm.quantized_matmul_triton, quantized_gemm.quantized_matmul_torch)
     )
     # Hopper's FP8 tensor cores add with about 14 bits, whatever the output's type.
     assert_near(actual, expected, torch.float16 if dtype == torch.float32 and "fp8" in kind else dtype)
@@ -106,8 +167,10 @@ def test_dense_product(kind, tokens, dtype):
 @pytest.mark.parametrize(("kind", "tokens"), [("fp8-block-group", 3), ("int8-channel-token", 20), ("awq-64", 3)])
 def test_dense_product_with_split_columns(kind, tokens):
     matrix, x = random_matrix(kind, 1, 72, 1664), normal(tokens, 1664, dtype=HALF)
-    assert quantized._count_splits(tokens, matrix, quantized.choose_tile(tokens, matrix, 1, False)) == 3
-    runs = quantized.quantized_matmul_triton, quantized.quantized_matmul_torch
+    assert (
+        quantized_gemm._count_splits(tokens, matrix, quantized_gemm.choose_tile(tokens, matrix, 1, False, False)) == 3
+    )
+    runs = quantized_gemm.quantized_matmul_triton, quantized_gemm.quantized_matmul_torch
     assert_near(*(run(poisoned(tokens, 88, dtype=HALF)[:, 16:], x, matrix) for run in runs))
 
 
@@ -116,7 +179,7 @@ def test_dense_product_with_split_columns(kind, tokens):
 @pytest.mark.parametrize(("rows", "columns"), [(2112, 7168), (24576, 1536)])
 def test_dense_product_at_v3_width(tokens, rows, columns):
     matrix, x = random_matrix("fp8-block-group", 1, rows, columns), normal(tokens, columns, dtype=HALF)
-    runs = quantized.quantized_matmul_triton, quantized.quantized_matmul_torch
+    runs = quantized_gemm.quantized_matmul_triton, quantized_gemm.quantized_matmul_torch
     assert_near(*(run(poisoned(tokens, rows, dtype=HALF), x, matrix) for run in runs))
 
 
@@ -141,17 +204,17 @@ def test_experts(first, second, tokens, hidden, width, load):
     gate_up, down, x = stack(first, 2 * width, hidden), stack(second, hidden, width), normal(tokens, hidden, dtype=HALF)
     local, counts = routing.LocalExperts(range(1, 4), shared=1), ints([0] * 4)
     assignment = routing.route_torch(normal(tokens, 5), None, routing.RoutingRule(2), local, ints([tokens]), counts)
-    used = assignment.experts >= 0
+    used = assignment.topk_ids >= 0
     actual, expected = (
         run(x, None, gate_up, down, assignment, load)[used].float()
         for run in (experts.run_experts_triton, experts.run_experts_torch)
     )
-    if not second or down.rounding is None:
+    if not second or down.act_quant is None:
         assert_near(actual, expected, HALF)
         return
     # The two round the inner activations from slightly different values, so some land on neighbours.
     # That must stay well under what the rounding does as a whole.
-    unrounded = experts.run_experts_torch(x, None, gate_up, replace(down, rounding=None), assignment, load)[used]
+    unrounded = experts.run_experts_torch(x, None, gate_up, replace(down, act_quant=None), assignment, load)[used]
     assert (actual - expected).norm() < 0.6 * (unrounded - expected).norm()
     assert ((actual - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all()
 
@@ -160,7 +223,7 @@ def test_experts(first, second, tokens, hidden, width, load):
 def test_fp8_cache_writes(mla):
     shape = EntryShape(1, 40, 12) if mla else EntryShape(2, 12, 12)
     sizes = torch.tensor([1e-3, 1, 3000, 0], device=DEVICE)[:, None]
-    projected, gain, angles = normal(4, 84) * sizes, normal(40) * 500, normal(9, 12)
+    projected, gain, cos_sin = normal(4, 84) * sizes, normal(40) * 500, normal(9, 12)
     where, results = (ints([7, 0, 8, 3]), ints([3, 2, 0, 1])), []
     for write_latent, write_heads, fp8 in (
         (rope.rope_cache_latent_triton, rope.rope_cache_heads_triton, True),
@@ -169,9 +232,9 @@ def test_fp8_cache_writes(mla):
     ):
         x, cache = projected.clone(), shape.allocate(4, torch.float32, projected.device, fp8)
         if mla:
-            write_latent(x[:, None, :12], x[:, 32:], norm.Norm(gain, 1e-6), angles, *where, cache)
+            write_latent(x[:, None, :12], x[:, 32:], norm.Norm(gain, 1e-6), cos_sin, *where, cache)
         else:
-            write_heads(*x[:, :72].unflatten(1, (6, 12)).chunk(3, dim=1), angles, False, *where, cache)
+            write_heads(*x[:, :72].unflatten(1, (6, 12)).chunk(3, dim=1), cos_sin, False, *where, cache)
         results.append(plain_entries(cache, shape, torch.float32).split([shape.main, shape.tail], dim=2))
     for actual, twin, exact in zip(*results, strict=True):
         assert_near(actual, twin)

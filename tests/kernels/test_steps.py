@@ -17,6 +17,7 @@ from .support import DEVICE, full_size, ints, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on infinities
 ADJUSTED, MASKED = sampling.ADJUSTED.value, sampling.MASKED.value
+FLAGS = sampling.FLAGS.value
 
 
 def progress_with(queries, limits=None):
@@ -35,8 +36,8 @@ def test_lay_out_tokens(run):
     assert step.ids.tolist() == [14, 15, 12, 13, 0, 0, 77, 0]
     assert step.rows.tolist() == [2, 2, 1, 1, 0, 0, 3, 0]
     assert step.positions.tolist() == [6, 7, 3, 4, 0, 0, 5, 0]
-    assert step.slots.tolist() == [38, 39, 19, 20, 0, 0, 53, 0]
-    assert step.visible.tolist() == [7, 8, 4, 5, 0, 0, 6, 0]
+    assert step.slot_mapping.tolist() == [38, 39, 19, 20, 0, 0, 53, 0]
+    assert step.seq_lens.tolist() == [7, 8, 4, 5, 0, 0, 6, 0]
 
 
 @pytest.mark.parametrize("run", [rows.lay_out_tokens_triton, rows.lay_out_tokens_torch])
@@ -44,8 +45,8 @@ def test_queries_past_a_limit_stand_at_it_and_write_the_null_page(run):
     progress = progress_with(queries=3, limits=ints([1, 5, 6, 6]))
     step = run(ints([1, 2]), ints([[77, 3, 5]]), progress, rows.StepTokens.empty(ints([]), 8))
     assert step.positions.tolist() == [3, 4, 4, 5, 5, 5, 5, 0]
-    assert step.slots.tolist() == [19, 20, 0, 1, 1, 1, 53, 0]
-    assert step.visible.tolist() == [4, 5, 5, 6, 6, 6, 6, 0]
+    assert step.slot_mapping.tolist() == [19, 20, 0, 1, 1, 1, 53, 0]
+    assert step.seq_lens.tolist() == [4, 5, 5, 6, 6, 6, 6, 0]
 
 
 @pytest.mark.parametrize("run", [rows.advance_rows_triton, rows.advance_rows_torch])
@@ -56,7 +57,7 @@ def test_single_samples_after_the_runs_are_not_held_against_drafts(run):
     assert samples[:, KEPT].tolist() == [1, 1, 0, 1, 1, 9]
     assert progress.lengths.tolist() == [0, 5, 10, 13]
     assert progress.pending[:, 0].tolist() == [10, 6, 17, 20]
-    assert settings.marks.nonzero().tolist() == [[1, 6], [1, 14], [2, 17], [3, 20]]
+    assert settings.token_counts.nonzero().tolist() == [[1, 6], [1, 14], [2, 17], [3, 20]]
 
 
 @pytest.mark.parametrize("run", [drafts.last_kept_triton, drafts.last_kept_torch])
@@ -90,14 +91,14 @@ def test_advance_keeps_samples_up_to_the_first_wrong_draft(run):
     assert samples[:, KEPT].tolist() == [1, 1, 1, 1, 1, 0, 1, 0, 0, 0, 0, 0]
     assert progress.lengths.tolist() == [0, 6, 8, 2]
     assert progress.pending[:, 0].tolist() == [10, 5, 6, 8]
-    assert settings.marks.nonzero().tolist() == [[1, 5], [1, 14], [1, 15], [2, 6], [2, 17], [3, 8]]
-    assert settings.marks.sum() == 6 * sampling.GENERATED.value
+    assert settings.token_counts.nonzero().tolist() == [[1, 5], [1, 14], [1, 15], [2, 6], [2, 17], [3, 8]]
+    assert settings.token_counts.sum() == 6 * sampling.GENERATED.value
 
 
 @pytest.mark.parametrize("run", [rows.advance_rows_triton, rows.advance_rows_torch])
 def test_a_row_with_a_mask_accepts_no_draft(run):
     progress, settings = progress_with(queries=3), unmarked()
-    settings.integers[:, 4] = ints([0, MASKED, ADJUSTED, MASKED | ADJUSTED])
+    settings.int_params[:, FLAGS] = ints([0, MASKED, ADJUSTED, MASKED | ADJUSTED])
     samples = ints([[token, 0, 9] for token in (14, 15, 5, 17, 18, 7, 20, 21, 9)])  # every draft is right
     run(samples, ints([1, 2, 3]).repeat_interleave(3), ints([3, 4, 5, 6, 7, 8, 1, 2, 3]), 3, progress, settings)
     assert samples[:, KEPT].tolist() == [1, 0, 0, 1, 1, 1, 1, 0, 0]
@@ -106,13 +107,17 @@ def test_a_row_with_a_mask_accepts_no_draft(run):
 
 def settings_for(cases, vocab):
     """One row for each (temperature, top_k, top_p, min_p, adjusted)."""
-    reals = [[t, top_p, math.log(min_p) if min_p else -math.inf, 0.3, 0.7, 1.4] for t, _, top_p, min_p, _ in cases]
-    integers = [
+    float_params = [
+        [t, top_p, math.log(min_p) if min_p else -math.inf, 0.3, 0.7, 1.4] for t, _, top_p, min_p, _ in cases
+    ]
+    int_params = [
         [top_k, 7919 * row - 50_000, -row, row % 2 * 10**6, adjusted, bool(top_k or top_p < 1 or min_p)]
         for row, (_, top_k, top_p, min_p, adjusted) in enumerate(cases)
     ]
-    marks = torch.randint(16, (len(cases), vocab), dtype=torch.int32, device=DEVICE)
-    return RowSettings(torch.tensor(reals, device=DEVICE), ints(integers), marks, normal(len(cases), vocab))
+    token_counts = torch.randint(16, (len(cases), vocab), dtype=torch.int32, device=DEVICE)
+    return RowSettings(
+        torch.tensor(float_params, device=DEVICE), ints(int_params), token_counts, normal(len(cases), vocab)
+    )
 
 
 def draw(run, logits, row_numbers, positions, settings):
@@ -141,13 +146,13 @@ def test_a_mask_samples_as_if_the_other_logits_were_hopeless(run, vocab, allowed
     cases = [(0.0, 0, 1.0, 0.0, 0), (0.0, 0, 1.0, 0.0, 1), (3.0, 0, 1.0, 0.0, 0), (2.0, 0, 1.0, 0.2, 0)]
     cases += [(2.0, 2, 1.0, 0.0, 0), (2.0, 40, 1.0, 0.0, 1), (2.0, 0, 0.5, 0.0, 0), (2.0, 20, 0.7, 0.01, 1)]
     count, logits, plain = len(cases), normal(len(cases), vocab, deviation=2), settings_for(cases, vocab)
-    plain.integers[:, 3] = 0  # a row with a mask may always stop
+    plain.int_params[:, sampling.FIRST_STOP_POSITION.value] = 0  # a row with a mask may always stop
     bits = np.zeros((count, -(-vocab // 32) * 32), bool)
     for row in range(count):  # the last token and a word's sign bit have their turn
         bits[row, [vocab - 1 if row % 2 else 31, *random.Random(row).sample(range(vocab), allowed - 1)]] = True
     masks = ints(np.packbits(bits, axis=1, bitorder="little").view(np.int32).tolist())
-    masked = replace(plain, integers=plain.integers.clone(), masks=masks)
-    masked.integers[1:, 4] |= MASKED
+    masked = replace(plain, int_params=plain.int_params.clone(), masks=masks)
+    masked.int_params[1:, FLAGS] |= MASKED
     bits[0] = True  # without the flag, a row's old mask counts for nothing
     lowered = logits.masked_fill(~torch.tensor(bits[:, :vocab], device=DEVICE), -1e4)
     tokens, logprobs = draw(run, logits, range(count), range(count), masked)
@@ -158,7 +163,7 @@ def test_a_mask_samples_as_if_the_other_logits_were_hopeless(run, vocab, allowed
 @pytest.mark.parametrize("run", [sampling.sample_triton, sampling.sample_torch])
 def test_a_query_is_penalised_for_the_drafts_before_it(run):
     settings = replace(settings_for([(0.0, 0, 1.0, 0.0, 1)] * 2, 50), pending=ints([[8, 7, 7, 8], [7, 7, 7, 7]]))
-    settings.marks.zero_()
+    settings.token_counts.zero_()
     settings.bias.zero_()
     logits, out = torch.zeros(6, 50, device=DEVICE), ints([[-1] * 3] * 6)
     logits[:, 7:10] = logits.new_tensor([7.0, 3.9, 3.0])  # 7 scores 4.0 after one use and 3.7 after two

@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels import experts, norm, paged_attention, prefill_attention, quantized, routing, sampling
+from latentserve.kernels import experts, norm, paged_attention, prefill_attention, quantized_gemm, routing, sampling
+from latentserve.kernels.act_quant import ActQuant, quantize_activations_torch
 from latentserve.kernels.backend import compiling, has_e4m3
 from latentserve.kernels.cache import EntryShape
 from latentserve.kernels.matmul import matmul
-from latentserve.kernels.rounding import Rounding, round_torch
+from latentserve.kernels.matrices import Encoding, Matrices, QuantizedMatrix
 
 from .checkpoints import CONFIGS
 
@@ -41,13 +42,22 @@ def _normal(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def _stack(count: int, rows: int, columns: int, fp8: bool) -> quantized.Matrices:
+def _stack(count: int, rows: int, columns: int, fp8: bool) -> Matrices:
     matrix = _normal(rows, columns)
     if not fp8:
         return (matrix / columns**0.5).repeat(count, 1, 1)
     scales = torch.full((count, math.ceil(rows / BLOCK), columns // BLOCK), columns**-0.5)
     values = matrix.to(FP8).view(torch.uint8).repeat(count, 1, 1).view(FP8)
-    return quantized.QuantizedMatrix(values, scales, None, rows, columns, BLOCK, BLOCK, Rounding(FP8, BLOCK))
+    return QuantizedMatrix(
+        encoding=Encoding.FP8,
+        values=values,
+        scales=scales,
+        rows=rows,
+        columns=columns,
+        row_group=BLOCK,
+        column_group=BLOCK,
+        act_quant=ActQuant(FP8, BLOCK),
+    )
 
 
 def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
@@ -57,7 +67,7 @@ def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
 
     def case(tokens: int) -> Case:
         x, live = _normal(tokens, hidden), torch.tensor([tokens])
-        rounded = round_torch(x, Rounding(FP8, BLOCK)) if fp8 else None
+        quantized = quantize_activations_torch(x, ActQuant(FP8, BLOCK)) if fp8 else None
         routes = [
             routing.route_torch(torch.randn(tokens, count), None, rule, local, live, torch.zeros(count).int())
             for _ in range(TURNS)
@@ -65,7 +75,7 @@ def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
         busy = statistics.mean(int(route.counts.count_nonzero()) for route in routes)
         return Case(
             f"experts, {tokens} token{'s' * (tokens > 1)}",
-            lambda turn: experts.run_experts(x, rounded, gate_up, down, routes[turn], tokens * rule.top_k / count),
+            lambda turn: experts.run_experts(x, quantized, gate_up, down, routes[turn], tokens * rule.top_k / count),
             busy * 3 * width * hidden * (1 if fp8 else 2),
             tokens * rule.top_k * 6 * width * hidden,
             fp8,
@@ -79,8 +89,8 @@ def _decode_attention_case(heads: int, rows: int, length: int) -> Case:
     cache, table = _normal(pages * PAGE, 1, 576), torch.randperm(pages).int().view(rows, -1)
     q, q_rope, out = _normal(rows, heads, 512), _normal(rows, heads, 64), _normal(rows, heads, 512)
     queries = torch.arange(rows).int(), torch.full((rows,), length).int()
-    budget = paged_attention.piece_budget(heads, shape, q.dtype)
-    plan = paged_attention.plan_queries(*queries, table, PAGE, 1, budget)
+    budget = paged_attention.split_budget(heads, shape, q.dtype)
+    plan = paged_attention.plan_splits(*queries, table, PAGE, 1, budget)
     return Case(
         f"decode attention, {rows} x {length // 1024}k",
         lambda _: paged_attention.paged_attention(q, q_rope, cache, plan, 0.05, out),
@@ -108,21 +118,25 @@ def _projection_case(rows: int, columns: int, fp8: bool) -> Case:
 
     def run(turn: int) -> Tensor:
         stack = stacks[turn]
-        return matmul(x, stack[0], out) if isinstance(stack, Tensor) else quantized.quantized_matmul(out, x, stack)
+        return matmul(x, stack[0], out) if isinstance(stack, Tensor) else quantized_gemm.quantized_matmul(out, x, stack)
 
     return Case("attention output, 1 token", run, rows * columns * (1 if fp8 else 2))
 
 
-def _norm_case(hidden: int, slots: int) -> Case:
-    x, residual, rule = _normal(8192, slots, hidden), _normal(8192, hidden), norm.Norm(_normal(hidden), 1e-6)
-    return Case("sum and norm, 8192 tokens", lambda _: norm.add_norm(x, residual, rule), x.nbytes + 3 * residual.nbytes)
+def _norm_case(hidden: int, picks: int) -> Case:
+    x, residual, rule = _normal(8192, picks, hidden), _normal(8192, hidden), norm.Norm(_normal(hidden), 1e-6)
+    return Case(
+        "sum and norm, 8192 tokens",
+        lambda _: norm.add_norm(norm.Terms(x), residual, rule),
+        x.nbytes + 3 * residual.nbytes,
+    )
 
 
 def _sampling_case(vocab: int, greedy: bool) -> Case:
     rows, logits = torch.arange(128).int(), torch.randn(TURNS, 128, vocab)
-    reals = torch.tensor([0 if greedy else 0.8, 1 if greedy else 0.9, -math.inf, 0, 0, 1]).repeat(128, 1)
-    integers = torch.tensor([[0, seed, 0, 0, 0, not greedy] for seed in range(128)]).int()
-    settings = sampling.RowSettings(reals, integers, torch.zeros(128, vocab).int(), torch.zeros(128, vocab))
+    float_params = torch.tensor([0 if greedy else 0.8, 1 if greedy else 0.9, -math.inf, 0, 0, 1]).repeat(128, 1)
+    int_params = torch.tensor([[0, seed, 0, 0, 0, not greedy] for seed in range(128)]).int()
+    settings = sampling.RowSettings(float_params, int_params, torch.zeros(128, vocab).int(), torch.zeros(128, vocab))
     out = rows.new_empty(128, sampling.SAMPLE_FIELDS.value)
     return Case(
         f"sampling, 128 rows, {'greedy' if greedy else 'top-p 0.9'}",

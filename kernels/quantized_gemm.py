@@ -4,7 +4,7 @@ One kernel serves dense layers and both expert GEMMs. It takes one group of inpu
 an exact product of the stored values, which is then scaled and added up in fp32.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,11 +14,20 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .act_quant import (
+    NO_ACT_QUANT,
+    ActQuant,
+    QuantizedActs,
+    dequantize_activations,
+    quantize_activations_torch,
+    quantize_activations_triton,
+    scale_for,
+    to_eight_bits,
+)
 from .backend import (
     Pointer,
     Value,
     await_inputs,
-    batch_invariant,
     block_for,
     by_device,
     ceil_div,
@@ -29,60 +38,30 @@ from .backend import (
 )
 from .expert_tiles import Tile, find_tile, most_tiles
 from .fp8 import from_e4m3
-from .rounding import NOT_ROUNDING, Rounded, Rounding, restore, round_torch, round_triton, scale_for, to_eight_bits
+from .matrices import Encoding, QuantizedMatrix
 from .routing import Assignment
 
 DEPTH = 128  # columns a step; FP8 tensor cores keep too few bits to add up many more
 LIBRARY_TOKENS = 132  # from here on, cuBLAS's block-scaled product is the faster
 
 
-@dataclass(frozen=True, eq=False)
-class QuantizedMatrix:
-    """A stack of [rows, columns] matrices: one for a dense layer, or one for each expert.
-
-    Element (n, k) is (value - zero) * scales[n // row_group, k // column_group].
-    """
-
-    values: Tensor  # [stack, rows, columns]; with `zeros`: [stack, groups, rows, column_group / 2] bytes, with a
-    # group's first half in the low four bits
-    scales: Tensor  # [stack, row groups, column groups]
-    zeros: Tensor | None  # uint8, laid out like the scales
-    rows: int
-    columns: int
-    row_group: int
-    column_group: int
-    rounding: Rounding | None  # of the input; None leaves it in 16 bits
-
-    def dequantize(self, index: int = 0) -> Tensor:
-        def spread(grid: Tensor) -> Tensor:
-            by_row = grid[index].float().repeat_interleave(self.row_group, 0)[: self.rows]
-            return by_row.repeat_interleave(self.column_group, 1)[:, : self.columns]
-
-        values = self.values[index]
-        if self.zeros is None:
-            return values.float() * spread(self.scales)
-        values = torch.cat([values & 15, values >> 4], dim=-1).transpose(0, 1).flatten(1)
-        return (values.float() - spread(self.zeros)) * spread(self.scales)
-
-
-Matrices = Tensor | QuantizedMatrix
-
-
 def product_torch(x: Tensor, matrix: QuantizedMatrix, index: int = 0) -> Tensor:
     """x, rounded as the format asks, times one matrix of the stack: fp32."""
-    if rounding := matrix.rounding:
-        if rounding.static is not None:
-            rounding = replace(rounding, static=rounding.static[index])
-        x = restore(round_torch(x, rounding), rounding)
+    if act_quant := matrix.act_quant:
+        if act_quant.static is not None:
+            act_quant = replace(act_quant, static=act_quant.static[index])
+        x = dequantize_activations(quantize_activations_torch(x, act_quant), act_quant)
     return x.float() @ matrix.dequantize(index).T
 
 
-def quantized_matmul_torch(out: Tensor, x: Tensor | Rounded, matrix: QuantizedMatrix) -> Tensor:
-    """Fill and return `out`. x may come rounded already, by `matrix.rounding`."""
+def quantized_matmul_torch(
+    out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, batch_invariant: bool = False
+) -> Tensor:
+    """Fill and return `out`. x may come rounded already, by `matrix.act_quant`."""
     if isinstance(x, Tensor):
         return out.copy_(product_torch(x, matrix))
-    assert matrix.rounding
-    return out.copy_(restore(x, matrix.rounding) @ matrix.dequantize().T)
+    assert matrix.act_quant
+    return out.copy_(dequantize_activations(x, matrix.act_quant) @ matrix.dequantize().T)
 
 
 @triton.jit
@@ -112,13 +91,13 @@ def _add_group(
     expert: Value, first_row: Value, step: Value,
     ROWS: constexpr, K: constexpr, DEPTH: constexpr, ROW_GROUP: constexpr, COLUMN_GROUP: constexpr,
     SCALE_ROW: constexpr, SCALE_COLUMN: constexpr, ONE_SCALE: constexpr, BLOCK_N: constexpr, WEIGHTS_FIRST: constexpr,
-    DESCRIPTORS: constexpr, NATIVE: constexpr,
+    DESCRIPTORS: constexpr, NATIVE: constexpr, UINT4: constexpr,
 ) -> Value:  # fmt: skip
     """Add the product of one group of columns with BLOCK_N rows of weights."""
     row, k = tl.minimum(first_row + tl.arange(0, BLOCK_N), ROWS - 1), tl.arange(0, a.shape[1])[None, :]
     cell = (tl.minimum(first_row, ROWS - 1) if ONE_SCALE else row) // ROW_GROUP * SCALE_ROW
     cell += step * DEPTH // COLUMN_GROUP * SCALE_COLUMN
-    if zeros is not None:
+    if UINT4:
         line = (expert.to(tl.int64) * (K // DEPTH) + step) * ROWS + row[:, None]
         packed = tl.load(values + line * (DEPTH // 2) + k, k < DEPTH // 2, 0).to(tl.int16)
         zero = tl.load(zeros + cell).to(tl.int16)[:, None]
@@ -145,13 +124,13 @@ def _quantized_gemm(
     x: Pointer, x_scales: Pointer, x_static: Pointer, values: Pointer, scales: Pointer, zeros: Pointer, out: Pointer,
     out_scales: Pointer, out_static: Pointer, counts: Pointer, members: Pointer, weights: Pointer, tokens: Value,
     x_rows: Value,
-    EXPERTS: constexpr, SLOTS: constexpr, N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr,
+    EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr,
     GATED: constexpr, DEPTH: constexpr, X_GROUP: constexpr, X_LIMIT: constexpr, ROW_GROUP: constexpr,
     COLUMN_GROUP: constexpr, SCALE_STACK: constexpr, SCALE_ROW: constexpr, SCALE_COLUMN: constexpr,
     ONE_SCALE: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK_E: constexpr,
     BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STAGES: constexpr, WEIGHTS_FIRST: constexpr,
     DESCRIPTORS: constexpr, X_DESCRIPTOR: constexpr, NATIVE: constexpr, DTYPE: constexpr, SPLITS: constexpr,
-    PDL: constexpr,
+    UINT4: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies two blocks of BLOCK_N weight rows: gate and up if GATED, else neighbours.
 
@@ -166,17 +145,17 @@ def _quantized_gemm(
     if counts is None:  # tokens vary fastest, so that the weights are read once
         tile, block = tl.program_id(0) % tl.cdiv(tokens, BLOCK_M), tl.program_id(0) // tl.cdiv(tokens, BLOCK_M)
         expert, first_row = 0 * tile, tile * BLOCK_M
-        live, slot = first_row + m < tokens, first_row + m
+        live, pick = first_row + m < tokens, first_row + m
     else:
         tile, block = tl.program_id(0) // tl.cdiv(N, columns), tl.program_id(0) % tl.cdiv(N, columns)
-        expert, first_row, live, slot = find_tile(tile, counts, members, tokens, EXPERTS, BLOCK_E, BLOCK_M)
+        expert, first_row, live, pick = find_tile(tile, counts, members, tokens, EXPERTS, BLOCK_E, BLOCK_M)
         if expert >= EXPERTS:
             return
     first_column = block * columns
     second_column = first_column + (N if GATED else BLOCK_N)
-    x_row = slot // SLOTS if GATED else first_row + m
+    x_row = pick // PICKS if GATED else first_row + m
     scales += expert * SCALE_STACK
-    if zeros is not None:
+    if UINT4:
         zeros += expert * SCALE_STACK
     a_scale = tl.full([BLOCK_M], 1.0, tl.float32)
     if x_static is not None:
@@ -192,7 +171,7 @@ def _quantized_gemm(
             a_high = a
         else:
             start = x + x_row.to(tl.int64)[:, None] * X_STRIDE + step * DEPTH + k
-            if zeros is not None:
+            if UINT4:
                 a = tl.load(start, live[:, None] & (k < DEPTH // 2), 0.0)
                 a_high = tl.load(start + DEPTH // 2, live[:, None] & (k < DEPTH // 2), 0.0)
             else:
@@ -205,17 +184,17 @@ def _quantized_gemm(
             a_scale = tl.load(x_scales + step * DEPTH // X_GROUP * x_rows + x_row, live, 0.0)
         first = _add_group(
             first, a, a_high, a_scale, values, scales, zeros, expert, first_column, step, rows, K, DEPTH, ROW_GROUP,
-            COLUMN_GROUP, SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, WEIGHTS_FIRST, DESCRIPTORS, NATIVE,
+            COLUMN_GROUP, SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, WEIGHTS_FIRST, DESCRIPTORS, NATIVE, UINT4,
         )  # fmt: skip
         second = _add_group(
             second, a, a_high, a_scale, values, scales, zeros, expert, second_column, step, rows, K, DEPTH, ROW_GROUP,
-            COLUMN_GROUP, SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, WEIGHTS_FIRST, DESCRIPTORS, NATIVE,
+            COLUMN_GROUP, SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, WEIGHTS_FIRST, DESCRIPTORS, NATIVE, UINT4,
         )  # fmt: skip
     if WEIGHTS_FIRST:
         first, second = tl.trans(first), tl.trans(second)
 
     column = first_column + tl.arange(0, BLOCK_N)[None, :]
-    out += (first_row + m if GATED else split * tokens + slot).to(tl.int64)[:, None] * OUT_STRIDE + column
+    out += (first_row + m if GATED else split * tokens + pick).to(tl.int64)[:, None] * OUT_STRIDE + column
     if GATED:
         inner = tl.where(column < N, first * tl.sigmoid(first) * second, 0.0)
         if out_scales is not None:
@@ -224,80 +203,81 @@ def _quantized_gemm(
                 scale = scale_for(tl.max(tl.abs(inner), 1), LIMIT, POWER_OF_TWO)
             else:
                 scale = tl.load(out_static + expert + 0 * m)
-            tl.store(out_scales + (block * tokens * SLOTS if GROUP else 0) + first_row + m, scale, live)
+            tl.store(out_scales + (block * tokens * PICKS if GROUP else 0) + first_row + m, scale, live)
             inner = to_eight_bits(tl.div_rn(inner, scale[:, None]), out.dtype.element_ty, LIMIT)
         tl.store(out, inner, live[:, None] & (column < N))
     else:
-        weight = 1.0 if weights is None else tl.load(weights + slot, live, 0.0)[:, None]
+        weight = 1.0 if weights is None else tl.load(weights + pick, live, 0.0)[:, None]
         tl.store(out, first * weight, live[:, None] & (column < N))
         tl.store(out + BLOCK_N, second * weight, live[:, None] & (column + BLOCK_N < N))
 
 
-def choose_tile(tokens: float, matrix: QuantizedMatrix, products: int, fp32: bool) -> Tile:
+def choose_tile(tokens: float, matrix: QuantizedMatrix, products: int, fp32: bool, batch_invariant: bool) -> Tile:
     """For `products` matrices of the stack that each meet about `tokens`. `outputs` counts both blocks."""
     if fp32 or not is_hopper():
-        return Tile(16 if tokens <= 16 or batch_invariant() else 64, 64, DEPTH, 4, 2)
-    if tokens <= (16 if products == 1 else 2) and not batch_invariant():  # these use other instructions
+        return Tile(16 if tokens <= 16 or batch_invariant else 64, 64, DEPTH, 4, 2)
+    if tokens <= (16 if products == 1 else 2) and not batch_invariant:  # these use other instructions
         if products == 1:
             return Tile(16, 128, DEPTH, 4, 4, weights_first=True)
         if products * matrix.rows < 128 * multiprocessors():
             return Tile(16, 32, DEPTH, 2, 8)
         return Tile(16, 128, DEPTH, 4, 3, weights_first=True, descriptors=True)
-    if tokens <= 64 or matrix.rounding is None or matrix.rounding.static is not None:
+    if tokens <= 64 or matrix.act_quant is None or matrix.act_quant.static is not None:
         return Tile(64, 128, DEPTH, 4, 3, descriptors=True)
     return Tile(128, 128, DEPTH, 8, 3, descriptors=True)
 
 
 def launch_gemm(
-    x: Tensor | Rounded,
+    x: Tensor | QuantizedActs,
     matrix: QuantizedMatrix,
-    out: Tensor | Rounded,
+    out: Tensor | QuantizedActs,
     tile: Tile,
     assignment: Assignment | None = None,
     gated: bool = False,
-    out_rounding: Rounding | None = None,
+    out_quant: ActQuant | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
     """A result that is rounded goes through `dtype` first, as it would if another kernel rounded it."""
-    a, a_scales = x if isinstance(x, Rounded) else (x, None)
-    result, out_scales = out if isinstance(out, Rounded) else (out, None)
-    rounding, n, k, block_n = matrix.rounding, result.shape[-1], matrix.columns, tile.outputs // 2
-    x_group = (rounding.group if rounding else 0) or block_for(k, DEPTH)
-    column_group = matrix.column_group if matrix.column_group < k or matrix.zeros is not None else block_for(k, DEPTH)
-    depth = column_group if matrix.zeros is not None else min(DEPTH, column_group, x_group)
-    static = rounding.static if rounding and a_scales is None else None
+    a, a_scales = x if isinstance(x, QuantizedActs) else (x, None)
+    result, out_scales = out if isinstance(out, QuantizedActs) else (out, None)
+    act_quant, n, k, block_n = matrix.act_quant, result.shape[-1], matrix.columns, tile.outputs // 2
+    packed = matrix.encoding is Encoding.UINT4
+    x_group = (act_quant.group if act_quant else 0) or block_for(k, DEPTH)
+    column_group = matrix.column_group if matrix.column_group < k or packed else block_for(k, DEPTH)
+    depth = column_group if packed else min(DEPTH, column_group, x_group)
+    static = act_quant.static if act_quant and a_scales is None else None
     values: Any = matrix.values
-    if rounding is None and values.dtype == torch.float8_e4m3fn:
+    if act_quant is None and values.dtype == torch.float8_e4m3fn:
         values = values.view(torch.uint8)
 
-    descriptors = tile.descriptors and matrix.zeros is None and static is None and depth == DEPTH and k % 16 == 0
+    descriptors = tile.descriptors and not packed and static is None and depth == DEPTH and k % 16 == 0
     source: Any = a
     if descriptors:
         values = TensorDescriptor(values, [values.shape[0] * matrix.rows, k], [k, 1], [block_n, DEPTH])
         source = a if gated else TensorDescriptor.from_tensor(a, [tile.tokens, DEPTH])
     splits = result.shape[0] if result.dim() == 3 and not assignment else 1
-    tokens, slots = assignment.experts.shape if assignment else (a.shape[0], 1)
+    tokens, picks = assignment.topk_ids.shape if assignment else (a.shape[0], 1)
     tiles = most_tiles(assignment, tile) if assignment else ceil_div(tokens, tile.tokens)
-    routing = (assignment.counts, assignment.members, assignment.weights) if assignment else (None, None, None)
+    routing = (assignment.counts, assignment.members, assignment.topk_weights) if assignment else (None, None, None)
     stack, (scale_stack, scale_row, scale_column) = matrix.scales.shape[0], matrix.scales.stride()
     launch(
         _quantized_gemm, (tiles * ceil_div(n, block_n if gated else tile.outputs), splits),
         source, a_scales, static, values, matrix.scales, matrix.zeros,
-        result, out_scales, out_rounding.static if out_rounding else None, *routing, tokens, a.shape[0],
-        EXPERTS=stack, SLOTS=slots, N=n, K=k, X_STRIDE=a.stride(0), OUT_STRIDE=result.stride(-2), GATED=gated,
-        DEPTH=depth, X_GROUP=x_group, X_LIMIT=rounding.constants()["LIMIT"] if rounding else 0.0,
+        result, out_scales, out_quant.static if out_quant else None, *routing, tokens, a.shape[0],
+        EXPERTS=stack, PICKS=picks, N=n, K=k, X_STRIDE=a.stride(0), OUT_STRIDE=result.stride(-2), GATED=gated,
+        DEPTH=depth, X_GROUP=x_group, X_LIMIT=act_quant.constants()["LIMIT"] if act_quant else 0.0,
         ROW_GROUP=matrix.row_group, COLUMN_GROUP=column_group, SCALE_STACK=scale_stack, SCALE_ROW=scale_row,
         SCALE_COLUMN=scale_column, ONE_SCALE=matrix.row_group % block_n == 0, BLOCK_E=block_for(stack),
         BLOCK_M=tile.tokens, BLOCK_N=block_n, STAGES=tile.stages, NATIVE=has_e4m3(),
-        DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), SPLITS=splits,
-        BLOCK_K=block_for(depth, 32) if matrix.zeros is None else block_for(depth // 2),
+        DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), SPLITS=splits, UINT4=packed,
+        BLOCK_K=block_for(depth, 32) if not packed else block_for(depth // 2),
         WEIGHTS_FIRST=tile.weights_first, DESCRIPTORS=descriptors, X_DESCRIPTOR=descriptors and not gated,
-        num_warps=tile.warps, num_stages=tile.stages, **(out_rounding.constants() if out_rounding else NOT_ROUNDING),
+        num_warps=tile.warps, num_stages=tile.stages, **(out_quant.constants() if out_quant else NO_ACT_QUANT),
     )  # fmt: skip
 
 
-def _suits_library(x: Rounded, matrix: QuantizedMatrix, out: Tensor) -> bool:
-    tokens, groups = out.shape[0], (matrix.row_group, matrix.column_group, matrix.rounding and matrix.rounding.group)
+def _suits_library(x: QuantizedActs, matrix: QuantizedMatrix, out: Tensor) -> bool:
+    tokens, groups = out.shape[0], (matrix.row_group, matrix.column_group, matrix.act_quant and matrix.act_quant.group)
     return (
         tokens >= LIBRARY_TOKENS
         and groups == (128, 128, 128)
@@ -305,7 +285,6 @@ def _suits_library(x: Rounded, matrix: QuantizedMatrix, out: Tensor) -> bool:
         and (x.values.dtype, out.dtype) == (torch.float8_e4m3fn, torch.bfloat16)
         and out.is_contiguous()
         and is_hopper()
-        and not batch_invariant()
         and torch.cuda.get_device_capability()[0] == 9
         and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
     )
@@ -313,7 +292,7 @@ def _suits_library(x: Rounded, matrix: QuantizedMatrix, out: Tensor) -> bool:
 
 def _count_splits(tokens: int, matrix: QuantizedMatrix, tile: Tile) -> int:
     """Few tokens and few rows make too few programs to keep the memory busy, unless the columns are split too."""
-    if tokens > tile.tokens or batch_invariant():
+    if tokens > tile.tokens:
         return 1
     return max(1, min(2 * multiprocessors() // ceil_div(matrix.rows, tile.outputs), matrix.columns // (4 * DEPTH)))
 
@@ -331,14 +310,16 @@ def _add_splits(
     tl.store(out + token * OUT_STRIDE + column, total, column < N)
 
 
-def quantized_matmul_triton(out: Tensor, x: Tensor | Rounded, matrix: QuantizedMatrix) -> Tensor:
-    if matrix.rounding and isinstance(x, Tensor):
-        x = round_triton(x, matrix.rounding)
-    if isinstance(x, Rounded) and _suits_library(x, matrix, out):
+def quantized_matmul_triton(
+    out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, batch_invariant: bool = False
+) -> Tensor:
+    if matrix.act_quant and isinstance(x, Tensor):
+        x = quantize_activations_triton(x, matrix.act_quant)
+    if isinstance(x, QuantizedActs) and not batch_invariant and _suits_library(x, matrix, out):
         values, scales = matrix.values[0].T, matrix.scales[0].T
         return torch._scaled_mm(x.values, values, x.scales.T, scales, out_dtype=out.dtype, out=out)
-    (tokens, n), tile = out.shape, choose_tile(out.shape[0], matrix, 1, out.dtype == torch.float32)
-    splits = _count_splits(tokens, matrix, tile)
+    (tokens, n), tile = out.shape, choose_tile(out.shape[0], matrix, 1, out.dtype == torch.float32, batch_invariant)
+    splits = 1 if batch_invariant else _count_splits(tokens, matrix, tile)
     if splits == 1:
         launch_gemm(x, matrix, out, tile)
         return out

@@ -1,4 +1,4 @@
-"""Rounding activations to 8 bits. The Triton helpers here also end the norm, SwiGLU and expert kernels."""
+"""Activation quantisation to FP8 or INT8. The Triton helpers here also end the norm, SwiGLU and expert kernels."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,56 +17,79 @@ LEAST_PEAK = tl.constexpr(1e-10)  # keeps a scale above zero
 
 
 @dataclass(frozen=True, eq=False)
-class Rounding:
+class ActQuant:
     dtype: torch.dtype
     group: int = 0  # the columns that share a scale, a power of two; 0 for all of a token's
     power_of_two: bool = False  # scales are rounded up to one
     static: Tensor | None = None  # the scale is fixed: [1], or one for each expert
 
+    def _key(self) -> tuple[object, ...]:
+        return self.dtype, self.group, self.power_of_two, id(self.static)
+
+    def __eq__(self, other: object) -> bool:
+        """By value, but `static` by identity: it may not be loaded yet, and reading it would wait for the device."""
+        return isinstance(other, ActQuant) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
     def constants(self) -> dict[str, Any]:
         return {"LIMIT": LIMITS[self.dtype], "GROUP": self.group, "POWER_OF_TWO": self.power_of_two}
 
-    def allocate(self, like: Tensor, tokens: int, width: int) -> "Rounded":
+    def allocate(self, like: Tensor, tokens: int, width: int) -> "QuantizedActs":
         scales = like.new_empty(ceil_div(width, self.group or width), tokens, dtype=torch.float32)
-        return Rounded(like.new_empty(tokens, width, dtype=self.dtype), scales)
+        return QuantizedActs(like.new_empty(tokens, width, dtype=self.dtype), scales)
 
 
-class Rounded(NamedTuple):
+class QuantizedActs(NamedTuple):
     values: Tensor  # [tokens, width]
     scales: Tensor  # [groups, tokens]
 
 
-NOT_ROUNDING = {"LIMIT": 0.0, "GROUP": 0, "POWER_OF_TWO": False}
+NO_ACT_QUANT = {"LIMIT": 0.0, "GROUP": 0, "POWER_OF_TWO": False}
 
 
-def round_torch(x: Tensor, rounding: Rounding) -> Rounded:
-    (tokens, width), limit = x.shape, LIMITS[rounding.dtype]
-    group = rounding.group or width
+def quantize_activations_torch(x: Tensor, act_quant: ActQuant) -> QuantizedActs:
+    (tokens, width), limit = x.shape, LIMITS[act_quant.dtype]
+    group = act_quant.group or width
     groups = F.pad(x.float(), (0, -width % group)).view(tokens, -1, group)
     # By a tensor: on a GPU, torch divides by a number through its reciprocal, and 16-bit inputs often tie.
     scales = groups.abs().amax(-1).clamp(min=LEAST_PEAK.value) / groups.new_full((), limit)
-    if rounding.static is not None:
-        scales = rounding.static.expand_as(scales)
-    elif rounding.power_of_two:
+    if act_quant.static is not None:
+        scales = act_quant.static.expand_as(scales)
+    elif act_quant.power_of_two:
         scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     values = (groups / scales[..., None]).clamp(-limit, limit).flatten(1)[:, :width]
-    values = values if rounding.dtype.is_floating_point else values.round()
-    return Rounded(values.to(rounding.dtype).contiguous(), scales.T.contiguous())
+    values = values if act_quant.dtype.is_floating_point else values.round()
+    return QuantizedActs(values.to(act_quant.dtype).contiguous(), scales.T.contiguous())
 
 
-def restore(rounded: Rounded, rounding: Rounding) -> Tensor:
-    """The fp32 values that `rounded` stands for."""
-    width = rounded.values.shape[1]
-    return rounded.values.float() * rounded.scales.T.repeat_interleave(rounding.group or width, dim=1)[:, :width]
+def dequantize_activations(quantized: QuantizedActs, act_quant: ActQuant) -> Tensor:
+    """The fp32 values that `quantized` stands for."""
+    width = quantized.values.shape[1]
+    return quantized.values.float() * quantized.scales.T.repeat_interleave(act_quant.group or width, dim=1)[:, :width]
+
+
+def _blocks_and_scales(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """([blocks down, height, blocks across, width] in the matrix's own type; fp32 scales)"""
+    height, width = block
+    padded = F.pad(matrix, (0, -matrix.shape[1] % width, 0, -matrix.shape[0] % height))
+    blocks = padded.reshape(padded.shape[0] // height, height, padded.shape[1] // width, width)
+    amax = blocks.abs().amax((1, 3)).float().clamp(min=LEAST_PEAK.value)
+    # By a tensor: a GPU divides by a number through its reciprocal, and would round ties unlike the host.
+    return blocks, amax / amax.new_full((), LIMITS[torch.float8_e4m3fn])
+
+
+def block_scales(matrix: Tensor, block: tuple[int, int]) -> Tensor:
+    """The scales of `quantize_blocks` alone."""
+    return _blocks_and_scales(matrix, block)[1]
 
 
 def quantize_blocks(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """(e4m3 values, padded to whole blocks; a scale for each block)"""
-    n, k = matrix.shape
-    blocks = F.pad(matrix.float(), (0, -k % block[1], 0, -n % block[0])).unflatten(1, (-1, block[1]))
-    blocks = blocks.unflatten(0, (-1, block[0]))
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=LEAST_PEAK.value) / LIMITS[torch.float8_e4m3fn]
-    return (blocks / scales).flatten(2).flatten(0, 1).to(torch.float8_e4m3fn), scales[:, 0, :, 0]
+    """A weight matrix as (e4m3 values, padded to whole blocks; an fp32 scale for each block)."""
+    blocks, scales = _blocks_and_scales(matrix, block)
+    values = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn)
+    return values.flatten(2).flatten(0, 1), scales
 
 
 @triton.jit
@@ -88,7 +111,7 @@ def scale_for(peak: Value, LIMIT: constexpr, POWER_OF_TWO: constexpr) -> Value:
 
 
 @triton.jit
-def store_rounded(
+def store_quantized(
     x: Value, first: Value, token: Value, tokens: Value, values: Pointer, scales: Pointer, static: Pointer,
     WIDTH: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:  # fmt: skip
@@ -98,19 +121,19 @@ def store_rounded(
     start = first + tl.arange(0, x.shape[0] // size) * size
     scale = scale_for(tl.max(tl.abs(groups), 1), LIMIT, POWER_OF_TWO) if static is None else tl.load(static + 0 * start)
     column = start[:, None] + tl.arange(0, size)[None, :]
-    rounded = to_eight_bits(tl.div_rn(groups, scale[:, None]), values.dtype.element_ty, LIMIT)
-    tl.store(values + token * WIDTH + column, rounded, column < WIDTH)
+    quantized = to_eight_bits(tl.div_rn(groups, scale[:, None]), values.dtype.element_ty, LIMIT)
+    tl.store(values + token * WIDTH + column, quantized, column < WIDTH)
     tl.store(scales + start // size * tokens + token, scale, start < WIDTH)
 
 
-def row_block(width: int, rounding: Rounding | None) -> tuple[int, int]:
+def row_block(width: int, act_quant: ActQuant | None) -> tuple[int, int]:
     """(columns, warps) of a program that works along one token."""
-    block = block_for(width) if rounding and not rounding.group else min(block_for(width), 2048)
+    block = block_for(width) if act_quant and not act_quant.group else min(block_for(width), 2048)
     return block, min(16, max(1, block // 512))
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _round(
+def _quantize_activations(
     x: Pointer, values: Pointer, scales: Pointer, static: Pointer, tokens: Value,
     X_STRIDE: constexpr, WIDTH: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
     BLOCK: constexpr, PDL: constexpr,
@@ -119,17 +142,17 @@ def _round(
     column = first + tl.arange(0, BLOCK)
     await_inputs(PDL)
     row = tl.load(x + token * X_STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
-    store_rounded(row, first, token, tokens, values, scales, static, WIDTH, LIMIT, GROUP, POWER_OF_TWO)
+    store_quantized(row, first, token, tokens, values, scales, static, WIDTH, LIMIT, GROUP, POWER_OF_TWO)
 
 
-def round_triton(x: Tensor, rounding: Rounding) -> Rounded:
+def quantize_activations_triton(x: Tensor, act_quant: ActQuant) -> QuantizedActs:
     tokens, width = x.shape
-    rounded, (block, warps) = rounding.allocate(x, tokens, width), row_block(width, rounding)
+    quantized, (block, warps) = act_quant.allocate(x, tokens, width), row_block(width, act_quant)
     launch(
-        _round, (tokens, ceil_div(width, block)), x, *rounded, rounding.static, tokens,
-        X_STRIDE=x.stride(0), WIDTH=width, BLOCK=block, num_warps=warps, **rounding.constants(),
+        _quantize_activations, (tokens, ceil_div(width, block)), x, *quantized, act_quant.static, tokens,
+        X_STRIDE=x.stride(0), WIDTH=width, BLOCK=block, num_warps=warps, **act_quant.constants(),
     )  # fmt: skip
-    return rounded
+    return quantized
 
 
-round_activations = by_device(round_triton, round_torch)
+quantize_activations = by_device(quantize_activations_triton, quantize_activations_torch)
