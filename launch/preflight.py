@@ -8,13 +8,12 @@ import torch
 from latentserve.errors import EngineError
 from latentserve.models.config import ModelConfig
 from latentserve.models.families.registry import read_config
-from latentserve.models.layers.mtp import config_with_mtp
 from latentserve.models.loading.files import SMALL_FILES, WEIGHT_FILES, find_model
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, Node, Settings
-from latentserve.runtime.worker.assembly import assemble, assemble_draft_layer
+from latentserve.runtime.worker.assembly import assemble
 
 from .options import HTTP_HOST, Options
 from .planning.fit import check_fit
@@ -27,10 +26,10 @@ GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 2049, 256)]
 def resolve_settings(model: str, options: Options, private_dir: Path, node: Node | None = None) -> Settings:
     """Fill in the defaults from the model's config and the machine."""
     folder = find_model(model, SMALL_FILES)
-    _, config = read_config(folder)
+    family, config = read_config(folder)
     read_quantization(folder, None, options.quantize is not None, torch.device("meta"))  # refuses before any download
     if options.draft_tokens:
-        config_with_mtp(config)
+        family.draft_builder(config)
     layout = _choose_layout(options, config)
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     if options.device == "cuda" and not gpus:
@@ -109,14 +108,12 @@ def _http_settings(model: str, options: Options) -> HttpSettings | None:
 def check_weights(settings: Settings) -> int:
     """Fetch the weight files and hold their headers against the model. Returns rank 0's bytes."""
     check_fit(settings)
-    folder = Path(settings.folder)
-    if find_model(settings.model, WEIGHT_FILES) != folder:
+    if settings.load_format != "dummy" and find_model(settings.model, WEIGHT_FILES) != Path(settings.folder):
         raise EngineError(f"{settings.model} changed while it was downloading; start again")
-    collectives = Collectives(settings.layout)
-    model, weights, checkpoint = assemble(settings, collectives, torch.device("meta"))
-    assemble_draft_layer(settings, model, weights)
-    checkpoint.check(weights)
-    return sum(copy.target.nbytes for copy in weights.copies)
+    model, checkpoint = assemble(settings, Collectives(settings.layout), torch.device("meta"))
+    if checkpoint:
+        checkpoint.check(model.weights)
+    return sum(copy.target.nbytes for copy in model.weights.copies)
 
 
 def checkpoint_stamps(folder: Path) -> dict[str, tuple[int, int, int]]:

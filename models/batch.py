@@ -1,6 +1,6 @@
 """What one forward pass knows about its tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +11,12 @@ from latentserve.kernels.cache import EntryShape, plain_entries
 from latentserve.kernels.paged_attention import PagedQueries
 from latentserve.kernels.prefill_attention import Keys, prefill_attention
 from latentserve.kernels.rows import StepTokens
-from latentserve.parallel.dispatch import Dispatch
+from latentserve.parallel.all_to_all import AllToAll
+from latentserve.parallel.collectives import Collectives
+
+from .cache import Cache, PagedSpec
+
+SCRATCH_INTS = 1 << 16  # enough for 128 layers of 512 experts
 
 
 class PrefixPass(NamedTuple):
@@ -19,41 +24,70 @@ class PrefixPass(NamedTuple):
     tiles: Tensor
 
 
-@dataclass(frozen=True)
-class Batch:
-    """A replica's tokens: those that attend over the paged cache, then the expanded ones, then padding.
+@dataclass(frozen=True, kw_only=True)
+class AttentionMetadata:
+    """How a step's tokens write and read one kind of paged cache.
 
-    In a graph the first two parts overlap. Expanded attention runs second, so a token in a tile has its result.
+    First come the tokens that take paged attention (decode), then the *expanded* ones (prefill), then padding.
+    In a prefill graph the first two parts overlap. Expanded attention runs second, so a token in a tile has its result.
     """
 
-    tokens: StepTokens
-    live: Tensor  # [dp] each replica's tokens before its padding
-    page_size: int
+    entry: EntryShape
+    page_size: int  # in entries
+    slot_mapping: Tensor  # [tokens] where each writes its entry
     paged: PagedQueries | None
     expanded: slice
     tiles: Tensor  # the causal pass over the expanded tokens, counted from the first of them
     prefix_passes: list[PrefixPass]
-    dispatch: Dispatch | None = None  # for all-to-all
 
-    def attention_output(self, like: Tensor, heads: int, width: int) -> Tensor:
+    @property
+    def expands(self) -> bool:
+        return self.expanded.stop > self.expanded.start
+
+    def new_output(self, like: Tensor, heads: int, width: int) -> Tensor:
+        """[tokens, heads, width], with zeros for the padding."""
         out = like.new_empty(like.shape[0], heads, width)
         if self.expanded.stop < like.shape[0]:
             out[self.expanded.stop :] = 0
         return out
 
     def attend_expanded(
-        self,
-        q: Tensor,
-        own: Keys,
-        cache: Tensor,
-        shape: EntryShape,
-        expand: Callable[[Tensor], Keys],
-        scale: float,
-        out: Tensor,
+        self, q: Tensor, own: Keys, cache: Tensor, expand: Callable[[Tensor], Keys], softmax_scale: float, out: Tensor
     ) -> None:
-        """Attention of the expanded tokens over `own` keys and, chunk by chunk, their cached prefixes."""
+        """Attention of the expanded tokens over `own` keys and, pass by pass, their cached prefixes."""
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        prefill_attention(q, own, self.tiles, scale, True, out, lse)
+        prefill_attention(q, own, self.tiles, softmax_scale, True, out, lse)
         for pages, tiles in self.prefix_passes:
             entries = cache.unflatten(0, (-1, self.page_size)).index_select(0, pages).flatten(0, 1)
-            prefill_attention(q, expand(plain_entries(entries, shape, q.dtype)), tiles, scale, False, out, lse)
+            keys = expand(plain_entries(entries, self.entry, q.dtype))
+            prefill_attention(q, keys, tiles, softmax_scale, False, out, lse)
+
+
+class Scratch:
+    """Zeroed int32 counters, each handed out once. One memset serves a whole pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._zeros = torch.zeros(SCRATCH_INTS, dtype=torch.int32, device=device)
+        self._used = 0
+
+    def zeros(self, count: int) -> Tensor:
+        start = self._used
+        self._used += count + -count % 4  # compiled kernels assume 16-byte alignment
+        return self._zeros[start : start + count] if self._used <= SCRATCH_INTS else self._zeros.new_zeros(count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One replica's tokens, and the way to the other ranks'."""
+
+    tokens: StepTokens
+    live: Tensor  # [dp] each replica's tokens before its padding
+    caches: Mapping[Cache, Tensor]
+    attention: Mapping[PagedSpec, AttentionMetadata]
+    collectives: Collectives
+    all_to_all: AllToAll | None  # with --moe-dispatch all-to-all
+    scratch: Scratch
+
+    def paged(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
+        assert isinstance(cache.spec, PagedSpec)
+        return self.caches[cache], self.attention[cache.spec]

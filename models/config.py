@@ -53,6 +53,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_scaling: Positive = 1.0
+    num_nextn_predict_layers: int = 0
     # Families spell these two in their own ways.
     routed_experts: int = 0
     expert_width: Size | None = None  # if it is not intermediate_size

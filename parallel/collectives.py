@@ -1,127 +1,118 @@
-"""Moves tokens between layouts. Every block is: enter, compute partial sums, leave.
+"""Moves tokens between the residual stream and the blocks: gather, compute a partial sum, reduce.
 
-In plain TP the residual stream is replicated, and leaving is an all-reduce. Otherwise it is
-SHARD: each token on one rank. Attention works on GROUP (a replica's tokens on its tp ranks), and MLPs
-on GLOBAL (all tokens everywhere). Every replica has the same number of tokens, a multiple of tp.
+In plain TP the residual is replicated, so there is nothing to gather and the reduce is an all-reduce. With
+sequence parallelism, which DP attention implies, each token lives on one rank: an all-gather and a reduce-scatter.
+Over the world those two are what SGLang calls `dp_gather` and `dp_scatter`.
+Every replica has the same number of tokens, a multiple of tp.
 """
 
-import functools
 from collections.abc import Callable
-from dataclasses import replace
+from enum import Enum
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.backend import batch_invariant
+from latentserve.kernels.act_quant import ActQuant
+from latentserve.kernels.norm import Norm, Normed, Terms, add_norm
 
+from .all_to_all import AllToAll
+from .communicator import ALONE, Communicator, TorchCommunicator
 from .groups import PATIENCE, open_store
 from .layout import Layout
 
-Group = dist.ProcessGroup | None  # None stands for this rank alone
 
-# Newer torch releases renamed these two, and warn at the old names.
-_all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter_into = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+class Scope(Enum):
+    """The ranks that a block is sharded over. Each of them sees all their tokens, and gives a partial sum."""
 
-
-def _gather(x: Tensor, group: Group) -> Tensor:
-    if group is None:
-        return x
-    out = x.new_empty(group.size() * x.shape[0], *x.shape[1:])
-    _all_gather_into(out, x, group=group)
-    return out
-
-
-def _sums_in_order(group: dist.ProcessGroup) -> bool:
-    """NCCL's order of adding varies with a tensor's size and a token's place in it. Two terms have no order."""
-    return batch_invariant() and group.size() > 2
-
-
-def _reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    if group is None:
-        return x
-    if _sums_in_order(group):
-        terms = torch.empty_like(x)
-        dist.all_to_all_single(terms, x, group=group)
-        return functools.reduce(torch.add, terms.chunk(group.size()))
-    out = x.new_empty(x.shape[0] // group.size(), *x.shape[1:])
-    _reduce_scatter_into(out, x, group=group)
-    return out
-
-
-def _all_reduce(x: Tensor, group: Group) -> Tensor:
-    if group is None:
-        return x
-    if _sums_in_order(group):
-        padded = F.pad(x.flatten(), (0, -x.numel() % group.size()))
-        return _gather(_reduce_scatter(padded, group), group)[: x.numel()].view(x.shape)
-    dist.all_reduce(x, group=group)
-    return x
+    LOCAL = "this rank"  # it takes the tokens as the residual has them, and gives their whole result
+    REPLICA = "the tp ranks of an attention replica"
+    WORLD = "all ranks"
 
 
 class Collectives:
-    def __init__(self, layout: Layout, world: Group = None, replica: Group = None) -> None:
+    def __init__(self, layout: Layout, world: Communicator = ALONE, replica: Communicator = ALONE) -> None:
         self.layout = layout
-        self.world_group, self._replica = world, replica
-        self.sharded = layout.sequence_parallel
-        self.gathers_for_attention = self.sharded and layout.tp > 1
+        self.groups = {Scope.LOCAL: ALONE, Scope.REPLICA: replica, Scope.WORLD: world}
+        self.world = world
+        self.sequence_parallel = layout.sequence_parallel
 
     @classmethod
-    def connect(cls, layout: Layout, device: torch.device, rendezvous: str) -> "Collectives":
+    def connect(cls, layout: Layout, device: torch.device, rendezvous: str, *, batch_invariant: bool) -> "Collectives":
         if layout.world == 1:
             return cls(layout)
         backend = "nccl" if device.type == "cuda" else "gloo"
         url, store = (rendezvous, None) if rendezvous.startswith("file:") else (None, open_store(rendezvous))
         dist.init_process_group(backend, url, PATIENCE, layout.world, layout.rank, store)
-        return cls.over(layout, device, dist.group.WORLD, lambda: dist.new_subgroups(layout.tp, timeout=PATIENCE)[0])
+        assert dist.group.WORLD
+
+        def replica_group() -> dist.ProcessGroup:
+            return dist.new_subgroups(layout.tp, timeout=PATIENCE)[0]
+
+        return cls.over(layout, device, dist.group.WORLD, replica_group, batch_invariant=batch_invariant)
 
     @classmethod
-    def over(cls, layout: Layout, device: torch.device, world: Group, replica: Callable[[], Group]) -> "Collectives":
-        """`replica` makes the group of this rank's replica, if the layout needs one."""
-        if (
-            layout.moe_dispatch == "all-to-all"
-        ):  # NCCL connects pairs of ranks, and takes memory for that, at the first exchange
-            nothing = torch.zeros(layout.world, device=device)
-            dist.all_to_all_single(nothing.clone(), nothing, group=world)
-        if layout.tp == 1 or layout.dp == 1:
-            return cls(layout, world, world if layout.tp > 1 else None)
-        return cls(layout, world, replica())
+    def over(
+        cls,
+        layout: Layout,
+        device: torch.device,
+        world_group: dist.ProcessGroup,
+        replica_group: Callable[[], dist.ProcessGroup],
+        *,
+        batch_invariant: bool,
+    ) -> "Collectives":
+        """`replica_group` makes the group of this rank's replica, if the layout needs one."""
+        world = TorchCommunicator(world_group, batch_invariant=batch_invariant)
+        if layout.moe_dispatch == "all-to-all":
+            # NCCL connects pairs of ranks, and takes memory for that, at the first exchange.
+            world.all_to_all(torch.zeros(layout.world, device=device))
+        if layout.tp == 1:
+            return cls(layout, world)
+        if layout.dp == 1:
+            return cls(layout, world, world)
+        return cls(layout, world, TorchCommunicator(replica_group(), batch_invariant=batch_invariant))
 
-    def enter_attention(self, x: Tensor) -> Tensor:
-        return _gather(x, self._replica) if self.sharded else x
+    def gathers(self, scope: Scope) -> bool:
+        """Whether a block of this scope sees more tokens than the residual has here."""
+        return self.sequence_parallel and self.groups[scope].size > 1
 
-    def leave_attention(self, partial: Tensor) -> Tensor:
-        return (_reduce_scatter if self.sharded else _all_reduce)(partial, self._replica)
+    def gather(self, x: Tensor, scope: Scope) -> Tensor:
+        return self.groups[scope].all_gather(x) if self.sequence_parallel else x
 
     def own_tokens(self, x: Tensor) -> Tensor:
-        """Undo `enter_attention`."""
-        return x.chunk(self.layout.tp)[self.layout.tp_rank] if self.gathers_for_attention else x
+        """Undo a gather in the replica."""
+        return x.chunk(self.layout.tp)[self.layout.tp_rank] if self.gathers(Scope.REPLICA) else x
 
-    def dp_gather(self, x: Tensor) -> Tensor:
-        """Enter an MLP."""
-        return _gather(x, self.world_group) if self.sharded else x
+    def reduce(self, partial: Tensor, scope: Scope) -> Tensor:
+        group = self.groups[scope]
+        return group.reduce_scatter(partial) if self.sequence_parallel else group.all_reduce(partial)
 
-    def start_gather(self, x: Tensor) -> tuple[Tensor, dist.Work]:
-        """Every rank's x, once the work has been waited for."""
-        out = x.new_empty(self.layout.world * x.shape[0], *x.shape[1:])
-        return out, _all_gather_into(out, x, group=self.world_group, async_op=True)
+    def reduce_add_norm(
+        self,
+        partial: Tensor | Terms,
+        scope: Scope,
+        residual: Tensor | None,
+        norm: Norm,
+        scale: float,
+        act_quant: ActQuant | None,
+    ) -> Normed:
+        """All that happens between two blocks, as one call, so that one kernel can do it."""
+        if self.groups[scope].size > 1:
+            assert isinstance(partial, Tensor), "terms are summed before they cross a link"
+            partial = self.reduce(partial, scope)
+        return add_norm(partial, residual, norm, scale, act_quant)
 
-    def dp_scatter(self, partial: Tensor) -> Tensor:
-        """Leave an MLP."""
-        return (_reduce_scatter if self.sharded else _all_reduce)(partial, self.world_group)
+    def all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
+        """For a step in which each replica has `tokens`, of which `live` [dp] are real."""
+        return AllToAll(self.layout, self.world, live, tokens, exact=exact)
 
     def gather_vocabulary(self, mine: Tensor, out: Tensor) -> None:
-        """Join the replica's [tokens, slice of the vocabulary] into `out`."""
-        ranks = range(self.layout.tp)
-        widths = [len(replace(self.layout, rank=rank).vocabulary(out.shape[1])) for rank in ranks]
-        parts = _gather(F.pad(mine, (0, max(widths) - mine.shape[1]))[None], self._replica)
+        """Join the replica's [tokens, shard of the vocabulary] into `out`."""
+        widths = [len(self.layout.of_rank(rank).vocabulary(out.shape[1])) for rank in range(self.layout.tp)]
+        parts = self.groups[Scope.REPLICA].all_gather(F.pad(mine, (0, max(widths) - mine.shape[1]))[None])
         torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1, out=out)
 
-    def summed(self, x: Tensor) -> Tensor:
-        return _all_reduce(x, self.world_group)
-
     def least(self, value: int, device: torch.device) -> int:
-        """The smallest `value` of any rank. For start-up: it waits for the device."""
-        return int(_gather(torch.tensor([value], device=device), self.world_group).min())
+        """The smallest `value` of any rank. It waits for the device, so it is not for steps."""
+        return int(self.world.all_gather(torch.tensor([value], device=device)).min())

@@ -1,7 +1,7 @@
-"""Which expert stands in each of a layer's places, and a better choice for a measured load. Arithmetic only.
+"""Expert-parallel load balancing (EPLB): the logical expert that each physical one holds. Arithmetic only.
 
-Places are numbered through the expert groups in turn. There are more of them than experts where some are
-redundant; an expert's tokens are then dealt evenly to its copies.
+Physical experts are numbered through the expert groups in turn. With redundant experts there are more of them than
+logical ones, and a logical expert's tokens go to its copies in turn.
 """
 
 import numpy as np
@@ -9,34 +9,34 @@ from numpy.typing import NDArray
 
 from .layout import shard_range
 
-Experts = NDArray[np.int64]  # [places]
+Placement = NDArray[np.int64]  # [physical experts] the logical expert of each
 GOOD_ENOUGH = 1.02  # the busiest group over the mean; weights are not moved for less
 
 
-def first_placement(experts: int, places: int, groups: int) -> Experts:
-    """Each group has its own share of the experts, and then copies of the ones that follow."""
-    starts = [shard_range(experts, groups, group).start for group in range(groups)]
-    sizes = [len(shard_range(places, groups, group)) for group in range(groups)]
-    return np.concatenate([np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)]) % experts
+def initial_placement(logical: int, physical: int, groups: int) -> Placement:
+    """Each group has its own shard of the logical experts, and then copies of the ones that follow."""
+    starts = [shard_range(logical, groups, group).start for group in range(groups)]
+    sizes = [len(shard_range(physical, groups, group)) for group in range(groups)]
+    return np.concatenate([np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)]) % logical
 
 
-def group_of_places(places: int, groups: int) -> NDArray[np.int64]:
-    return np.repeat(np.arange(groups), [len(shard_range(places, groups, group)) for group in range(groups)])
+def group_of_experts(physical: int, groups: int) -> NDArray[np.int64]:
+    return np.repeat(np.arange(groups), [len(shard_range(physical, groups, group)) for group in range(groups)])
 
 
-def lookup_table(placement: Experts) -> NDArray[np.int32]:
-    """For routing: where each expert's entries start, the end of the last, and then the entries, which are places."""
+def logical_to_physical(placement: Placement) -> NDArray[np.int32]:
+    """For routing, in CSR form: where each logical expert's entries start, the end of the last, and the entries."""
     ends = np.cumsum(np.bincount(placement))
     return np.concatenate([np.append(0, ends) + len(ends) + 1, np.argsort(placement, kind="stable")]).astype(np.int32)
 
 
-def group_loads(placement: Experts, load: NDArray[np.int64], groups: int) -> NDArray[np.float64]:
-    """The tokens that each group would get, given each expert's `load`."""
+def group_loads(placement: Placement, load: NDArray[np.int64], groups: int) -> NDArray[np.float64]:
+    """The tokens that each group would get, given each logical expert's `load`."""
     shares = (load / np.bincount(placement))[placement]
-    return np.bincount(group_of_places(len(placement), groups), shares, groups).astype(float)
+    return np.bincount(group_of_experts(len(placement), groups), shares, groups).astype(float)
 
 
-def balanced(placement: Experts, load: NDArray[np.int64], groups: int) -> Experts:
+def balanced(placement: Placement, load: NDArray[np.int64], groups: int) -> Placement:
     """A placement that evens out `load`, reached from this one by few changes. It is never worse."""
     before = group_loads(placement, load, groups)
     if before.max() <= GOOD_ENOUGH * before.mean():
@@ -44,15 +44,18 @@ def balanced(placement: Experts, load: NDArray[np.int64], groups: int) -> Expert
     copies = np.ones(len(load), np.int64)
     for _ in range(len(placement) - len(load)):
         copies[np.argmax(np.where(copies < groups, load / copies, -1))] += 1
-    share, group = load / copies, group_of_places(len(placement), groups)
+    share = load / copies
+    group = group_of_experts(len(placement), groups)
 
-    result, missing = placement.copy(), copies.copy()
-    for place, expert in enumerate(placement):
+    result = placement.copy()
+    missing = copies.copy()
+    for physical, expert in enumerate(placement):
         missing[expert] -= 1
         if missing[expert] < 0:
-            result[place] = -1
+            result[physical] = -1
     for expert in sorted(np.repeat(np.arange(len(load)), missing.clip(0)), key=lambda expert: -share[expert]):
-        totals, free = np.bincount(group, share[result] * (result >= 0), groups), np.flatnonzero(result < 0)
+        totals = np.bincount(group, share[result] * (result >= 0), groups)
+        free = np.flatnonzero(result < 0)
         result[free[np.argmin(totals[group[free]])]] = expert
 
     # Swap one of the busiest group's experts for another group's, while that lowers the higher of the two loads.

@@ -112,20 +112,20 @@ class _Form(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
     pass
 
 
-class DecodeGraph(_Form):
+class DecodeGraph(_Form, frozen=True):
     """A step that only decodes, replayed as one CUDA graph from token layout to drafts."""
 
     rows: int  # the graph's batch size
 
 
-class PrefillGraph(_Form):
+class PrefillGraph(_Form, frozen=True):
     """A step with prompt chunks, whose forward pass is a CUDA graph."""
 
     tokens: int
     paged: int  # the leading tokens that may attend over the paged cache
 
 
-class Eager(_Form):
+class Eager(_Form, frozen=True):
     """A step that is launched kernel by kernel."""
 
     exact_dispatch: bool = True  # of all-to-all. Warm-up asks for the padded one, which takes more memory
@@ -174,6 +174,10 @@ class Work(_Message):
     chunks: list[Chunk] = []
     top_logprobs: int = 0
     masks: dict[int, bytes] = {}  # by row
+
+    @property
+    def decode_count(self) -> int:
+        return len(self.decode_rows) // 4
 
 
 class Plan(_Message):

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -105,9 +106,8 @@ class WorkerThread:
             return self._groups[-1]
 
         world = group("world", rank, layout.world)
-        return device, Collectives.over(
-            layout, device, world, lambda: group(f"replica-{layout.replica}", layout.tp_rank, layout.tp)
-        )
+        replica = partial(group, f"replica-{layout.replica}", layout.tp_rank, layout.tp)
+        return device, Collectives.over(layout, device, world, replica, batch_invariant=settings.deterministic)
 
     def _abort_groups(self) -> None:
         groups, self._groups = self._groups, []

@@ -1,26 +1,23 @@
 """What a rank holds, found by building the real model on the meta device and counting its tensors."""
 
 from collections import Counter
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from latentserve.kernels.routing import LocalExperts
-from latentserve.models.decoder import Decoder, Layer
+from latentserve.models.cache import PagedSpec
+from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
-from latentserve.models.layers.mlp import DenseMlp
-from latentserve.models.layers.moe import MixtureOfExperts, Router
-from latentserve.models.layers.mtp import DraftLayer
+from latentserve.models.layers.moe import MixtureOfExperts
+from latentserve.models.layers.pre_norm import Layer
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
-from latentserve.parallel.collectives import Collectives
+from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.parallel.layout import Layout
 
-T = TypeVar("T")
 META = torch.device("meta")
 
 
@@ -35,30 +32,8 @@ class RankSizes(NamedTuple):
     expert_chance: float  # that a token chooses a given expert
 
 
-def _reachable(root: Any, kind: type[T]) -> Iterator[T]:
-    """Through attributes, tuples and lists."""
-    seen, pending = set(), [root]
-    while pending:
-        if id(item := pending.pop()) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, kind):
-            yield item
-        elif isinstance(item, tuple | list):
-            pending += item
-        elif type(item).__module__.startswith("latentserve."):
-            pending += getattr(item, "__dict__", {}).values()
-
-
-def _held(root: Any) -> int:
-    """Views count once, and what only loading needs not at all."""
-    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in _reachable(root, Tensor)})
-
-
-def _routed_bytes(mixture: MixtureOfExperts) -> int:
-    local = next(_reachable(mixture, LocalExperts))
-    stacks = _held(mixture) - _held([*_reachable(mixture, Router), *_reachable(mixture, DenseMlp)])
-    return stacks * len(local.routed) // len(local)
+def _routed_bytes(moe: MixtureOfExperts) -> int:
+    return sum(tensor[: len(moe.experts.held)].nbytes for tensor in moe.experts.tensors())
 
 
 class ModelSizes:
@@ -67,34 +42,35 @@ class ModelSizes:
     ) -> None:
         self._family, self.config = read_config(folder)
         self._quantization = read_quantization(folder, None, quantize, META)
-        self._dtype, self._fp8_cache, self._drafts = getattr(torch, dtype), fp8_cache, drafts
+        self._dtype = getattr(torch, dtype)
+        self._fp8_cache = fp8_cache
+        self._drafts = drafts
         self.element_bytes: int = self._dtype.itemsize
         self.quantized = quantize or self._quantization.is_stored
 
     def of(self, layout: Layout) -> RankSizes:
         """Layers of one kind are built once. Where sizes do not divide, rank 0 has the larger share."""
-        weights = self._weights(layout)
-        built = {kind: self._family.build_layer(weights, self.config, kind) for kind in set(self._kinds)}
-        layers: list[tuple[Layer, int]] = [(built[kind], count) for kind, count in Counter(self._kinds).items()]
-        # Before the decoder is built: it gives each layer a view of all layers' expert counts.
-        repeats = sum(_held(layer) * (count - 1) for layer, count in layers)
-        family = self._family._replace(build_layer=lambda _weights, _config, index: built[self._kinds[index]])
-        model = Decoder(family, self.config, weights, Collectives(layout), max_len=1)
-        draft = DraftLayer(model, weights) if self._drafts else None
-        mixtures = [(mlp, count) for layer, count in layers for mlp in _reachable(layer, MixtureOfExperts)]
-        router = next(_reachable(mixtures, Router), None)
-        attentions = [*model.attentions, draft.attention] if draft else model.attentions
-        embedding = next(copy.target for copy in weights.copies if copy.name == f"{family.embedding}.weight")
+        built: dict[int, Layer] = {}
+        layer_bytes = 0
+        for kind, count in Counter(self._kinds).items():
+            built[kind] = self._family.build_layer(weights := self._weights(layout), self.config, kind)
+            layer_bytes += count * weights.resident_bytes
+        family = replace(self._family, build_layer=lambda _weights, _config, index: built[self._kinds[index]])
+        model = Decoder(family, self.config, self._weights(layout), Collectives(layout), drafts=self._drafts)
+        moe_layers = [block for layer in model.layers for block in layer.blocks if isinstance(block, MixtureOfExperts)]
+        paged = [cache.spec for cache in model.caches if isinstance(cache.spec, PagedSpec)]
         return RankSizes(
-            weights=_held([model, draft]) + repeats,
-            routed_experts=sum(_routed_bytes(mixture) * count for mixture, count in mixtures),
-            embedding=0 if self.config.tie_word_embeddings else embedding.nbytes,
-            kv_per_token=sum(
-                each.cache_entry.allocate(1, self._dtype, META, self._fp8_cache).nbytes for each in attentions
-            ),
-            attentions=len(attentions),
-            expert_chance=router.rule.top_k / len(router.weight) if router else 0.0,
+            weights=layer_bytes + model.weights.resident_bytes,
+            routed_experts=sum(map(_routed_bytes, moe_layers)),
+            embedding=0 if self.config.tie_word_embeddings else model.embedding.nbytes,
+            kv_per_token=sum(map(self._bytes_per_token, paged)),
+            attentions=sum(block.scope is Scope.REPLICA for block in model.blocks),
+            expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
         )
+
+    def _bytes_per_token(self, spec: PagedSpec) -> int:
+        entry = spec.allocate(spec.tokens_per_entry, self._dtype, META, self._fp8_cache)
+        return -(-entry.nbytes // spec.tokens_per_entry)
 
     @cached_property
     def _kinds(self) -> list[int]:

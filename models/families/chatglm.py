@@ -6,9 +6,10 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from ..config import Positive, Size
-from ..decoder import Family, PreNormLayer
+from ..family import Family
 from ..layers.gqa import AttentionStyle, GroupedAttention, GroupedConfig
 from ..layers.mlp import DenseMlp, SwigluMatrices
+from ..layers.pre_norm import PreNormLayer
 from ..loading.formats import Stored
 from ..loading.weights import Weights
 
@@ -39,8 +40,12 @@ class ChatGlmConfig(GroupedConfig, frozen=True, kw_only=True):
 
 
 def build_layer(weights: Weights, config: ChatGlmConfig, index: int) -> PreNormLayer:
-    name, hidden, width = f"transformer.encoder.layers.{index}", config.hidden_size, config.intermediate_size
-    style = AttentionStyle("query_key_value", "dense", bias=config.add_qkv_bias, interleaved=True, rope_share=0.5)
+    name = f"transformer.encoder.layers.{index}"
+    hidden = config.hidden_size
+    width = config.intermediate_size
+    style = AttentionStyle(
+        fused="query_key_value", out="dense", bias=config.add_qkv_bias, interleaved=True, rope_share=0.5
+    )
     attention = GroupedAttention(weights, f"{name}.self_attention", config, style)
     gate = Stored(f"{name}.mlp.dense_h_to_4h.weight", (2 * width, hidden))
     down = Stored(f"{name}.mlp.dense_4h_to_h.weight", (hidden, width))

@@ -4,10 +4,11 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from ..config import Positive, Size, Theta
-from ..decoder import Family, PreNormLayer, layer_norm
+from ..family import Family
 from ..layers.gqa import AttentionStyle, GroupedAttention, GroupedConfig
 from ..layers.mlp import DenseMlp, SwigluMatrices
-from ..layers.residual import Stream
+from ..layers.pre_norm import PreNormLayer, layer_norm
+from ..layers.residual import Residual
 from ..loading.weights import Weights
 
 
@@ -28,18 +29,19 @@ class CommandRConfig(GroupedConfig, frozen=True, kw_only=True):
 class ParallelLayer(PreNormLayer):
     """x += attention(norm(x)) + mlp(norm(x)), so its two norms are the same."""
 
-    def __call__(self, stream: Stream) -> None:
-        x = stream.normed(self.attention_norm, self.attention)
-        stream.add(stream.attend(self.attention, x))
-        stream.add(stream.mlp(self.mlp, x))
+    def __call__(self, residual: Residual) -> None:
+        x = residual.norm(self.attention_norm, self.attention)
+        residual.add(residual.run(self.attention, x))
+        residual.add(residual.run(self.mlp, x))
 
 
 def build_layer(weights: Weights, config: CommandRConfig, index: int) -> ParallelLayer:
-    name, style = f"model.layers.{index}", AttentionStyle(interleaved=True, head_norms=bool(config.use_qk_norm))
+    name = f"model.layers.{index}"
+    style = AttentionStyle(interleaved=True, head_norms=bool(config.use_qk_norm))
     norm = layer_norm(weights, f"{name}.input_layernorm", config)
     attention = GroupedAttention(weights, f"{name}.self_attn", config, style)
     mlp = DenseMlp(weights, SwigluMatrices.under(f"{name}.mlp", config.hidden_size, config.intermediate_size))
-    return ParallelLayer(norm, attention, norm, mlp)
+    return ParallelLayer(attention_norm=norm, attention=attention, mlp_norm=norm, mlp=mlp)
 
 
-COMMAND_R = Family(CommandRConfig, build_layer, layer_norm)
+COMMAND_R = Family(CommandRConfig, build_layer, build_norm=layer_norm)

@@ -8,10 +8,11 @@ from msgspec.structs import force_setattr
 from latentserve.kernels.routing import RoutingRule
 
 from ..config import Positive, Size, Theta
-from ..decoder import Family, PreNormLayer, layer_norm
+from ..family import Family
 from ..layers.gqa import AttentionStyle, GroupedAttention, GroupedConfig
 from ..layers.mlp import SwigluMatrices
 from ..layers.moe import MixtureOfExperts, Router
+from ..layers.pre_norm import PreNormLayer, layer_norm
 from ..loading.formats import Stored
 from ..loading.weights import Weights
 
@@ -58,8 +59,11 @@ class DbrxConfig(GroupedConfig, frozen=True, kw_only=True):
 
 
 def build_layer(weights: Weights, config: DbrxConfig, index: int) -> PreNormLayer:
-    name, ffn = f"transformer.blocks.{index}", config.ffn_config
-    experts, hidden, width = ffn.moe_num_experts, config.hidden_size, ffn.ffn_hidden_size
+    name = f"transformer.blocks.{index}"
+    ffn = config.ffn_config
+    experts = ffn.moe_num_experts
+    hidden = config.hidden_size
+    width = ffn.ffn_hidden_size
 
     def locate(expert: int) -> SwigluMatrices:
         gate, up, down = (
@@ -69,14 +73,16 @@ def build_layer(weights: Weights, config: DbrxConfig, index: int) -> PreNormLaye
         return SwigluMatrices(gate, up, down._replace(transposed=True))
 
     rule = RoutingRule(ffn.moe_top_k, normalize=ffn.moe_normalize_expert_weights is not None)
-    router = Router(rule, weights.whole(f"{name}.ffn.router.layer.weight", experts, hidden))
-    style = AttentionStyle("Wqkv", "out_proj", clip=config.attn_config.clip_qkv)
+    router = Router(weights, rule, weights.whole(f"{name}.ffn.router.layer.weight", experts, hidden))
+    style = AttentionStyle(fused="Wqkv", out="out_proj", clip=config.attn_config.clip_qkv)
     return PreNormLayer(
-        layer_norm(weights, f"{name}.norm_attn_norm.norm_1", config),
-        GroupedAttention(weights, f"{name}.norm_attn_norm.attn", config, style),
-        layer_norm(weights, f"{name}.norm_attn_norm.norm_2", config),
-        MixtureOfExperts(weights, router, width, locate),
+        attention_norm=layer_norm(weights, f"{name}.norm_attn_norm.norm_1", config),
+        attention=GroupedAttention(weights, f"{name}.norm_attn_norm.attn", config, style),
+        mlp_norm=layer_norm(weights, f"{name}.norm_attn_norm.norm_2", config),
+        mlp=MixtureOfExperts(weights, router, width, locate),
     )
 
 
-DBRX = Family(DbrxConfig, build_layer, layer_norm, embedding="transformer.wte", final_norm="transformer.norm_f")
+DBRX = Family(
+    DbrxConfig, build_layer, build_norm=layer_norm, embedding="transformer.wte", final_norm="transformer.norm_f"
+)

@@ -8,11 +8,13 @@ import torch
 from latentserve.kernels.routing import RoutingRule
 
 from ..config import Size
-from ..decoder import Family, PreNormLayer
+from ..family import Family
 from ..layers.gqa import GroupedAttention, GroupedConfig
 from ..layers.mla import LatentAttention, LatentConfig
 from ..layers.mlp import DenseMlp, SwigluMatrices
 from ..layers.moe import MixtureOfExperts, Router
+from ..layers.mtp import MtpLayer
+from ..layers.pre_norm import PreNormLayer
 from ..loading.weights import Weights
 
 TopkMethod = Literal["greedy", "group_limited_greedy", "noaux_tc"]
@@ -52,7 +54,6 @@ class V2Config(LatentConfig, frozen=True, kw_only=True):
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
     norm_topk_prob: bool | None = False
     routed_scaling_factor: float = 1.0
-    num_nextn_predict_layers: int = 0
 
     def __post_init__(self) -> None:
         rule = self.routing
@@ -83,15 +84,18 @@ class V3Config(V2Config, frozen=True, kw_only=True):
 
 
 def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> DenseMlp | MixtureOfExperts:
-    name, hidden = f"model.layers.{index}.mlp", config.hidden_size
+    name = f"model.layers.{index}.mlp"
+    hidden = config.hidden_size
     if index < config.first_k_dense_replace or index % config.moe_layer_freq:
         return DenseMlp(weights, SwigluMatrices.under(name, hidden, config.intermediate_size))
-    routed, width, bias, shared = config.routed_experts, config.expert_width, None, None
+    routed = config.routed_experts
+    width = config.expert_width
+    bias = shared = None
     if config.topk_method == "noaux_tc":
         bias = weights.whole(f"{name}.gate.e_score_correction_bias", routed, dtype=torch.float32)
     if config.n_shared_experts:
         shared = SwigluMatrices.under(f"{name}.shared_experts", hidden, config.n_shared_experts * width)
-    router = Router(config.routing, weights.whole(f"{name}.gate.weight", routed, hidden), bias)
+    router = Router(weights, config.routing, weights.whole(f"{name}.gate.weight", routed, hidden), bias)
     return MixtureOfExperts(
         weights, router, width, lambda expert: SwigluMatrices.under(f"{name}.experts.{expert}", hidden, width), shared
     )
@@ -99,11 +103,19 @@ def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> Dens
 
 def build_layer(weights: Weights, config: V2Config, index: int) -> PreNormLayer:
     name = f"model.layers.{index}"
-    if index == 0:  # the MTP layers follow the last layer
-        for draft in range(config.num_nextn_predict_layers):
-            weights.ignore(rf"model\.layers\.{config.num_hidden_layers + draft}\..*")
     attention = LatentAttention(weights, f"{name}.self_attn", config)
     return PreNormLayer.under(name, weights, config, attention, build_mlp(weights, config, index))
+
+
+def build_mtp(weights: Weights, config: V2Config) -> MtpLayer:
+    index = config.num_hidden_layers
+    return MtpLayer(weights, f"model.layers.{index}", config, build_layer(weights, config, index))
+
+
+def mtp_tensors(config: V2Config) -> list[str]:
+    """The MTP layers follow the last layer."""
+    first = config.num_hidden_layers
+    return [rf"model\.layers\.{index}\..*" for index in range(first, first + config.num_nextn_predict_layers)]
 
 
 def build_v1_layer(weights: Weights, config: V1Config, index: int) -> PreNormLayer:
@@ -113,5 +125,5 @@ def build_v1_layer(weights: Weights, config: V1Config, index: int) -> PreNormLay
 
 
 DEEPSEEK_MOE = Family(V1Config, build_v1_layer)
-DEEPSEEK_V2 = Family(V2Config, build_layer)
-DEEPSEEK_V3 = Family(V3Config, build_layer)
+DEEPSEEK_V2 = Family(V2Config, build_layer, build_draft=build_mtp, ignored=mtp_tensors)
+DEEPSEEK_V3 = Family(V3Config, build_layer, build_draft=build_mtp, ignored=mtp_tensors)

@@ -5,10 +5,11 @@ import msgspec
 from latentserve.kernels.routing import RoutingRule
 
 from ..config import Positive, Size
-from ..decoder import Family, PreNormLayer
+from ..family import Family
 from ..layers.gqa import GroupedAttention, GroupedConfig
 from ..layers.mlp import SwigluMatrices
 from ..layers.moe import MixtureOfExperts, Router
+from ..layers.pre_norm import PreNormLayer
 from ..loading.formats import Stored
 from ..loading.weights import Weights
 
@@ -25,8 +26,11 @@ class GraniteMoeConfig(GroupedConfig, frozen=True, kw_only=True):
 
 
 def build_layer(weights: Weights, config: GraniteMoeConfig, index: int) -> PreNormLayer:
-    name, moe = f"model.layers.{index}", f"model.layers.{index}.block_sparse_moe"
-    experts, hidden, width = config.routed_experts, config.hidden_size, config.intermediate_size
+    name = f"model.layers.{index}"
+    moe = f"{name}.block_sparse_moe"
+    experts = config.routed_experts
+    hidden = config.hidden_size
+    width = config.intermediate_size
 
     def locate(expert: int) -> SwigluMatrices:
         gate = Stored(f"{moe}.input_linear.weight", (experts, 2 * width, hidden), (expert,))
@@ -35,7 +39,7 @@ def build_layer(weights: Weights, config: GraniteMoeConfig, index: int) -> PreNo
 
     # A softmax over the chosen logits equals a softmax over all, renormalised.
     rule = RoutingRule(config.num_experts_per_tok, normalize=True)
-    router = Router(rule, weights.whole(f"{moe}.router.layer.weight", experts, hidden))
+    router = Router(weights, rule, weights.whole(f"{moe}.router.layer.weight", experts, hidden))
     attention = GroupedAttention(weights, f"{name}.self_attn", config)
     return PreNormLayer.under(name, weights, config, attention, MixtureOfExperts(weights, router, width, locate))
 

@@ -1,8 +1,9 @@
 """Llama."""
 
-from ..decoder import Family, PreNormLayer
+from ..family import Family
 from ..layers.gqa import GroupedAttention, GroupedConfig
 from ..layers.mlp import DenseMlp, SwigluMatrices
+from ..layers.pre_norm import PreNormLayer
 from ..loading.weights import Weights
 
 

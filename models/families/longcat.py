@@ -5,15 +5,16 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 import torch
 
-from latentserve.kernels.norm import Norm, Normed
+from latentserve.kernels.norm import Norm
 from latentserve.kernels.routing import RoutingRule
 
 from ..config import Positive, Size, Theta
-from ..decoder import Family, rms_norm
+from ..family import Family
 from ..layers.mla import LatentAttention, LatentConfig
 from ..layers.mlp import DenseMlp, SwigluMatrices
 from ..layers.moe import MixtureOfExperts, Router
-from ..layers.residual import Attention, Mlp, Stream
+from ..layers.pre_norm import rms_norm
+from ..layers.residual import Block, Residual
 from ..loading.weights import Weights
 
 
@@ -40,31 +41,30 @@ class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
 
 class ShortcutLayer(NamedTuple):
     attention_norms: tuple[Norm, ...]  # two of each
-    attentions: tuple[Attention, ...]
+    attentions: tuple[Block, ...]
     mlp_norms: tuple[Norm, ...]
-    dense: tuple[Mlp, ...]
-    experts: Mlp
+    dense: tuple[Block, ...]
+    moe: Block
 
     @property
-    def mlps(self) -> tuple[Mlp, ...]:
-        return (*self.dense, self.experts)
+    def blocks(self) -> tuple[Block, ...]:
+        return *self.attentions, *self.dense, self.moe
 
-    def __call__(self, stream: Stream) -> None:
-        first, shortcut = stream.fork(self.dense[0], self.experts, self._attend(stream, 0))
-        stream.add(first)
-        stream.add(stream.join(self.dense[1], self._attend(stream, 1), shortcut))
-
-    def _attend(self, stream: Stream, half: int) -> Normed:
-        """Add this half's attention, and give the input of its MLP."""
-        attention = self.attentions[half]
-        stream.add(stream.attend(attention, stream.normed(self.attention_norms[half], attention)))
-        return stream.normed(self.mlp_norms[half], self.dense[half])
+    def __call__(self, residual: Residual) -> None:
+        residual.apply(self.attention_norms[0], self.attentions[0])
+        shortcut = residual.fork(self.mlp_norms[0], self.dense[0], beside=self.moe)
+        residual.apply(self.attention_norms[1], self.attentions[1])
+        residual.apply(self.mlp_norms[1], self.dense[1])
+        residual.join(shortcut)
 
 
-def build_experts(weights: Weights, name: str, config: LongcatConfig) -> MixtureOfExperts:
-    hidden, width, identity = config.hidden_size, config.expert_width, config.zero_expert_num or 0
+def build_moe(weights: Weights, name: str, config: LongcatConfig) -> MixtureOfExperts:
+    hidden = config.hidden_size
+    width = config.expert_width
+    identity = config.zero_expert_num or 0
     choices = config.routed_experts + identity
     router = Router(
+        weights,
         # The scale reaches the identity experts too, as in the authors' code.
         RoutingRule(config.moe_topk, scale=config.routed_scaling_factor, identity_experts=identity),
         weights.whole(f"{name}.router.classifier.weight", choices, hidden, dtype=torch.float32),
@@ -76,18 +76,18 @@ def build_experts(weights: Weights, name: str, config: LongcatConfig) -> Mixture
 
 
 def build_layer(weights: Weights, config: LongcatConfig, index: int) -> ShortcutLayer:
-    name, hidden, width = f"model.layers.{index}", config.hidden_size, config.intermediate_size
-    if index == 0:
-        weights.ignore(r"model\.mtp\..*")  # a dense draft layer
+    name = f"model.layers.{index}"
+    hidden = config.hidden_size
+    width = config.intermediate_size
     q_gain = (hidden / config.q_lora_rank) ** 0.5 if config.mla_scale_q_lora else 1
     kv_gain = (hidden / config.kv_lora_rank) ** 0.5 if config.mla_scale_kv_lora else 1
     return ShortcutLayer(
-        tuple(rms_norm(weights, f"{name}.input_layernorm.{half}", config) for half in (0, 1)),
-        tuple(LatentAttention(weights, f"{name}.self_attn.{half}", config, q_gain, kv_gain) for half in (0, 1)),
-        tuple(rms_norm(weights, f"{name}.post_attention_layernorm.{half}", config) for half in (0, 1)),
-        tuple(DenseMlp(weights, SwigluMatrices.under(f"{name}.mlps.{half}", hidden, width)) for half in (0, 1)),
-        build_experts(weights, f"{name}.mlp", config),
+        attention_norms=tuple(rms_norm(weights, f"{name}.input_layernorm.{i}", config) for i in (0, 1)),
+        attentions=tuple(LatentAttention(weights, f"{name}.self_attn.{i}", config, q_gain, kv_gain) for i in (0, 1)),
+        mlp_norms=tuple(rms_norm(weights, f"{name}.post_attention_layernorm.{i}", config) for i in (0, 1)),
+        dense=tuple(DenseMlp(weights, SwigluMatrices.under(f"{name}.mlps.{i}", hidden, width)) for i in (0, 1)),
+        moe=build_moe(weights, f"{name}.mlp", config),
     )
 
 
-LONGCAT = Family(LongcatConfig, build_layer)
+LONGCAT = Family(LongcatConfig, build_layer, ignored=lambda config: [r"model\.mtp\..*"])  # a dense draft layer

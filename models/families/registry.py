@@ -7,7 +7,7 @@ import msgspec
 from latentserve.errors import EngineError
 
 from ..config import ModelConfig
-from ..decoder import Family
+from ..family import Family
 from ..loading.files import read_json
 from .chatglm import CHATGLM
 from .command_r import COMMAND_R

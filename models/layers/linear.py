@@ -1,21 +1,22 @@
-"""Linear layers, which hold a slice of their matrix in the checkpoint's format and never communicate."""
+"""Linear layers, which hold a shard of their matrix in the checkpoint's format and never communicate."""
 
 import itertools
 from typing import NamedTuple
 
 from torch import Tensor
 
+from latentserve.kernels.act_quant import ActQuant, QuantizedActs
 from latentserve.kernels.matmul import matmul
+from latentserve.kernels.matrices import Matrices, QuantizedMatrix
 from latentserve.kernels.norm import Normed
-from latentserve.kernels.quantized import QuantizedMatrix, quantized_matmul
-from latentserve.kernels.rounding import Rounded, Rounding
+from latentserve.kernels.quantized_gemm import quantized_matmul
 
-from ..loading.formats import Piece, Stored, build_stack
-from ..loading.schemes import FP8_AT_LOAD
+from ..loading.formats import Shard, Stored, build_stack
+from ..loading.schemes import FP8_AT_LOAD, PLAIN
 from ..loading.weights import Weights
 
 
-class Output(NamedTuple):
+class Projection(NamedTuple):
     """One stored module with `size` rows, of which this rank holds `rows` (all by default)."""
 
     name: str
@@ -23,53 +24,56 @@ class Output(NamedTuple):
     rows: slice = slice(None)
     bias: bool = False
 
-    def piece(self, inputs: int, columns: slice = slice(None)) -> Piece:
+    def shard(self, inputs: int, columns: slice = slice(None)) -> Shard:
         stored = Stored(f"{self.name}.weight", (self.size, inputs))
-        return Piece(stored, range(self.size)[self.rows], range(inputs)[columns])
+        return Shard(stored, range(self.size)[self.rows], range(inputs)[columns])
 
 
 class Linear:
-    """The `outputs`, stacked. With `columns`, this rank has part of the input and gives a partial sum.
+    """The `projections`, fused: neighbours of one format are one GEMM.
 
-    Neighbouring outputs of one format are one product. `plain` keeps `--quantize` away from the layer.
+    With `rows` it is column-parallel in Megatron's terms. With `columns` it is row-parallel: this rank has part of
+    the input, and gives a partial sum. `plain` keeps `--quantize` away from the layer.
     """
 
     def __init__(
-        self, weights: Weights, inputs: int, *outputs: Output, columns: slice = slice(None), plain: bool = False
+        self, weights: Weights, inputs: int, *projections: Projection, columns: slice = slice(None), plain: bool = False
     ) -> None:
-        pieces = [output.piece(inputs, columns) for output in outputs]
-        self.sizes, self._dtype = [len(piece.rows) for piece in pieces], weights.dtype
-        self._matrices: list[Tensor | QuantizedMatrix] = []
+        shards = [projection.shard(inputs, columns) for projection in projections]
+        self.sizes = [len(shard.rows) for shard in shards]
+        self._dtype = weights.dtype
+        self._batch_invariant = weights.batch_invariant
+        self._matrices: list[Matrices] = []
         self._widths: list[int] = []
-        for found, group in itertools.groupby(pieces, lambda piece: weights.quantization.format_of(piece.stored.name)):
+        for fmt, group in itertools.groupby(shards, lambda shard: weights.quantization.format_of(shard.stored.name)):
             fused = list(group)
-            stack = build_stack(weights, [fused], None if plain and found == FP8_AT_LOAD else found)
+            stack = build_stack(weights, [fused], PLAIN if plain and fmt == FP8_AT_LOAD else fmt)
             self._matrices.append(stack[0] if isinstance(stack, Tensor) else stack)
-            self._widths.append(sum(len(piece.rows) for piece in fused))
+            self._widths.append(sum(len(shard.rows) for shard in fused))
         only = self._matrices[0] if len(self._matrices) == 1 else None
-        # With this, the step before can round the input.
-        self.rounding: Rounding | None = only.rounding if isinstance(only, QuantizedMatrix) else None
+        # With this, the kernel before can quantise the input.
+        self.act_quant: ActQuant | None = only.act_quant if isinstance(only, QuantizedMatrix) else None
 
         self._bias = None
-        if any(output.bias for output in outputs):
+        if any(projection.bias for projection in projections):
             assert columns == slice(None), "partial sums would count a bias many times"
             self._bias = weights.empty(sum(self.sizes)).zero_()
-            for (name, size, rows, bias), target in zip(outputs, self._bias.split(self.sizes), strict=True):
+            for (name, size, rows, bias), target in zip(projections, self._bias.split(self.sizes), strict=True):
                 if bias:
                     weights.fill(target, f"{name}.bias", (size,), (rows,))
 
-    def __call__(self, x: Tensor | Rounded | Normed) -> Tensor:
-        """A rounded input must have been rounded by `self.rounding`."""
+    def __call__(self, x: Tensor | QuantizedActs | Normed) -> Tensor:
+        """`QuantizedActs` must have been made by `self.act_quant`."""
         if isinstance(x, Normed):
-            x = x.rounded or x.values
+            x = x.quantized_for(self.act_quant) or x.values
         values = x if isinstance(x, Tensor) else x.values
         out = values.new_empty(values.shape[0], sum(self.sizes), dtype=self._dtype)
         parts = out.split(self._widths, dim=1) if len(self._widths) > 1 else (out,)
         for matrix, part in zip(self._matrices, parts, strict=True):
             if isinstance(matrix, Tensor):
-                matmul(values, matrix, part)
+                matmul(values, matrix, part, batch_invariant=self._batch_invariant)
             else:
-                quantized_matmul(part, x, matrix)
+                quantized_matmul(part, x, matrix, batch_invariant=self._batch_invariant)
         return out if self._bias is None else out.add_(self._bias)
 
     def dequantize(self, weights: Weights) -> Tensor:
@@ -78,6 +82,6 @@ class Linear:
         if isinstance(stored, Tensor):
             return stored
         plain = self._matrices[0] = weights.empty(stored.rows, stored.columns)
-        weights.after_load.append(lambda: plain.copy_(stored.dequantize()))
-        self.rounding = None
+        weights.derive(plain, stored.tensors(), stored.dequantize)
+        self.act_quant = None
         return plain

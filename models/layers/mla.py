@@ -1,4 +1,4 @@
-"""Multi-head latent attention. The cache holds the normed latent and the rope key, nothing else."""
+"""Multi-head latent attention (MLA). The cache holds the normed latent and the rope key, nothing else."""
 
 from typing import Literal
 
@@ -8,15 +8,17 @@ from torch import Tensor
 from latentserve.kernels.cache import EntryShape
 from latentserve.kernels.matmul import matmul
 from latentserve.kernels.norm import Norm, Normed, add_norm
-from latentserve.kernels.paged_attention import paged_attention
+from latentserve.kernels.paged_attention import PagedQueries, paged_attention
 from latentserve.kernels.prefill_attention import Keys
 from latentserve.kernels.rope import rope_cache_latent
+from latentserve.parallel.collectives import Scope
 
 from ..batch import Batch
+from ..cache import Cache, PagedSpec
 from ..config import ModelConfig, Size
 from ..loading.weights import Copy, Weights, span
-from .linear import Linear, Output
-from .rope import yarn_gain
+from .linear import Linear, Projection
+from .rope import shared_cos_sin, yarn_mscale
 
 LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's own code, whatever rms_norm_eps says
 
@@ -40,70 +42,86 @@ def _latent_norm(weights: Weights, name: str, size: int, gain: float) -> Norm:
 class LatentAttention:
     """`q_gain` and `kv_gain` multiply the two normed latents."""
 
+    scope = Scope.REPLICA
+
     def __init__(
         self, weights: Weights, name: str, config: LatentConfig, q_gain: float = 1, kv_gain: float = 1
     ) -> None:
-        hidden, all_heads, q_rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
-        latent, nope, rope, value = (
-            config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        )  # fmt: skip
+        hidden = config.hidden_size
+        all_heads = config.num_attention_heads
+        latent = self._latent = config.kv_lora_rank
+        nope = self._nope = config.qk_nope_head_dim
+        rope = config.qk_rope_head_dim
+        value = self._value = config.v_head_dim
         held, _ = weights.layout.heads(all_heads, all_heads)
-        self.heads, self.rope_width, self.cache_entry = len(held), rope, EntryShape(1, latent, rope)
-        self._latent, self._nope, self._value = latent, nope, value
-        self._scale = (nope + rope) ** -0.5 * yarn_gain(config.rope, config.rope.mscale_all_dim) ** 2
+        self._heads = len(held)
+        self._batch_invariant = weights.batch_invariant
+        self.softmax_scale = (nope + rope) ** -0.5 * yarn_mscale(config.rope, config.rope.mscale_all_dim) ** 2
+        self._cos_sin = shared_cos_sin(weights, config, rope)
+        self._kv_cache = Cache(PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held)))
+        self.caches: tuple[Cache, ...] = (self._kv_cache,)
 
-        q = Output(f"{name}.{'q_b_proj' if q_rank else 'q_proj'}", all_heads * (nope + rope), span(held, nope + rope))
+        q_name = "q_b_proj" if config.q_lora_rank else "q_proj"
+        q = Projection(f"{name}.{q_name}", all_heads * (nope + rope), span(held, nope + rope))
         self._q_up = None
-        if q_rank:
+        if q_rank := config.q_lora_rank:
             self._q_norm = _latent_norm(weights, f"{name}.q_a_layernorm", q_rank, q_gain)
-            self._q_up, q = Linear(weights, q_rank, q), Output(f"{name}.q_a_proj", q_rank)
-        self._down = Linear(weights, hidden, q, Output(f"{name}.kv_a_proj_with_mqa", latent + rope))
-        self.rounding = self._down.rounding
+            self._q_up = Linear(weights, q_rank, q)
+            q = Projection(f"{name}.q_a_proj", q_rank)
+        self._down = Linear(weights, hidden, q, Projection(f"{name}.kv_a_proj_with_mqa", latent + rope))
+        self.act_quant = self._down.act_quant
         self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain)
-        self._kv_up = Linear(
-            weights,
-            latent,
-            Output(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value)),
-            plain=True,
-        )
-        self._out = Linear(weights, all_heads * value, Output(f"{name}.o_proj", hidden), columns=span(held, value))
-        # Both forms of attention use this matrix in 16 bits, so they agree and each block keeps its own
-        # scale. The absorbed ones are views: [heads, latent, nope] and [heads, value, latent].
-        per_head = self._kv_up.dequantize(weights).view(self.heads, nope + value, latent)
-        self._absorb_key, self._absorb_value = per_head[:, :nope].mT, per_head[:, nope:]
+        kv_up = Projection(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value))
+        self._kv_up = Linear(weights, latent, kv_up, plain=True)
+        self._out = Linear(weights, all_heads * value, Projection(f"{name}.o_proj", hidden), columns=span(held, value))
+        # Both forms of attention use this matrix in 16 bits, so they agree and each block keeps its own scale.
+        per_head = self._kv_up.dequantize(weights).view(len(held), nope + value, latent)
+        self._absorb_key = per_head[:, :nope].mT  # W_UK: [heads, latent, nope]
+        self._absorb_value = per_head[:, nope:]  # W_UV: [heads, value, latent]
 
-    def __call__(self, normed: Normed, batch: Batch, cache: Tensor, angles: Tensor) -> Tensor:
-        x = normed.values
-        q, kv = self._down(normed).split(self._down.sizes, dim=1)
+    def __call__(self, x: Normed, batch: Batch) -> Tensor:
+        return self.output(self.attend(*self.project(x, batch), batch))
+
+    def project(self, x: Normed, batch: Batch) -> tuple[Tensor, Tensor]:
+        """q [tokens, heads, nope | rope] and kv [tokens, latent | rope], after RoPE. kv also goes to the cache."""
+        q, kv = self._down(x).split(self._down.sizes, dim=1)
         if self._q_up:
-            q = self._q_up(add_norm(q, None, self._q_norm, 1.0, self._q_up.rounding))
-        q = q.unflatten(1, (self.heads, -1))
-        q_rope, tokens = q[..., self._nope :], batch.tokens
-        rope_cache_latent(q_rope, kv, self._kv_norm, angles, tokens.positions, tokens.slots, cache)
+            q = self._q_up(add_norm(q, None, self._q_norm, act_quant=self._q_up.act_quant))
+        q = q.unflatten(1, (self._heads, -1))
+        cache, metadata = batch.paged(self._kv_cache)
+        q_rope = q[..., self._nope :]
+        rope_cache_latent(
+            q_rope, kv, self._kv_norm, self._cos_sin, batch.tokens.positions, metadata.slot_mapping, cache
+        )
+        return q, kv
 
-        out, expanded = batch.attention_output(x, self.heads, self._value), batch.expanded
-        if batch.paged:  # absorbed: queries move into the latent space and results come back from it
-            count = batch.paged.rows.shape[0]
-            q_latent = matmul(
-                q[:count, :, : self._nope], self._absorb_key, x.new_empty(count, self.heads, self._latent)
+    def attend(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        """[tokens, heads, value]. Of the three parts, only this one launches by the sequences' lengths."""
+        cache, metadata = batch.paged(self._kv_cache)
+        out = metadata.new_output(q, self._heads, self._value)
+        if metadata.paged:
+            count = len(metadata.paged.rows)
+            self._attend_absorbed(q[:count], cache, metadata.paged, out[:count])
+        if metadata.expands:
+            part = metadata.expanded
+            metadata.attend_expanded(
+                q[part], self._expand(kv[part]), cache, self._expand, self.softmax_scale, out[part]
             )
-            mixed = paged_attention(
-                q_latent, q_rope[:count], cache, batch.paged, self._scale, x.new_empty(q_latent.shape)
-            )
-            matmul(mixed, self._absorb_value, out[:count])
-        if expanded.stop > expanded.start:
-            batch.attend_expanded(
-                q[expanded],
-                self._expand(kv[expanded]),
-                cache,
-                self.cache_entry,
-                self._expand,
-                self._scale,
-                out[expanded],
-            )
-        return self._out(out.flatten(1))
+        return out
+
+    def output(self, attended: Tensor) -> Tensor:
+        return self._out(attended.flatten(1))
+
+    def _attend_absorbed(self, q: Tensor, cache: Tensor, plan: PagedQueries, out: Tensor) -> None:
+        """MQA over the latents: queries move into the latent space, and results come back from it."""
+        q_nope, q_rope = q[..., : self._nope], q[..., self._nope :]
+        q_latent = q.new_empty(len(q), self._heads, self._latent)
+        matmul(q_nope, self._absorb_key, q_latent, batch_invariant=self._batch_invariant)
+        mixed = paged_attention(q_latent, q_rope, cache, plan, self.softmax_scale, torch.empty_like(q_latent))
+        matmul(mixed, self._absorb_value, out, batch_invariant=self._batch_invariant)
 
     def _expand(self, entries: Tensor) -> Keys:
+        """For MHA: every head's key and value."""
         entries = entries.flatten(1)
-        both = self._kv_up(entries[:, : self._latent]).unflatten(1, (self.heads, -1))
+        both = self._kv_up(entries[:, : self._latent]).unflatten(1, (self._heads, -1))
         return Keys(both[..., : self._nope], entries[:, self._latent :], both[..., self._nope :])

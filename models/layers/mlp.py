@@ -6,11 +6,13 @@ from torch import Tensor
 
 from latentserve.kernels.activation import swiglu
 from latentserve.kernels.norm import Normed
+from latentserve.parallel.collectives import Scope
 
 from ..batch import Batch
-from ..loading.formats import Stored, input_block
+from ..cache import Cache
+from ..loading.formats import Stored
 from ..loading.weights import Weights, span
-from .linear import Linear, Output
+from .linear import Linear, Projection
 
 
 class SwigluMatrices(NamedTuple):
@@ -26,16 +28,19 @@ class SwigluMatrices(NamedTuple):
 
 
 class DenseMlp:
-    def __init__(self, weights: Weights, matrices: SwigluMatrices, whole: bool | None = None) -> None:
-        self.complete = weights.layout.dense_tp == 1 if whole is None else whole
-        gate, up, down = (stored._replace(name=stored.name.removesuffix(".weight")) for stored in matrices)
+    caches: tuple[Cache, ...] = ()
+
+    def __init__(self, weights: Weights, matrices: SwigluMatrices, scope: Scope | None = None) -> None:
+        """By default, `--dense-tp` decides the scope."""
+        self.scope = scope or (Scope.LOCAL if weights.layout.dense_tp == 1 else Scope.WORLD)
+        gate, up, down = matrices
         hidden, width = down.shape
-        block = input_block(weights.quantization.format_of(matrices.down.name))
-        held = range(width) if self.complete else weights.layout.mlp_width(width, block)
-        outputs = (Output(stored.name, stored.shape[0], span(held, offset=stored.offset)) for stored in (gate, up))
-        self._gate_up = Linear(weights, hidden, *outputs)
-        self._down = Linear(weights, width, Output(down.name, hidden), columns=span(held))
-        self.rounding = self._gate_up.rounding
+        block = weights.quantization.format_of(down.name).input_block
+        held = range(width) if self.scope is Scope.LOCAL else weights.layout.mlp_width(width, block)
+        projections = (Projection(part.module, part.shape[0], span(held, offset=part.offset)) for part in (gate, up))
+        self._gate_up = Linear(weights, hidden, *projections)
+        self._down = Linear(weights, width, Projection(down.module, hidden), columns=span(held))
+        self.act_quant = self._gate_up.act_quant
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor:
-        return self._down(swiglu(self._gate_up(x), self._down.rounding))
+        return self._down(swiglu(self._gate_up(x), self._down.act_quant))

@@ -8,13 +8,22 @@ from torch import Tensor
 from latentserve.errors import EngineError
 
 from ..config import ModelConfig, RopeScaling
+from ..loading.weights import Weights
 
 
-def yarn_gain(rope: RopeScaling, mscale: float | None) -> float:
+def yarn_mscale(rope: RopeScaling, mscale: float | None) -> float:
     return 1 + 0.1 * mscale * math.log(rope.factor) if mscale and rope.kind != "default" and rope.factor > 1 else 1
 
 
-def angle_table(config: ModelConfig, width: int, positions: int, device: torch.device) -> Tensor:
+def shared_cos_sin(weights: Weights, config: ModelConfig, width: int) -> Tensor:
+    """One table for all the layers that rotate alike."""
+    key = config.rope, config.rope_theta, width
+    if key not in weights.rope_tables:
+        weights.rope_tables[key] = cos_sin_table(config, width, weights.max_len, weights.device)
+    return weights.rope_tables[key]
+
+
+def cos_sin_table(config: ModelConfig, width: int, positions: int, device: torch.device) -> Tensor:
     """[positions, cos | sin] in fp32, for vectors of `width`."""
     if width % 2:
         raise EngineError(f"config.json gives RoPE {width} values a head, and it turns them in pairs")
@@ -23,7 +32,8 @@ def angle_table(config: ModelConfig, width: int, positions: int, device: torch.d
     trained = rope.original_max_position_embeddings or config.max_position_embeddings
     pair = torch.arange(width // 2, dtype=torch.float32)
     frequency = 1 / theta ** (2 * pair / width)
-    slowed, gain = torch.full_like(pair, rope.kind == "linear"), 1.0  # 1 where the factor applies in full
+    slowed = torch.full_like(pair, rope.kind == "linear")  # 1 where the factor applies in full
+    gain = 1.0
     if rope.kind == "yarn":
         low, high = (
             width * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(theta))
@@ -34,9 +44,9 @@ def angle_table(config: ModelConfig, width: int, positions: int, device: torch.d
         low, high = max(low, 0), min(high, width - 1)
         slowed = ((pair - low) / (high - low or 1e-3)).clamp(0, 1)
         if rope.mscale and rope.mscale_all_dim:
-            gain = yarn_gain(rope, rope.mscale) / yarn_gain(rope, rope.mscale_all_dim)
+            gain = yarn_mscale(rope, rope.mscale) / yarn_mscale(rope, rope.mscale_all_dim)
         else:
-            gain = yarn_gain(rope, 1)
+            gain = yarn_mscale(rope, 1)
         gain = rope.attention_factor or gain
     elif rope.kind == "llama3":
         turns = trained * frequency / (2 * math.pi)

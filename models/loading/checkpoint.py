@@ -15,7 +15,7 @@ from torch import Tensor
 from latentserve.errors import EngineError
 
 from .files import read_json
-from .quantization import Header
+from .schemes import TensorHeader
 from .weights import Copy, Weights
 
 INDEX = "model.safetensors.index.json"
@@ -62,14 +62,14 @@ class Checkpoint:
             raise EngineError(f"{folder} has no .safetensors file")
         self._index: dict[str, str] = index
         self._files: dict[str, Any] = {file: _open(folder / file) for file in files}
-        self.headers: dict[str, Header] = {}
+        self.headers: dict[str, TensorHeader] = {}
         for file, handle in self._files.items():
             for name in handle.keys():  # noqa: SIM118 (not a dict)
                 if name in self.headers and not index:
                     raise EngineError(f"{folder}: {name} is in both {self.headers[name].file} and {file}")
                 if index.get(name, file) == file:
                     stored = handle.get_slice(name)
-                    self.headers[name] = Header(stored.get_dtype(), tuple(stored.get_shape()), file)
+                    self.headers[name] = TensorHeader(stored.get_dtype(), tuple(stored.get_shape()), file)
 
     def check(self, weights: Weights, partial: bool = False) -> None:
         """A `partial` checkpoint may lack tensors."""
@@ -86,7 +86,8 @@ class Checkpoint:
                 raise EngineError(
                     f"{file}: {name} has shape {list(shape)}, but config.json calls for {list(weights.shapes[name])}"
                 )
-        unused, ignored = (name for name in self.headers if name not in present), (CACHE_SCALES, *weights.ignored)
+        unused = (name for name in self.headers if name not in present)
+        ignored = CACHE_SCALES, *weights.ignored
         if unexpected := [name for name in unused if not any(rule.fullmatch(name) for rule in ignored)]:
             raise EngineError(f"{self._folder} has tensors that the model does not use: {self._some(unexpected)}")
 
@@ -107,7 +108,8 @@ class Checkpoint:
             source = self._tensor(copy.name)[copy.part]
             convert = copy.convert
             if convert and (not copy.target.is_cuda or source.nbytes <= HOST_CONVERSION_BYTES):
-                source, convert = convert(source), None
+                source = convert(source)
+                convert = None
             if not copy.target.is_cuda or source.is_cuda:
                 copy.target.copy_(convert(source) if convert else source)
             else:
@@ -117,7 +119,8 @@ class Checkpoint:
             return copy.target.nbytes
 
         copies = [copy for copy in weights.copies if copy.name in self.headers]
-        total, done = max(1, sum(copy.target.nbytes for copy in copies)), 0
+        total = max(1, sum(copy.target.nbytes for copy in copies))
+        done = 0
         with ThreadPoolExecutor(threads) as pool:
             for size in pool.map(load_one, copies):
                 done += size
@@ -130,7 +133,9 @@ class NamedTensors(Checkpoint):
     """Whole tensors in memory, on any device, by their names in a checkpoint. `check` refuses anything else."""
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self._folder, self._index, self._tensors = "the call", {}, tensors
+        self._folder = "the call"
+        self._index = {}
+        self._tensors = tensors
         self.headers = {str(name): _header(tensor) for name, tensor in tensors.items()}
 
     def problem(self) -> str | None:
@@ -147,10 +152,10 @@ class NamedTensors(Checkpoint):
         return self._tensors[name].detach()
 
 
-def _header(tensor: Any) -> Header:
+def _header(tensor: Any) -> TensorHeader:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
-        return Header("", ())
-    return Header(STORED_AS.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape), "given")
+        return TensorHeader("", ())
+    return TensorHeader(STORED_AS.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape), "given")
 
 
 class _Uploader:

@@ -36,7 +36,8 @@ def _download(model: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
-    bars, shown_from = [], time.monotonic() + QUIET_SECONDS
+    bars = []
+    shown_from = time.monotonic() + QUIET_SECONDS
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -1,14 +1,13 @@
 """Which format each linear module is stored in.
 
 The tensors that are there decide, because configs often leave out their skip lists. The config adds
-what tensors cannot say: block sizes, and how activations are rounded.
+what tensors cannot say: block sizes, and how activations are quantised.
 """
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 import torch
@@ -16,15 +15,9 @@ import torch
 from latentserve.errors import EngineError
 
 from .files import read_json
-from .schemes import FP8, FP8_AT_LOAD, INT8, SCALARS, Awq, EightBit, Format, Rule, parse_method
+from .schemes import FP8, FP8_AT_LOAD, INT8, PLAIN, QUANTIZED_FORMATS, Format, Rule, TensorHeader, parse_method
 
 PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
-
-
-class Header(NamedTuple):
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-    file: str = ""
 
 
 def _matches(pattern: str, module: str) -> bool:
@@ -36,7 +29,7 @@ def _matches(pattern: str, module: str) -> bool:
 class Quantization:
     rules: list[Rule] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    headers: Mapping[str, Header] | None = None  # without a checkpoint, the config alone decides
+    headers: Mapping[str, TensorHeader] | None = None  # without a checkpoint, the config alone decides
     at_load: bool = False
     # What the GPU computes FP8 in. None: it cannot, and multiplies FP8 weights with 16-bit activations.
     fp8_type: torch.dtype | None = torch.float8_e4m3fn
@@ -48,32 +41,22 @@ class Quantization:
 
     def format_of(self, name: str) -> Format:
         """`name` is that of the module's plain weight. If tensors are wrong, the checkpoint's check says which."""
-        module, plain = name.removesuffix(".weight"), FP8_AT_LOAD if self.at_load else None
+        module = name.removesuffix(".weight")
+        plain = FP8_AT_LOAD if self.at_load else PLAIN
         stated = self._stated(module)
         if self.headers is None:
             return plain if not stated or any(_matches(pattern, module) for pattern in self.skipped) else stated
-        header = self.headers.get(name)
-        if header is None:
-            return stated if isinstance(stated, Awq) else plain
-        if header.dtype not in (FP8, INT8):
-            return plain
-        if not isinstance(stated, EightBit):
-            stated = EightBit(header.dtype, "channel", "static" if f"{module}.input_scale" in self.headers else "token")
-        scale = self.headers.get(f"{module}.weight_scale")
-        if scale is None:
-            return stated
-        if stated.scaled_by == "block":
-            return replace(stated, scale_name="weight_scale")
-        if scale.shape in SCALARS:
-            return replace(stated, scaled_by="tensor")
-        return replace(stated, scaled_by="channel") if scale.shape[:1] == header.shape[:1] else stated
+        for kind in QUANTIZED_FORMATS:
+            if fmt := kind.detect(module, self.headers, stated):
+                return fmt
+        return plain
 
     def locate(self, name: str) -> str:
         """A tensor and its file, for a message."""
         header = (self.headers or {}).get(name)
         return f"{header.file}: {name}" if header else name
 
-    def _stated(self, module: str) -> Format:
+    def _stated(self, module: str) -> Format | None:
         """A rule that names the module comes before one for all linear layers."""
         named = (rule.format for rule in self.rules if any(_matches(target, module) for target in rule.targets))
         return next(named, None) or next((rule.format for rule in self.rules if "Linear" in rule.targets), None)
@@ -89,16 +72,16 @@ def _fp8_type(device: torch.device) -> torch.dtype | None:
 
 
 def read_quantization(
-    folder: Path, headers: Mapping[str, Header] | None, at_load: bool, device: torch.device
+    folder: Path, headers: Mapping[str, TensorHeader] | None, at_load: bool, device: torch.device
 ) -> Quantization:
     path = folder / "config.json"
     config = read_json(path, required=True)
     stated = config.get("quantization_config") or config.get("compression_config")
-    found = Quantization(headers=headers, at_load=at_load, fp8_type=_fp8_type(device))
-    if at_load and (stated or found.is_stored):
+    quantization = Quantization(headers=headers, at_load=at_load, fp8_type=_fp8_type(device))
+    if at_load and (stated or quantization.is_stored):
         raise EngineError(f"--quantize is for 16-bit checkpoints, and {folder} is quantised already")
     if not stated:
-        return found
+        return quantization
     try:
         method = parse_method(stated)
         rules = method.rules()
@@ -107,4 +90,4 @@ def read_quantization(
             _matches(pattern, "")  # a bad regular expression fails here
     except (msgspec.ValidationError, ValueError, re.error) as error:
         raise EngineError(f"{path}: quantization_config: {error}") from None
-    return replace(found, rules=rules, skipped=skipped)
+    return replace(quantization, rules=rules, skipped=skipped)

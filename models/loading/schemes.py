@@ -1,6 +1,7 @@
-"""The quantised formats, and how each `quant_method` spells them in a `quantization_config`."""
+"""The weight formats: how a module's tensors show each, and how a `quantization_config` spells it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,28 +13,83 @@ Group = Literal[16, 32, 64, 128]
 Activations = Literal["group", "token", "static"] | None  # None leaves them in 16 bits
 
 
+class TensorHeader(NamedTuple):
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    file: str = ""
+
+
 @dataclass(frozen=True)
-class EightBit:
+class Format:
+    """How one linear module is stored. Each subclass has a row in `formats.LOADERS`."""
+
+    @property
+    def input_block(self) -> int:
+        """The input columns that a rank should get together; 0 if any split is as good."""
+        return 0
+
+    @classmethod
+    def detect(cls, module: str, headers: Mapping[str, TensorHeader], stated: "Format | None") -> "Format | None":
+        """The module's format, if its tensors are of this kind. `stated` is what the config says of it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Plain(Format):
+    """Not quantised: any module that no other format claims."""
+
+
+@dataclass(frozen=True)
+class EightBit(Format):
     dtype: str
     scaled_by: Literal["block", "channel", "tensor"]
     activations: Activations
     block: tuple[int, int] = (128, 128)
-    power_of_two: bool = False
+    power_of_two: bool = False  # of the activations' scales (UE8M0)
     scale_name: str = "weight_scale"
     at_load: bool = False  # stored in 16 bits, and quantised as it is read
 
+    @property
+    def input_block(self) -> int:
+        return self.block[1] if self.scaled_by == "block" or self.activations == "group" else 0
+
+    @classmethod
+    def detect(cls, module: str, headers: Mapping[str, TensorHeader], stated: Format | None) -> Format | None:
+        weight = headers.get(f"{module}.weight")
+        if weight is None or weight.dtype not in (FP8, INT8):
+            return None
+        if not isinstance(stated, EightBit):
+            stated = EightBit(weight.dtype, "channel", "static" if f"{module}.input_scale" in headers else "token")
+        scale = headers.get(f"{module}.weight_scale")
+        if scale is None:
+            return stated
+        if stated.scaled_by == "block":
+            return replace(stated, scale_name="weight_scale")
+        if scale.shape in SCALARS:
+            return replace(stated, scaled_by="tensor")
+        return replace(stated, scaled_by="channel") if scale.shape[:1] == weight.shape[:1] else stated
+
 
 @dataclass(frozen=True)
-class Awq:
+class Awq(Format):
     group: int
 
+    @property
+    def input_block(self) -> int:
+        return self.group
 
-Format = EightBit | Awq | None  # None: plain
+    @classmethod
+    def detect(cls, module: str, headers: Mapping[str, TensorHeader], stated: Format | None) -> Format | None:
+        return stated if isinstance(stated, Awq) and f"{module}.weight" not in headers else None
+
+
+QUANTIZED_FORMATS: tuple[type[Format], ...] = (EightBit, Awq)  # the first that detects its tensors has the module
+PLAIN = Plain()
 FP8_AT_LOAD = EightBit(FP8, "block", "group", at_load=True)
 
 
 class Rule(NamedTuple):
-    format: EightBit | Awq
+    format: Format
     targets: tuple[str, ...] = ("Linear",)  # module names, `re:` patterns, or all linear layers
 
 
@@ -57,10 +113,11 @@ class _BlockOrTensor(Method):
     scale_fmt: Literal["ue8m0", "float"] | None = None
 
     def rules(self) -> list[Rule]:
-        dtype, static = FP8 if self.quant_method == "fp8" else INT8, self.activation_scheme == "static"
+        dtype = FP8 if self.quant_method == "fp8" else INT8
+        static = self.activation_scheme == "static"
         if block := self.weight_block_size:
-            found = EightBit(dtype, "block", "static" if static else "group", block, self.scale_fmt == "ue8m0")
-            return [Rule(replace(found, scale_name="weight_scale_inv"))]
+            fmt = EightBit(dtype, "block", "static" if static else "group", block=block)
+            return [Rule(replace(fmt, power_of_two=self.scale_fmt == "ue8m0", scale_name="weight_scale_inv"))]
         if dtype == INT8:
             raise ValueError(f"{self.quant_method} needs a weight_block_size")
         return [Rule(EightBit(dtype, "tensor", "static" if static else "token"))]
@@ -104,11 +161,13 @@ class _ConfigGroup(msgspec.Struct):
     targets: tuple[str, ...] = ("Linear",)
 
     def rule(self) -> Rule:
-        strategy, block = self.weights.strategy, self.weights.block_structure
+        strategy = self.weights.strategy
+        block = self.weights.block_structure
         if strategy == "token" or strategy == "group" or (strategy == "block") != bool(block):
             raise ValueError(f"weights with strategy {strategy} and block_structure {block} are not supported")
-        dtype, block = FP8 if self.weights.type == "float" else INT8, block or (128, 128)
-        return Rule(EightBit(dtype, strategy, self._activations(block[1]), block), self.targets)
+        dtype = FP8 if self.weights.type == "float" else INT8
+        block = block or (128, 128)
+        return Rule(EightBit(dtype, strategy, self._activations(block[1]), block=block), self.targets)
 
     def _activations(self, group: int) -> Activations:
         if (inputs := self.input_activations) is None:

@@ -1,8 +1,8 @@
 """What a rank wants from a checkpoint. Layers allocate their tensors and say which slices fill them."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from latentserve.parallel.layout import Layout
 
-from .quantization import PLAIN_DTYPES, Header, Quantization
+from .quantization import PLAIN_DTYPES, Quantization
 
 Index = tuple[int | slice, ...]
 
@@ -26,40 +26,76 @@ class Copy(NamedTuple):
     convert: Callable[[Tensor], Tensor] | None = None  # between the two, on any device
 
 
+class Typical(NamedTuple):
+    """What dummy weights hold in a stored tensor: normal values, or random bits for packed ones."""
+
+    mean: float = 0
+    std: float = 0
+    random_bits: bool = False
+
+
 @dataclass
 class Weights:
     layout: Layout
     device: torch.device
     dtype: torch.dtype
     quantization: Quantization = field(default_factory=Quantization)
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of the whole model, as stored
-    dtypes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # that each may be stored in
-    copies: list[Copy] = field(default_factory=list)  # of this rank
-    after_load: list[Callable[[], object]] = field(default_factory=list)  # fill tensors that derive from others
-    allocated: list[Tensor] = field(default_factory=list)
+    _: KW_ONLY
+    max_len: int = 1  # positions, for RoPE's tables
+    batch_invariant: bool = False  # layers add a token's terms in an order that no other token changes
+
+    # The whole model's tensors as they are stored, by name.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    dtypes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # that each may have
+    typical: dict[str, Typical] = field(default_factory=dict)  # where its shape does not tell
     ignored: list[re.Pattern[str]] = field(default_factory=list)
 
+    # This rank's.
+    copies: list[Copy] = field(default_factory=list)
+    after_load: list[Callable[[], object]] = field(default_factory=list)  # fill tensors that derive from others
+    allocated: list[Tensor] = field(default_factory=list)
+    resident_bytes: int = 0  # of `allocated`, less what only loading needs
+    rope_tables: dict[Hashable, Tensor] = field(default_factory=dict)
+
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        self.allocated.append(torch.empty(shape, dtype=dtype or self.dtype, device=self.device))
-        return self.allocated[-1]
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        self.allocated.append(tensor)
+        self.resident_bytes += tensor.nbytes
+        return tensor
+
+    def derive(self, target: Tensor, sources: list[Tensor], compute: Callable[[], Tensor]) -> None:
+        """After each load, `target` is computed from `sources`, which serve nothing else."""
+        self.after_load.append(lambda: target.copy_(compute()))
+        self.resident_bytes -= sum(source.nbytes for source in sources)
 
     def forget_sources(self) -> None:
         """Frees the tensors that were only needed to derive others. Nothing can be loaded afterwards."""
         for held in (self.copies, self.after_load, self.allocated):
             held.clear()
 
-    def expect(self, name: str, *shapes: tuple[int, ...], dtypes: tuple[str, ...] = PLAIN_DTYPES) -> None:
+    def expect(
+        self,
+        name: str,
+        *shapes: tuple[int, ...],
+        dtypes: tuple[str, ...] = PLAIN_DTYPES,
+        typical: Typical | None = None,
+    ) -> None:
         """The checkpoint holds this tensor in one of `shapes`, whether or not this rank reads it."""
-        stored = (self.quantization.headers or {}).get(name, Header("", shapes[0])).shape
-        self.shapes[name], self.dtypes[name] = stored if stored in shapes else shapes[0], dtypes
+        header = (self.quantization.headers or {}).get(name)
+        self.shapes[name] = header.shape if header and header.shape in shapes else shapes[0]
+        self.dtypes[name] = dtypes
+        if typical:
+            self.typical[name] = typical
 
-    def fill(self, target: Tensor, name: str, shape: tuple[int, ...], index: Index = ()) -> Tensor:
-        self.expect(name, shape)
+    def fill(
+        self, target: Tensor, name: str, shape: tuple[int, ...], index: Index = (), typical: Typical | None = None
+    ) -> Tensor:
+        self.expect(name, shape, typical=typical)
         self.copies.append(Copy(name, index, target))
         return target
 
     def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.fill(self.empty(*shape, dtype=dtype), name, shape)
 
-    def ignore(self, pattern: str) -> None:
-        self.ignored.append(re.compile(pattern))
+    def ignore(self, *patterns: str) -> None:
+        self.ignored += map(re.compile, patterns)

@@ -1,6 +1,6 @@
 """Orders a step's prompt chunks and picks the form of attention for each. Host arithmetic only.
 
-Decode rows and short extensions attend over the paged cache. Other chunks are expanded, and so are
+Decode rows and short extensions take paged attention. Other chunks are expanded, and so are
 their cached prefixes, in passes of bounded size.
 """
 
@@ -17,47 +17,59 @@ from latentserve.runtime.step_forms import paged_chunks
 Ints = NDArray[np.int32]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Arrangement:
     prompt: Ints  # [prompt tokens, (id, row, position)]; they follow the decode tokens
+    offsets: list[int]  # each chunk's first token
     expanded: slice
-    tiles: Ints
-    prefix_passes: list[tuple[Ints, Ints]]  # places in the flat page table, and tiles
+    tiles: Ints  # of the causal pass, counted from the first expanded token
+    prefix_passes: list[tuple[Ints, Ints]]  # cells of the flat block table, and tiles
     sampled: list[int]  # the tokens to sample after, and
     scored: list[int]  # to score, in the plan's order
-    targets: list[int]
-    offsets: list[int]  # each chunk's first token
+    targets: list[int]  # the id after each scored token
 
 
 def arrange(decode_tokens: int, chunks: list[Chunk], settings: Settings) -> Arrangement:
-    offsets, end = [0] * len(chunks), decode_tokens
-    long = []
-    for index, paged in enumerate(paged_chunks(decode_tokens, chunks, settings)):
-        if paged:
-            offsets[index], end = end, end + len(chunks[index].tokens)
-        else:
-            long.append(index)
-    first_expanded = end
-    for index in long:
-        offsets[index], end = end, end + len(chunks[index].tokens)
+    is_paged = paged_chunks(decode_tokens, chunks, settings)
+    short = [index for index, paged in enumerate(is_paged) if paged]
+    long = [index for index, paged in enumerate(is_paged) if not paged]
+    offsets = [0] * len(chunks)
+    end = decode_tokens
+    for index in short + long:
+        offsets[index] = end
+        end += len(chunks[index].tokens)
+    first_expanded = offsets[long[0]] if long else end
 
     prompt = np.empty((end - decode_tokens, 3), np.int32)
-    sampled, scored, targets = list(range(decode_tokens)), list[int](), []
+    sampled = list(range(decode_tokens))
+    scored: list[int] = []
+    targets: list[int] = []
     for chunk, offset in zip(chunks, offsets, strict=True):
         size = len(chunk.tokens)
-        part = prompt[offset - decode_tokens :][:size]
-        part[:, 0], part[:, 1], part[:, 2] = chunk.tokens, chunk.row, np.arange(chunk.start, chunk.start + size)
-        sampled += [offset + size - 1] * chunk.sample
+        ids, rows, positions = prompt[offset - decode_tokens :][:size].T
+        ids[:] = chunk.tokens
+        rows[:] = chunk.row
+        positions[:] = np.arange(chunk.start, chunk.start + size)
+        if chunk.sample:
+            sampled.append(offset + size - 1)
         scored += range(offset, offset + len(chunk.targets))
         targets += chunk.targets
 
-    placed = [(chunks[index], offsets[index] - first_expanded) for index in long]
-    tiles = tile_segments((Segment(at, len(chunk.tokens), at, len(chunk.tokens)) for chunk, at in placed), True)
-    passes = [] if settings.deterministic else _prefix_passes(placed, settings)
-    return Arrangement(prompt, slice(first_expanded, end), tiles, passes, sampled, scored, targets, offsets)
+    expanded = [(chunks[index], offsets[index] - first_expanded) for index in long]
+    segments = (Segment(first, len(chunk.tokens), first, len(chunk.tokens)) for chunk, first in expanded)
+    return Arrangement(
+        prompt=prompt,
+        offsets=offsets,
+        expanded=slice(first_expanded, end),
+        tiles=tile_segments(segments, causal=True),
+        prefix_passes=[] if settings.deterministic else _prefix_passes(expanded, settings),
+        sampled=sampled,
+        scored=scored,
+        targets=targets,
+    )
 
 
-def following_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
+def next_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
     """[tokens]: the id after each prompt token, and 0 where that is still to be sampled."""
     ids = np.zeros(tokens, np.int32)
     for chunk, offset in zip(chunks, order.offsets, strict=True):
@@ -65,20 +77,22 @@ def following_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
     return ids
 
 
-def _prefix_passes(placed: list[tuple[Chunk, int]], settings: Settings) -> list[tuple[Ints, Ints]]:
-    """Pack prefixes into passes of at most a step's tokens. A pass has one piece of a prefix at most."""
-    page_size, limit = settings.page_size, settings.pages_for(settings.max_step_tokens)
+def _prefix_passes(expanded: list[tuple[Chunk, int]], settings: Settings) -> list[tuple[Ints, Ints]]:
+    """Pack prefixes into passes of at most a step's tokens. A pass has one part of a prefix at most."""
+    page_size = settings.page_size
+    most_pages = settings.pages_for(settings.max_step_tokens)
     table_width = settings.pages_for(settings.max_model_len)
     passes: list[tuple[list[int], list[Segment]]] = []
-    for chunk, first_query in placed:
-        done, total = 0, settings.pages_for(chunk.start)
-        while done < total:
-            if not passes or len(passes[-1][0]) == limit:
+    for chunk, first_query in expanded:
+        pages = settings.pages_for(chunk.start)
+        done = 0
+        while done < pages:
+            if not passes or len(passes[-1][0]) == most_pages:
                 passes.append(([], []))
-            places, segments = passes[-1]
-            count = min(total - done, limit - len(places))
+            cells, segments = passes[-1]
+            count = min(pages - done, most_pages - len(cells))
             keys = min(count * page_size, chunk.start - done * page_size)
-            segments.append(Segment(first_query, len(chunk.tokens), len(places) * page_size, keys))
-            places += range(chunk.row * table_width + done, chunk.row * table_width + done + count)
+            segments.append(Segment(first_query, len(chunk.tokens), len(cells) * page_size, keys))
+            cells += range(chunk.row * table_width + done, chunk.row * table_width + done + count)
             done += count
-    return [(np.array(places, np.int32), tile_segments(segments, False)) for places, segments in passes]
+    return [(np.array(cells, np.int32), tile_segments(segments, causal=False)) for cells, segments in passes]

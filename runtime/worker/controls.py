@@ -17,8 +17,9 @@ from latentserve.runtime.lifeline import Event, WeightsChanged
 from latentserve.runtime.messages import Command, Outcome
 from latentserve.runtime.settings import Settings
 
+from .memory import GIB
 from .profiler import Profiler
-from .startup import GIB, capture_graphs
+from .startup import capture_graphs
 from .worker import Worker
 
 
@@ -32,19 +33,26 @@ class Controls:
         report: Callable[[Event], None],
         open_weights: Callable[[str], Checkpoint] = lambda folder: Checkpoint(Path(folder)),
     ) -> None:
-        self._worker, self._settings, self._rank, self._pages, self._report = worker, settings, rank, pages, report
-        self._weights, self._profiler = worker.model.weights, Profiler(rank)
-        self._device, self._open_weights = self._weights.device, open_weights
+        self._worker = worker
+        self._settings = settings
+        self._rank = rank
+        self._pages = pages
+        self._report = report
+        self._open_weights = open_weights
+        self._weights = worker.model.weights
+        self._device = self._weights.device
+        self._profiler = Profiler(rank)
         self._parked: list[tuple[torch.UntypedStorage, Tensor]] = []  # asleep: emptied memory, and what it held
         self._given_back = 0  # bytes
 
-    def obey(self, command: Command) -> Outcome:
-        done, refusal = Done(command.id), None
+    def handle(self, command: Command) -> Outcome:
+        done = Done(command.id)
+        refusal = None
         try:
             self._do(command.action, done)
         except RequestError as error:
             refusal = str(error)
-        return Outcome(command.id, self._rank, refusal, done, asleep=bool(self._parked))
+        return Outcome(id=command.id, rank=self._rank, refusal=refusal, done=done, asleep=bool(self._parked))
 
     def _do(self, action: protocol.WorkerCommand, done: Done) -> None:
         if self._parked and isinstance(action, protocol.UpdateWeights | protocol.RebalanceExperts):
@@ -61,11 +69,11 @@ class Controls:
             case protocol.Wake() if self._parked:
                 self._wake()
             case protocol.GetExpertLoad():
-                done.load = ExpertLoad(*(table.tolist() for table in self._worker.balance.load()))
+                done.load = ExpertLoad(*(table.tolist() for table in self._worker.eplb.load()))
             case protocol.RebalanceExperts() if self._settings.deterministic:
                 raise RequestError("engine: moving experts would change the sums that --deterministic keeps")
             case protocol.RebalanceExperts():
-                done.moved = self._worker.balance.rebalance()
+                done.moved = self._worker.eplb.rebalance()
 
     def _agree(self, refusal: str | None) -> None:
         """Go on only if every rank can."""
@@ -86,7 +94,7 @@ class Controls:
             refusal = f"weights: {error}"
         self._agree(refusal)
         self._report(WeightsChanged())
-        with self._worker.balance.as_loaded():
+        with self._worker.eplb.as_loaded():
             self._synchronize()  # the loader has streams of its own
             checkpoint.load(self._weights, min(8, len(os.sched_getaffinity(0))), lambda _: None)
         self._synchronize()  # an embedded caller may now change its tensors
@@ -110,17 +118,18 @@ class Controls:
             storage.resize_(0)  # every view of it stays valid once it is grown again
             self._parked.append((storage, copy))
         torch.cuda.empty_cache()
-        self._given_back = before and before - torch.cuda.memory_reserved()
+        self._given_back = before - torch.cuda.memory_reserved() if before else 0
 
     def _wake(self) -> None:
         torch.cuda.empty_cache()
-        needed, free = self._given_back / GIB, self._free_bytes() / GIB
+        needed = self._given_back / GIB
+        free = self._free_bytes() / GIB
         shortage = f"engine: rank {self._rank} needs {needed:.1f} GiB to wake, and {free:.1f} GiB are free"
         self._agree(shortage if free < needed else None)
         while self._parked:
             storage, copy = self._parked.pop()
             storage.resize_(len(copy)).copy_(copy.untyped_storage())
-        self._worker.allocate_cache(self._pages)
+        self._worker.kv_cache.allocate(self._pages)
         capture_graphs(self._worker, self._settings, lambda _: None)
 
     def _free_bytes(self) -> int:

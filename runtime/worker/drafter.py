@@ -1,54 +1,65 @@
-"""The end of a step with drafts: fill the draft layer's cache, and draw the next step's drafts.
+"""Speculative decoding, at the end of a step: fill the MTP layer's cache, and draw the next step's drafts.
 
 The first pass has the step's own tokens. Each further pass has one token for each row that sampled, and
 the header says how many those are, so all ranks run the same passes.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from latentserve.kernels.drafts import append_drafts, last_kept
-from latentserve.kernels.sampling import SAMPLE_FIELDS, sample
+from latentserve.kernels.rows import StepTokens
+from latentserve.kernels.sampling import SAMPLE_FIELDS, TOKEN, sample
 from latentserve.models.batch import Batch
 from latentserve.models.decoder import Decoder
-from latentserve.models.layers.mtp import DraftLayer
 from latentserve.runtime.settings import Settings
 
-from .batches import Batches
+from .inputs import DraftInputs, StepInputs
+from .kv_cache import AttentionInputs
 from .rows import Rows
+
+MakeBatch = Callable[[StepTokens, Tensor, AttentionInputs], Batch]  # (tokens, live, attention)
 
 
 class Drafter:
-    def __init__(self, settings: Settings, model: Decoder, layer: DraftLayer, rows: Rows, batches: Batches) -> None:
-        self._settings, self._model, self._layer, self._rows, self._batches = settings, model, layer, rows, batches
+    def __init__(self, settings: Settings, model: Decoder, rows: Rows, make_batch: MakeBatch) -> None:
+        self._settings = settings
+        self._model = model
+        self._rows = rows
+        self._make_batch = make_batch
 
-    def follow(self, batch: Batch, states: Tensor, following: Tensor, cache: Tensor) -> Tensor:
-        """The draft layer's states for a step that the model has run. `following` is the id after each token.
+    def __call__(self, inputs: StepInputs, batch: Batch, hidden_states: Tensor, samples: Tensor) -> None:
+        """For a step that the model has run and sampled.
 
-        After a wrong draft all of a row's entries are wrong, and are written again before they are read.
+        After a rejected draft all of a row's entries are wrong, and are written again before they are read.
         """
-        return self._run(replace(batch, tokens=batch.tokens._replace(ids=following)), states, cache)
+        draft = inputs.draft
+        assert draft
+        draft.next_ids[inputs.sampled] = samples[:, TOKEN]
+        hidden_states = self._model.draft(
+            replace(batch, tokens=batch.tokens._replace(ids=draft.next_ids)), hidden_states
+        )
+        if inputs.header.samples:
+            self._draw(hidden_states[inputs.logits_indices], samples, draft, len(inputs.decode_rows))
 
-    def draft(self, states: Tensor, samples: Tensor, rows: Tensor, runs: int, live: Tensor, cache: Tensor) -> None:
-        """Replace the drafts of `rows`: those of the `runs` decode rows, then of the chunks, then null ones.
+    def _draw(self, hidden_states: Tensor, samples: Tensor, draft: DraftInputs, decode_rows: int) -> None:
+        """Replace the drafts of `draft.rows`. `hidden_states` are the MTP layer's, one for each sample.
 
-        `states` are `follow`'s, one for each of the step's `samples`. A draft is drawn with the settings and the
-        noise of the sample that will judge it, so the two agree about as often as their distributions do.
+        A draft is drawn with the settings and the noise of the sample that will verify it, so the two agree about
+        as often as their distributions do.
         """
-        progress, count, drafts = self._rows.progress, rows.shape[0], self._settings.draft_tokens
-        states, positions = last_kept(states, samples, rows, runs, progress)
-        logits = states.new_empty(count, self._settings.vocab_size, dtype=torch.float32)
-        drawn = rows.new_empty(count, SAMPLE_FIELDS.value)
-        for depth in range(1, drafts + 1):
-            sample(self._model.logits(states, logits), rows, positions, self._rows.settings, drawn)
+        rows = draft.rows
+        progress = self._rows.progress
+        hidden_states, positions = last_kept(hidden_states, samples, rows, decode_rows, progress)
+        logits = hidden_states.new_empty(len(rows), self._settings.vocab_size, dtype=torch.float32)
+        drawn = rows.new_empty(len(rows), SAMPLE_FIELDS.value)
+        for depth in range(1, self._settings.draft_tokens + 1):
+            sample(self._model.logits(hidden_states, logits), rows, positions, self._rows.settings, drawn)
             tokens = append_drafts(drawn, rows, depth, progress)
-            if depth < drafts:
-                states, positions = (
-                    self._run(self._batches.paged(tokens, live, 1, count), states, cache),
-                    tokens.visible,
-                )
-
-    def _run(self, batch: Batch, states: Tensor, cache: Tensor) -> Tensor:
-        return self._layer(batch, self._model.collectives.own_tokens(states), cache)
+            if depth < self._settings.draft_tokens:
+                batch = self._make_batch(tokens, draft.live, AttentionInputs.all_paged(len(rows), 1, like=rows))
+                hidden_states = self._model.draft(batch, hidden_states)
+                positions = tokens.seq_lens

@@ -1,8 +1,9 @@
-"""A worker's device, and its place among the ranks."""
+"""A worker's device, and its process groups."""
 
 import torch
 
 from latentserve.parallel.collectives import Collectives
+from latentserve.parallel.one_rank import OneRankCollectives
 from latentserve.runtime.settings import Settings
 
 
@@ -16,4 +17,7 @@ def take_device(settings: Settings, rank: int) -> torch.device:
 
 def join_ranks(settings: Settings, rank: int) -> tuple[torch.device, Collectives]:
     device = take_device(settings, rank)
-    return device, Collectives.connect(settings.layout.of_rank(rank), device, settings.rendezvous)
+    layout = settings.layout.of_rank(rank)
+    if settings.one_rank:
+        return device, OneRankCollectives(layout)
+    return device, Collectives.connect(layout, device, settings.rendezvous, batch_invariant=settings.deterministic)

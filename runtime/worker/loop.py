@@ -19,13 +19,15 @@ from latentserve.runtime.settings import Settings
 
 from .controls import Controls
 from .joining import join_ranks
+from .results import PendingResult
 from .startup import Join, start_worker
-from .worker import PendingResult, Worker
+from .worker import Worker
 
 
 @torch.no_grad()
 def serve(lifeline: Lifeline) -> None:
-    settings, rank = lifeline.settings, lifeline.rank
+    settings = lifeline.settings
+    rank = lifeline.rank
     worker, pages = warm_worker(settings, rank, lifeline.send)
     gc.freeze()
     controls = Controls(worker, settings, rank, pages, lifeline.send)
@@ -70,14 +72,15 @@ def run_steps(
                 results.send(msgspec.msgpack.encode(answer if isinstance(answer, Outcome) else answer.wait()))
 
     threading.Thread(target=guard, args=(send_results,), daemon=True).start()
-    decode, marks = msgspec.msgpack.Decoder(Plan | Command).decode, step_marks(settings, os.getpid())
+    decode = msgspec.msgpack.Decoder(Plan | Command).decode
+    marks = step_marks(settings, os.getpid())  # for the watchdog: the last step begun, and the last launched
     try:
         with connect() as plans:
             plans.send(msgspec.msgpack.encode(Hello(rank, pages)))
             while True:
                 message = decode(plans.recv())
                 if isinstance(message, Command):
-                    pending.put(controls.obey(message))
+                    pending.put(controls.handle(message))
                     continue
                 marks[0] = message.header.step
                 result = worker.run(message)

@@ -31,7 +31,8 @@ class Profiler:
         """Write the trace, and return its path."""
         if not self._running:
             raise RequestError("profile: none is running")
-        (profile, path), self._running = self._running, None
+        profile, path = self._running
+        self._running = None
         profile.stop()
         try:
             profile.export_chrome_trace(str(path))

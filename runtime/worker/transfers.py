@@ -1,78 +1,66 @@
-"""Copies between host and device that never make the launching thread wait."""
+"""Copies between host and device that never make the launching thread wait.
+
+Host buffers come from torch's caching allocator for pinned memory. It reuses one only when no tensor refers to it and
+the device has passed its copies, so any number of steps may be in flight.
+"""
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-RING = 4  # more than the steps in flight, so a buffer's last use is long over
+LEAST_PINNED = 1 << 16  # int32. Nearly all steps then share one size class, and pinning anew is slow
+
+
+def _host_buffer(size: int, device: torch.device) -> Tensor:
+    return torch.empty(max(size, LEAST_PINNED), dtype=torch.int32, pin_memory=device.type == "cuda")[:size]
 
 
 class Upload:
-    """A step's int32 arrays, packed for one copy. Each starts on 16 bytes, as compiled kernels assume."""
+    """A step's int32 arrays, packed into `buffer` by one copy. Steps run in order, so they all use the same buffer.
 
-    def __init__(self) -> None:
-        self.arrays: list[tuple[int, NDArray[np.int32]]] = []
-        self.size = 0
-        self._on_device: Tensor | None = None
+    Arrays lie in the order of `add`, which is how a CUDA graph finds its inputs where it was captured with them.
+    """
 
-    def add(self, values: object) -> int:
-        """Returns the handle for `view`."""
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+        self._size = 0
+        self._packed: list[tuple[int, NDArray[np.int32]]] = []
+        self._overflow: list[tuple[Tensor, NDArray[np.int32]]] = []
+
+    def add(self, values: ArrayLike) -> Tensor:
+        """The tensor that holds `values` once `send` has been called."""
         array = np.asarray(values, np.int32)
-        self.arrays.append((self.size, array))
-        self.size += array.size + -array.size % 4
-        return len(self.arrays) - 1
-
-    def view(self, handle: int) -> Tensor:
-        assert self._on_device is not None
-        start, array = self.arrays[handle]
-        flat = self._on_device[start : start + array.size]
+        start = self._size
+        end = start + array.size + -array.size % 4  # compiled kernels assume 16-byte alignment
+        if end > self._buffer.shape[0]:
+            self._overflow.append((self._buffer.new_empty(array.shape), array))
+            return self._overflow[-1][0]
+        self._packed.append((start, array))
+        self._size = end
+        flat = self._buffer[start : start + array.size]
         return flat if array.ndim == 1 else flat.view(array.shape)
 
-    def arrive(self, on_device: Tensor) -> None:
-        self._on_device = on_device
+    def send(self) -> None:
+        self._copy(self._buffer[: self._size], self._packed)
+        for target, array in self._overflow:
+            self._copy(target.view(-1), [(0, array)])
 
-
-class PinnedRing:
-    """Host buffers used in turn, each guarded by the event of its last copy."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._on_gpu = device, device.type == "cuda"
-        self._buffers = [self._allocate(1 << 18) for _ in range(RING)]
-        self._events = [torch.cuda.Event() if self._on_gpu else None for _ in range(RING)]
-        self._turn = 0
-
-    def upload(self, upload: Upload, into: Tensor | None = None) -> None:
-        """`into` is a graph's fixed input; without it, new memory is taken."""
-        host = self._next(upload.size)
+    @staticmethod
+    def _copy(target: Tensor, arrays: list[tuple[int, NDArray[np.int32]]]) -> None:
+        host = _host_buffer(target.shape[0], target.device)
         packed = host.numpy()
-        for start, array in upload.arrays:
+        for start, array in arrays:
             packed[start : start + array.size] = array.ravel()
-        target = torch.empty_like(host, device=self._device) if into is None else into[: upload.size]
-        upload.arrive(target.copy_(host, non_blocking=True))
-        self._record()
+        target.copy_(host, non_blocking=True)
 
-    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], torch.cuda.Event | None]:
-        """Host copies of 4-byte tensors, valid from the event until the ring comes round."""
-        sizes = [tensor.numel() for tensor in tensors]
-        copies = [
-            part.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
-            for part, tensor in zip(self._next(sum(sizes)).split(sizes), tensors, strict=True)
-        ]
-        return copies, self._record()
 
-    def _allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.int32, pin_memory=self._on_gpu)
-
-    def _next(self, size: int) -> Tensor:
-        self._turn = (self._turn + 1) % RING
-        if (event := self._events[self._turn]) and not event.query():
-            event.synchronize()
-        if len(self._buffers[self._turn]) < size:
-            self._buffers[self._turn] = self._allocate(2 * size)
-        return self._buffers[self._turn][:size]
-
-    def _record(self) -> torch.cuda.Event | None:
-        if event := self._events[self._turn]:
-            event.record()
-        return event
+def download(tensors: dict[str, Tensor], device: torch.device) -> tuple[dict[str, Tensor], torch.cuda.Event | None]:
+    """Host copies of 4-byte tensors, and the event after which they are valid."""
+    sizes = [tensor.numel() for tensor in tensors.values()]
+    parts = _host_buffer(sum(sizes), device).split(sizes)
+    copies = {
+        name: part.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+        for (name, tensor), part in zip(tensors.items(), parts, strict=True)
+    }
+    return copies, torch.cuda.current_stream().record_event() if device.type == "cuda" else None

@@ -12,7 +12,7 @@ def log_drafts(folder):
     sample, append_drafts, drawn_from = drafter.sample, drafter.append_drafts, []
 
     def sample_and_keep(logits, rows, positions, settings, out):
-        drawn_from[:] = logits, positions, settings.integers[:, 1]
+        drawn_from[:] = logits, positions, settings.int_params[:, 1]
         sample(logits, rows, positions, settings, out)
 
     def append_and_log(drawn, rows, depth, progress):

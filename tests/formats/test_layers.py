@@ -8,14 +8,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from latentserve.kernels.norm import Norm, Normed, add_norm
-from latentserve.kernels.rounding import round_activations
+from latentserve.kernels.act_quant import quantize_activations
+from latentserve.kernels.norm import Norm, Normed, Terms, add_norm
 from latentserve.kernels.routing import RoutingRule
-from latentserve.models.layers.linear import Linear, Output
+from latentserve.models.batch import Scratch
+from latentserve.models.layers.linear import Linear, Projection
 from latentserve.models.layers.mlp import DenseMlp, SwigluMatrices
 from latentserve.models.layers.moe import MixtureOfExperts, Router
 from latentserve.models.loading.checkpoint import Checkpoint
-from latentserve.models.loading.formats import Piece, Stored, build_stack, pieces
+from latentserve.models.loading.formats import Shard, Stored, build_stack, shards
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights, span
 from latentserve.parallel.layout import Layout
@@ -43,12 +44,12 @@ def loaded(written, build, layout, device=CPU, **changes):
         yield layer
 
 
-def normed(width=HIDDEN, rounding=None, device=CPU):
+def normed(width=HIDDEN, act_quant=None, device=CPU):
     """Columns differ in size, so that groups have different scales and a static one clips."""
     generator = torch.Generator().manual_seed(0)
     x, gains = torch.randn(TOKENS, width, generator=generator), torch.randn(width, generator=generator).mul(0.5).exp()
     values = add_norm(x, None, Norm(gains, 1e-6)).values.to(device)
-    return Normed(values, round_activations(values, rounding) if rounding else None, x)
+    return Normed(values, quantize_activations(values, act_quant), act_quant) if act_quant else Normed(values)
 
 
 def errors(actual, wanted):
@@ -67,16 +68,16 @@ def check_attention_matrices(written, tp, device=CPU, **changes):
     def build(weights):
         heads = held[weights.layout.rank]
         return (
-            Linear(weights, HIDDEN, Output(q_a, 384), Output(kv_a, 576)),
-            Linear(weights, 384, Output(q_b, 576, span(heads, 192))),
-            Linear(weights, 384, Output(out, HIDDEN), columns=span(heads, 128)),
+            Linear(weights, HIDDEN, Projection(q_a, 384), Projection(kv_a, 576)),
+            Linear(weights, 384, Projection(q_b, 576, span(heads, 192))),
+            Linear(weights, 384, Projection(out, HIDDEN), columns=span(heads, 128)),
         )
 
     (downs, ups, outs), x = zip(*loaded(written, build, Layout(tp), device, **changes), strict=True), normed().values
     if changes == {"fp8_type": None}:
         written = without_rounding(written)
     both = torch.cat([product(written, q_a, x), product(written, kv_a, x)], dim=1)
-    assert errors(downs[0](normed(rounding=downs[0].rounding, device=device)), both).max() < EXACT
+    assert errors(downs[0](normed(act_quant=downs[0].act_quant, device=device)), both).max() < EXACT
     assert errors(torch.cat([up(x.to(device)) for up in ups], dim=1), product(written, q_b, x)).max() < EXACT
     total = sum(layer(x.to(device)[:, span(heads, 128)]) for layer, heads in zip(outs, held, strict=True))
     assert errors(total, product(written, out, x, [range(384)[span(heads, 128)] for heads in held])).max() < EXACT
@@ -87,7 +88,7 @@ def build_mlps(weights, written):
         len(written.weights[f"{name}.up_proj.weight"]) for name in (f"{MOE}.experts.0", DENSE, f"{MOE}.shared_experts")
     )
     router = Router(
-        RoutingRule(2, sigmoid=True, normalize=True, scale=2.5), weights.whole(f"{MOE}.gate.weight", 5, HIDDEN)
+        weights, RoutingRule(2, sigmoid=True, normalize=True, scale=2.5), weights.whole(f"{MOE}.gate.weight", 5, HIDDEN)
     )
     return DenseMlp(weights, SwigluMatrices.under(DENSE, HIDDEN, dense)), MixtureOfExperts(
         weights,
@@ -101,16 +102,16 @@ def build_mlps(weights, written):
 def check_mlps(written, layout, fused=1, device=CPU, **changes):
     """`fused` is the number of shared experts that must run in the routed GEMMs."""
     written.weights[f"{MOE}.gate.e_score_correction_bias"].zero_()  # every expert gets its share of tokens
-    batch = SimpleNamespace(live=torch.tensor([TOKENS], dtype=torch.int32, device=device), dispatch=None)
+    batch = SimpleNamespace(live=torch.tensor([TOKENS], dtype=torch.int32, device=device), scratch=Scratch(device))
     totals = torch.zeros(2, TOKENS, HIDDEN, device=device)
     for rank, (dense, moe) in enumerate(
         loaded(written, lambda weights: build_mlps(weights, written), layout, device, **changes)
     ):
-        moe.counts.zero_()
         for total, mlp in zip(totals, (dense, moe), strict=True):
-            total += mlp(normed(rounding=mlp.rounding, device=device), batch).view(TOKENS, -1, HIDDEN).sum(1)
-        assert len(moe.counts) == len(replace(layout, rank=rank).experts(5)) + fused
-        assert moe.counts.min() > (1 - MOST) * TOKENS, "a wrong expert would go unnoticed"
+            partial = mlp(normed(act_quant=mlp.act_quant, device=device), batch)
+            total += partial.values.sum(1) if isinstance(partial, Terms) else partial
+        assert len(moe.experts.load) == len(replace(layout, rank=rank).experts(5)) + fused
+        assert moe.experts.load.min() > (1 - MOST) * TOKENS, "a wrong expert would go unnoticed"
 
     def errors_against(reference):
         layers = reference_model(reference, layout).model.layers
@@ -171,7 +172,7 @@ def test_fp8_on_other_gpus(tmp_path, kind, fp8_type):
     stored = Stored(f"{DENSE}.up_proj.weight", (704, HIDDEN))
     wanted = written.weights[stored.name]
     assert (wanted.signbit() & (wanted == 0)).any(), "no negative zero, which is NaN in e4m3fnuz"
-    matrix = load_stack(written, [[Piece(stored, range(704), range(HIDDEN))]], fp8_type=fp8_type)
+    matrix = load_stack(written, [[Shard(stored, range(704), range(HIDDEN))]], fp8_type=fp8_type)
     assert matrix.values.dtype == (fp8_type or torch.float8_e4m3fn)
     assert matrix.dequantize().equal(wanted)
 
@@ -199,10 +200,10 @@ def random(*shape):
 )
 @pytest.mark.parametrize("columns", [range(448), range(192, 448), range(6, 134)], ids=str)
 def test_any_slices_of_one_matrix_are_exact(tmp_path, monkeypatch, kind, columns):
-    monkeypatch.setattr(pieces, "BAND_ELEMENTS", 1)
+    monkeypatch.setattr(shards, "BAND_ELEMENTS", 1)
     written, stored = write_modules(tmp_path, kind, a_weight=random(584, 448)), Stored("a.weight", (584, 448))
     for slices in ([range(64, 384), range(512, 584)], [range(3, 300), range(301, 302), range(130, 584)]):
-        matrix = load_stack(written, [[Piece(stored, rows, columns) for rows in slices]])
+        matrix = load_stack(written, [[Shard(stored, rows, columns) for rows in slices]])
         assert matrix.dequantize().equal(
             torch.cat([written.weights["a.weight"][span(rows), span(columns)] for rows in slices])
         )
@@ -214,14 +215,14 @@ def test_stacked_and_transposed_experts_are_quantised_at_load(tmp_path):
         tmp_path, "fp8-at-load", a_weight=plain, b=plain.T.contiguous(), c=torch.stack([-plain, plain])
     )
     for stored in (Stored("b", (320, 200), transposed=True), Stored("c", (2, 200, 320), within=(1,))):
-        matrix = load_stack(written, [[Piece(stored, range(100, 200), range(160, 320))]])
+        matrix = load_stack(written, [[Shard(stored, range(100, 200), range(160, 320))]])
         assert matrix.dequantize().equal(written.weights["a.weight"][100:, 160:])
 
 
 def test_only_outputs_with_a_bias_get_one(tmp_path):
     written = write_modules(tmp_path, "awq-64", a_weight=random(64, 128), a_bias=random(64), b_weight=random(32, 128))
     [layer] = loaded(
-        written, lambda w: Linear(w, 128, Output("a", 64, slice(8, 40), bias=True), Output("b", 32)), Layout()
+        written, lambda w: Linear(w, 128, Projection("a", 64, slice(8, 40), bias=True), Projection("b", 32)), Layout()
     )
     x = normed(128).values
     wanted = torch.cat(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from latentserve.models.layers.linear import Linear, Output
+from latentserve.models.layers.linear import Linear, Projection
 from latentserve.models.loading.checkpoint import Checkpoint
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
@@ -42,7 +42,7 @@ def growth_while_loading(folder, kind, rows=slice(None), columns=slice(None)):
     checkpoint = Checkpoint(folder)
     quantization = read_quantization(folder, checkpoint.headers, SPELLINGS[kind].at_load, CPU)
     weights = Weights(Layout(), CPU, torch.bfloat16, quantization)
-    _layer = Linear(weights, K, Output("a", N, rows), columns=columns)
+    _layer = Linear(weights, K, Projection("a", N, rows), columns=columns)
     for copy in weights.copies:
         copy.target.zero_()
     before = peak = resident()

@@ -9,7 +9,7 @@ import torch
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
 from latentserve.models.loading.quantization import read_quantization
-from latentserve.models.loading.schemes import EightBit
+from latentserve.models.loading.schemes import PLAIN, EightBit
 from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
@@ -51,7 +51,7 @@ def test_a_rank_holds_its_share_in_a_byte_a_weight(tmp_path, setup):
     name, tp, dp, ep = setup
     config, layout = CONFIGS[name] | {"num_nextn_predict_layers": 0}, Layout(tp, dp, ep, rank=tp * dp - 1)
     weights = Weights(layout, META, torch.bfloat16, quantization_of(config, tmp_path))
-    model = Decoder(*read_config(tmp_path), weights, Collectives(layout), 16)
+    model = Decoder(*read_config(tmp_path), weights, Collectives(layout))
 
     shapes, share = {}, 0
     for tensor, shape in published_shapes(config).items():
@@ -65,7 +65,7 @@ def test_a_rank_holds_its_share_in_a_byte_a_weight(tmp_path, setup):
     held = sum(copy.target.nbytes for copy in weights.copies)
     print(f"{held / 1e9:.1f} GB")
     assert share < held < share * (1 + 4 / 64**2)  # at most an fp32 scale for each 64 x 64
-    assert model.attentions[0].rounding.power_of_two == (name == "v3.1")
+    assert model.layers[0].attention.act_quant.power_of_two == (name == "v3.1")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_rank_holds_its_share_in_a_byte_a_weight(tmp_path, setup):
 )
 def test_without_tensors_the_skip_lists_decide(tmp_path, config, plain, quantised):
     quantization = quantization_of(config, tmp_path)
-    assert not quantization.format_of(f"{plain}.weight") and quantization.format_of(f"{quantised}.weight")
+    assert quantization.format_of(f"{plain}.weight") == PLAIN != quantization.format_of(f"{quantised}.weight")
 
 
 def test_a_group_that_names_a_module_comes_before_one_for_all(tmp_path):

@@ -19,7 +19,7 @@ def watch_serving(folder, forbid_syncs=True):
 
     def start_and_watch(settings, *arguments):
         worker, pages = start_worker(settings, *arguments)
-        for cache in worker.caches:
+        for cache in worker.kv_cache.tensors.values():
             cache.view(torch.uint8)[settings.page_size :] = 255  # NaN in every type
         torch.cuda.CUDAGraph.replay = lambda graph: (log("replay"), replay(graph))
         triton.knobs.runtime.jit_cache_hook = lambda **details: log(f"compile {details['repr']}")
@@ -37,7 +37,7 @@ def plant_faults(switch):
     """The file `switch` names the fault to commit, if it exists."""
     import msgspec
 
-    from latentserve.models.layers.rope import angle_table
+    from latentserve.models.layers.rope import cos_sin_table
     from latentserve.runtime.worker.worker import Worker
 
     run = Worker.run
@@ -45,11 +45,12 @@ def plant_faults(switch):
     def faulty_run(worker, plan):
         fault, model = Path(switch).read_text() if Path(switch).exists() else None, worker.model
         if fault == "dropped page" and not plan.work.chunks:
-            table = worker._rows.progress.page_table
+            table = worker.rows.progress.block_table
             table[:, 1] = table[:, 0]
         if fault == "no yarn" and plan.work.admissions:
             plain = msgspec.structs.replace(model.config, rope_scaling=None)
-            model.angles.copy_(angle_table(plain, model.angles.shape[1], len(model.angles), model.angles.device))
+            [cos_sin] = model.weights.rope_tables.values()
+            cos_sin.copy_(cos_sin_table(plain, cos_sin.shape[1], len(cos_sin), cos_sin.device))
         return run(worker, plan)
 
     Worker.run = faulty_run
@@ -59,15 +60,15 @@ def log_weight_bytes(path):
     """All that the worker holds on the GPU just before it allocates the KV cache."""
     import torch
 
-    from latentserve.runtime.worker.worker import Worker
+    from latentserve.runtime.worker.kv_cache import KvCache
 
-    allocate_cache = Worker.allocate_cache
+    allocate = KvCache.allocate
 
-    def log_and_allocate(worker, pages):
+    def log_and_allocate(cache, pages):
         Path(path).write_text(str(torch.cuda.memory_allocated()))
-        allocate_cache(worker, pages)
+        allocate(cache, pages)
 
-    Worker.allocate_cache = log_and_allocate
+    KvCache.allocate = log_and_allocate
 
 
 def log_reserved_memory(path):
@@ -76,11 +77,11 @@ def log_reserved_memory(path):
 
     from latentserve.runtime.worker.controls import Controls
 
-    obey = Controls.obey
+    handle = Controls.handle
 
-    def obey_and_log(controls, command):
-        outcome = obey(controls, command)
+    def handle_and_log(controls, command):
+        outcome = handle(controls, command)
         Path(path).write_text(str(torch.cuda.memory_reserved()))
         return outcome
 
-    Controls.obey = obey_and_log
+    Controls.handle = handle_and_log

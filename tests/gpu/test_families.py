@@ -21,8 +21,7 @@ def delay_shortcuts():
     """Every shortcut runs on the side stream and starts late: a missing wait or a freed input then shows."""
     import torch
 
-    from latentserve.models.layers import moe
-    from latentserve.models.layers import residual as stream
+    from latentserve.models.layers import moe, residual
 
     run = moe.MixtureOfExperts.__call__
 
@@ -30,7 +29,7 @@ def delay_shortcuts():
         torch.cuda._sleep(2_000_000)  # cycles
         return run(*arguments)
 
-    stream.SIDE_STREAM_TOKENS, moe.MixtureOfExperts.__call__ = 1 << 30, late
+    residual.SIDE_STREAM_TOKENS, moe.MixtureOfExperts.__call__ = 1 << 30, late
 
 
 def test_a_slow_shortcut_is_waited_for(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from latentserve import Engine, SamplingParams
-from latentserve.kernels import quantized
+from latentserve.kernels import quantized_gemm
 from latentserve.parallel.layout import Layout
 from tests.formats.harness import assert_matches, assert_spells_numbers, sample, write_demo, write_wide
 from tests.formats.test_layers import check_attention_matrices, check_mlps
@@ -63,8 +63,10 @@ def test_fp32_logprobs_match_the_reference(kind, tp, dp, ep, tmp_path):
 @pytest.mark.parametrize("kind", SPELLINGS)
 def test_every_format_s_layers_match_the_reference(kind, tmp_path, monkeypatch):
     """All ranks' slices in one process, and in tiles of 16 tokens as above."""
-    choose_tile, written = quantized.choose_tile, write_wide(tmp_path, kind)
-    monkeypatch.setattr(quantized, "choose_tile", lambda tokens, *rest: choose_tile(min(tokens, 16), *rest))
+    choose_tile, written = quantized_gemm.choose_tile, write_wide(tmp_path, kind)
+    monkeypatch.setattr(
+        quantized_gemm, "choose_tile", lambda tokens, *rest, **more: choose_tile(min(tokens, 16), *rest, **more)
+    )
     for tp in (1, 2):
         check_attention_matrices(written, tp, GPU)
     for layout in (Layout(), Layout(2), Layout(2, ep=2)):

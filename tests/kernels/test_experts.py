@@ -4,7 +4,7 @@ import torch
 
 from latentserve.kernels import experts, routing
 from latentserve.kernels.routing import LocalExperts, RoutingRule
-from latentserve.parallel.eplb import lookup_table
+from latentserve.parallel.eplb import logical_to_physical
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal
 
@@ -45,7 +45,7 @@ def test_routing(name, split):
 
 def test_routing_deals_tokens_to_an_expert_s_copies_and_another_rank_can_take_over():
     (count, rule), placement = RULES["identity"], np.array([3, *range(15, -1, -1), 3, 7])
-    logits, table = normal(30, count), ints(lookup_table(placement))
+    logits, table = normal(30, count), ints(logical_to_physical(placement))
     logits[:, 3] = 9
     plain = assign(routing.route_torch, logits, None, rule, LocalExperts(range(16)), [30]).topk_ids
     for route, take_over in (

@@ -16,16 +16,17 @@ COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast",
 
 def poison_unwritten_kv(page_size):
     """A slot holds NaN until its present owner writes it, in new and in reused pages, and after a wrong draft."""
+    from latentserve.runtime.worker.kv_cache import KvCache
     from latentserve.runtime.worker.worker import Worker
 
-    allocate_cache, run, tables = Worker.allocate_cache, Worker.run, defaultdict(dict)
+    allocate, run, tables = KvCache.allocate, Worker.run, defaultdict(dict)
 
-    def poison(worker, slots):
-        for cache in worker.caches:
+    def poison(kv_cache, slots):
+        for cache in kv_cache.tensors.values():
             cache.view(torch.uint8)[slots] = 255  # NaN in every type
 
     def allocate_poisoned(self, pages):
-        allocate_cache(self, pages)
+        allocate(self, pages)
         poison(self, slice(page_size, None))  # all but the null page
 
     def run_poisoned(self, plan):
@@ -33,7 +34,7 @@ def poison_unwritten_kv(page_size):
             tables[admission.row].clear()
         for row, index, page in np.reshape(plan.work.pages, (-1, 3)).tolist():
             tables[row][index] = page
-        lengths, rows = self._rows.progress.lengths.tolist(), np.frombuffer(plan.work.decode_rows, np.int32).tolist()
+        lengths, rows = self.rows.progress.lengths.tolist(), np.frombuffer(plan.work.decode_rows, np.int32).tolist()
         starts = {row: lengths[row] for row in rows} | {chunk.row: chunk.start for chunk in plan.work.chunks}
         slots = [
             page * page_size + offset
@@ -42,10 +43,10 @@ def poison_unwritten_kv(page_size):
             for offset in range(max(0, start - index * page_size), page_size)
             if page
         ]
-        poison(self, slots)
+        poison(self.kv_cache, slots)
         return run(self, plan)
 
-    Worker.allocate_cache, Worker.run = allocate_poisoned, run_poisoned
+    KvCache.allocate, Worker.run = allocate_poisoned, run_poisoned
 
 
 def log_steps(folder):

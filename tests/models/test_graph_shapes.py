@@ -15,10 +15,10 @@ from .harness import case, random_tokens, sampled, start_rig
 
 def log_shapes(folder):
     """A line for each step with chunks: the graph that this rank took, or none."""
-    from latentserve.runtime.worker.prefill_graphs import PrefillGraphs
+    from latentserve.runtime.worker.graphs import Graphs
     from latentserve.runtime.worker.worker import Worker
 
-    run, run_shape, taken = Worker.run, PrefillGraphs._run_shape, []
+    run, run_graph, taken = Worker.run, Graphs.run, []
 
     def run_and_log(self, plan):
         taken.clear()
@@ -27,10 +27,8 @@ def log_shapes(folder):
             print(json.dumps([plan.header.step, *taken]), file=file)
         return result
 
-    Worker.run, PrefillGraphs._run_shape = (
-        run_and_log,
-        lambda self, shape: taken.append(shape) or run_shape(self, shape),
-    )
+    Worker.run = run_and_log
+    Graphs.run = lambda self, form, launch: taken.append((form.tokens, form.paged)) or run_graph(self, form, launch)
 
 
 @pytest.mark.parametrize(

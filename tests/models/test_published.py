@@ -9,7 +9,7 @@ from transformers import GraniteMoeConfig
 
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
-from latentserve.models.layers.rope import angle_table
+from latentserve.models.layers.rope import cos_sin_table
 from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
@@ -103,9 +103,9 @@ def parse(raw, folder):
 
 
 def build(raw, folder, layout):
-    weights = Weights(layout, torch.device("meta"), torch.bfloat16)
     family, config = parse(raw, folder)
-    return Decoder(family, config, weights, Collectives(layout), config.max_position_embeddings), weights
+    weights = Weights(layout, torch.device("meta"), torch.bfloat16, max_len=config.max_position_embeddings)
+    return Decoder(family, config, weights, Collectives(layout)), weights
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_rotary_angles(tmp_path, name, low, high, factor):
     pair = torch.arange(32, dtype=torch.float64)
     slowed = ((pair - low) / (high - low)).clamp(0, 1)
     frequency = CONFIGS[name]["rope_theta"] ** (-pair / 32) * (1 - slowed + slowed / factor)
-    cos, sin = angle_table(parse(CONFIGS[name], tmp_path)[1], 64, 100, torch.device("cpu")).double().chunk(2, dim=1)
+    cos, sin = cos_sin_table(parse(CONFIGS[name], tmp_path)[1], 64, 100, torch.device("cpu")).double().chunk(2, dim=1)
     torch.testing.assert_close(sin[1].atan2(cos[1]), frequency, rtol=1e-5, atol=0)
     angles = torch.arange(100)[:, None] * frequency
     torch.testing.assert_close((cos, sin), (angles.cos(), angles.sin()), rtol=0, atol=2e-5)
@@ -129,7 +129,7 @@ def test_rotary_angles(tmp_path, name, low, high, factor):
 )
 def test_softmax_scale(tmp_path, name, scale):
     model, _ = build(CONFIGS[name] | {"num_hidden_layers": 1}, tmp_path, Layout())
-    assert model.layers[0].attention._scale == pytest.approx(scale, abs=1e-6)
+    assert model.layers[0].attention.softmax_scale == pytest.approx(scale, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -154,14 +154,14 @@ def test_the_model_asks_for_the_published_tensors(tmp_path, name, layout, billio
     used = {key: shape for key, shape in published.items() if not any(rule.fullmatch(key) for rule in weights.ignored)}
     assert weights.shapes == used
     assert round(sum(map(math.prod, used.values())) / 1e9, 1) == billions
-    assert len(model.angles) == context
-    held = (attention.cache_entry.allocate(1, torch.bfloat16, weights.device, False) for attention in model.attentions)
+    assert [len(table) for table in weights.rope_tables.values()] == [context]
+    held = (cache.spec.allocate(1, torch.bfloat16, weights.device, False) for cache in model.caches)
     assert [cache.shape[1:] for cache in held] == caches
 
 
 def test_dbrx_keeps_its_own_theta_when_transformers_has_saved_its_default_beside_it(tmp_path):
     saved = DBRX | {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
-    cos, sin = angle_table(parse(saved, tmp_path)[1], 4, 2, torch.device("cpu"))[1].chunk(2)
+    cos, sin = cos_sin_table(parse(saved, tmp_path)[1], 4, 2, torch.device("cpu"))[1].chunk(2)
     assert sin.atan2(cos).tolist() == pytest.approx([1, 500000**-0.5])
 
 

@@ -7,7 +7,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from latentserve.models.layers.gqa import GroupedConfig
-from latentserve.models.layers.rope import angle_table
+from latentserve.models.layers.rope import cos_sin_table
 from tests.tiny import CONFIGS
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 640}
@@ -29,7 +29,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 )
 def test_angles_match_transformers(scaling):
     raw = CONFIGS["llama3"] | {"rope_scaling": scaling}
-    table = angle_table(msgspec.convert(raw, GroupedConfig), 32, 100, torch.device("cpu"))
+    table = cos_sin_table(msgspec.convert(raw, GroupedConfig), 32, 100, torch.device("cpu"))
     rotary = LlamaRotaryEmbedding(LlamaConfig(**raw | {"rope_scaling": dict(scaling)}))
     cos, sin = rotary(table, torch.arange(100)[None])
     torch.testing.assert_close(table, torch.cat([cos[0, :, :16], sin[0, :, :16]], dim=1), rtol=0, atol=2e-5)

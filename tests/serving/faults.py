@@ -53,7 +53,8 @@ def hold_the_gil(faults):
 
 def in_worker(folder):
     from latentserve.runtime.worker import loop
-    from latentserve.runtime.worker.worker import PendingResult, Worker
+    from latentserve.runtime.worker.results import PendingResult
+    from latentserve.runtime.worker.worker import Worker
 
     faults, me, serving = Faults(folder), f"rank{os.environ['RANK']}", []
     start_worker, run, wait = loop.start_worker, Worker.run, PendingResult.wait

@@ -35,17 +35,17 @@ def weigh_the_loaded_model(folder):
         storages = [each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor]
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    worker, rehearse, before, seen = startup.Worker, startup.rehearse, alive(), {}
+    worker, warm_up, before, seen = startup.Worker, startup.warm_up, alive(), {}
 
-    def make_worker(settings, replica, model, *rest):
+    def make_worker(settings, model):
         others = alive()
-        made = worker(settings, replica, model, *rest)
-        seen["own"] = alive() - others + model.angles.nbytes
+        made = worker(settings, model)
+        seen["own"] = alive() - others + sum(table.nbytes for table in model.weights.rope_tables.values())
         return made
 
     def weigh(worker, settings):
-        sizes = alive() - before - seen["own"], worker.page_bytes // settings.page_size
+        sizes = alive() - before - seen["own"], worker.kv_cache.page_bytes // settings.page_size
         Path(folder, os.environ["RANK"]).write_text(" ".join(map(str, sizes)))
-        rehearse(worker, settings)
+        warm_up(worker, settings)
 
-    startup.Worker, startup.rehearse = make_worker, weigh
+    startup.Worker, startup.warm_up = make_worker, weigh

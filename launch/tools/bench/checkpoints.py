@@ -16,10 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels.rounding import quantize_blocks
+from latentserve.kernels.act_quant import quantize_blocks
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
-from latentserve.models.layers.mtp import DraftLayer
 from latentserve.models.loading.checkpoint import INDEX
 from latentserve.models.loading.files import read_json
 from latentserve.models.loading.quantization import read_quantization
@@ -126,9 +125,7 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(stamped, indent=2))
     meta = torch.device("meta")
     weights = Weights(Layout(), meta, torch.bfloat16, read_quantization(folder, None, False, meta))
-    model = Decoder(*read_config(folder), weights, Collectives(Layout()), max_len=1)
-    if config.get("num_nextn_predict_layers"):
-        DraftLayer(model, weights)
+    Decoder(*read_config(folder), weights, Collectives(Layout()), drafts=bool(config.get("num_nextn_predict_layers")))
     shards, elements = defaultdict(list), 0
     for name, shape in weights.shapes.items():
         if not name.endswith("_scale_inv"):

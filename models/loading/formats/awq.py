@@ -6,45 +6,60 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels.quantized import QuantizedMatrix
+from latentserve.kernels.matrices import Encoding, QuantizedMatrix
 
 from ..schemes import Awq
-from ..weights import Copy, Weights, span
-from .pieces import Piece, Stack, Stored, cells, covering, placed, placed_in_bands, size_of, within_covering
+from ..weights import Copy, Typical, Weights, span
+from .shards import Shard, Stack, Stored, cells, covering, located, located_in_bands, size_of, within_covering
 
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of each of a word's eight outputs
+MIDDLE_ZEROS = 0x77777777  # eight zero points of 7
+NIBBLE_STD = 4.6  # of uniform values from 0 to 15
 
 
-def expect(weights: Weights, stored: Stored, found: Awq) -> None:
-    n, k = stored.shape
-    if n % 8 or k % found.group:
+def expect(weights: Weights, stored: Stored, fmt: Awq) -> None:
+    n, k = stored.lone_shape(weights)
+    if n % 8 or k % fmt.group:
         if weights.quantization.headers and stored.sibling("qweight") not in weights.quantization.headers:
             weights.expect(stored.name, stored.shape)  # it can only be plain, and is missing
             return
         where = weights.quantization.locate(stored.sibling("qweight"))
-        raise EngineError(f"{where}: AWQ in groups of {found.group} cannot hold {n} x {k}")
-    weights.expect(stored.sibling("qweight"), (k, n // 8), dtypes=("I32",))
-    weights.expect(stored.sibling("qzeros"), (k // found.group, n // 8), dtypes=("I32",))
-    weights.expect(stored.sibling("scales"), (k // found.group, n))
+        raise EngineError(f"{where}: AWQ in groups of {fmt.group} cannot hold {n} x {k}")
+    weights.expect(stored.sibling("qweight"), (k, n // 8), dtypes=("I32",), typical=Typical(random_bits=True))
+    weights.expect(
+        stored.sibling("qzeros"), (k // fmt.group, n // 8), dtypes=("I32",), typical=Typical(mean=MIDDLE_ZEROS)
+    )
+    weights.expect(stored.sibling("scales"), (k // fmt.group, n), typical=Typical(mean=k**-0.5 / NIBBLE_STD))
 
 
-def build(weights: Weights, stack: Stack, found: Awq) -> QuantizedMatrix:
+def build(weights: Weights, stack: Stack, fmt: Awq) -> QuantizedMatrix:
     n, k = size_of(stack)
-    group = math.gcd(found.group, k, *(piece.columns.start for _, _, piece in placed(stack)))
+    group = math.gcd(fmt.group, k, *(shard.columns.start for _, _, shard in located(stack)))
     if group < 2:
         raise EngineError(f"{stack[0][0].stored.sibling('qweight')}: AWQ weights cannot be split after an odd column")
     values = weights.empty(len(stack), k // group, n, group // 2, dtype=torch.uint8)
     scales = weights.empty(len(stack), k // group, n, dtype=torch.float32)
     zeros = weights.empty(len(stack), k // group, n, dtype=torch.uint8)
-    for entry, rows, piece in placed_in_bands(stack):
+    for entry, rows, shard in located_in_bands(stack):
         targets = (tensor[entry, :, span(rows)] for tensor in (values, scales, zeros))
-        weights.copies += _copies(piece, found.group, group, *targets)
-    return QuantizedMatrix(values, scales.mT, zeros.mT, n, k, 1, group, None)
+        weights.copies += _copies(shard, fmt.group, group, *targets)
+    return QuantizedMatrix(
+        encoding=Encoding.UINT4,
+        values=values,
+        scales=scales.mT,
+        zeros=zeros.mT,
+        rows=n,
+        columns=k,
+        row_group=1,
+        column_group=group,
+        act_quant=None,
+    )
 
 
-def _copies(piece: Piece, stored_group: int, group: int, values: Tensor, scales: Tensor, zeros: Tensor) -> list[Copy]:
-    stored, rows, columns = piece
-    words, groups = span(covering(rows, 8)), span(covering(columns, stored_group))
+def _copies(shard: Shard, stored_group: int, group: int, values: Tensor, scales: Tensor, zeros: Tensor) -> list[Copy]:
+    stored, rows, columns = shard
+    words = span(covering(rows, 8))
+    groups = span(covering(columns, stored_group))
 
     def regroup(x: Tensor) -> Tensor:
         return x[cells(within_covering(columns, stored_group), group, stored_group)]

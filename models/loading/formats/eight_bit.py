@@ -1,71 +1,82 @@
 """FP8 and INT8 values with a scale for each block, channel or tensor."""
 
-import functools
 import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from latentserve.kernels.act_quant import LIMITS, ActQuant, block_scales, quantize_blocks
 from latentserve.kernels.backend import ceil_div
-from latentserve.kernels.quantized import QuantizedMatrix
-from latentserve.kernels.rounding import LEAST_PEAK, LIMITS, Rounding
+from latentserve.kernels.matrices import Encoding, QuantizedMatrix
 
 from ..schemes import INT8, SCALARS, EightBit
-from ..weights import Copy, Weights, span
-from .pieces import Piece, Stack, Stored, cells, covering, placed, placed_in_bands, size_of, within_covering
+from ..weights import Copy, Typical, Weights, span
+from .shards import Shard, Stack, Stored, cells, covering, located, located_in_bands, size_of, within_covering
 
 WHOLE = 1 << 30  # a group that covers any matrix
 E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
-def expect(weights: Weights, stored: Stored, found: EightBit) -> None:
-    n, k = stored.shape
+def expect(weights: Weights, stored: Stored, fmt: EightBit) -> None:
+    if fmt.at_load:
+        return weights.expect(stored.name, stored.shape)
+    n, k = stored.lone_shape(weights)
     shapes: tuple[tuple[int, ...], ...] = SCALARS
-    if found.scaled_by == "block":
-        shapes = ((ceil_div(n, found.block[0]), ceil_div(k, found.block[1])),)
-    elif found.scaled_by == "channel":
+    if fmt.scaled_by == "block":
+        shapes = ((ceil_div(n, fmt.block[0]), ceil_div(k, fmt.block[1])),)
+    elif fmt.scaled_by == "channel":
         shapes = (n, 1), (n,)
-    weights.expect(stored.name, stored.shape, dtypes=(found.dtype,))
-    weights.expect(stored.sibling(found.scale_name), *shapes)
-    if found.activations == "static":
-        weights.expect(stored.sibling("input_scale"), *SCALARS)
+    std = LIMITS[torch.int8 if fmt.dtype == INT8 else E4M3] / 7  # of dummy values: no draw reaches the limit
+    weights.expect(stored.name, stored.shape, dtypes=(fmt.dtype,), typical=Typical(std=std))
+    weights.expect(stored.sibling(fmt.scale_name), *shapes, typical=Typical(mean=k**-0.5 / std))
+    if fmt.activations == "static":
+        weights.expect(stored.sibling("input_scale"), *SCALARS, typical=Typical(mean=1 / std))
 
 
-def build(weights: Weights, stack: Stack, found: EightBit) -> QuantizedMatrix:
+def build(weights: Weights, stack: Stack, fmt: EightBit) -> QuantizedMatrix:
     n, k = size_of(stack)
-    dtype = torch.int8 if found.dtype == INT8 else weights.quantization.fp8_type or E4M3
-    finest = _finest_block(stack, found.block)
-    if found.scaled_by == "block":
-        recoder = _Recoder(found.block, finest, dtype)
+    dtype = torch.int8 if fmt.dtype == INT8 else weights.quantization.fp8_type or E4M3
+    finest = _finest_block(stack, fmt.block)
+    if fmt.scaled_by == "block":
+        recoder = _Recoder(fmt.block, finest, dtype)
     else:  # a scale for each row, since fused matrices have different ones
-        recoder = _Recoder((1 if found.scaled_by == "channel" else WHOLE, WHOLE), (1, k), dtype)
+        recoder = _Recoder((1 if fmt.scaled_by == "channel" else WHOLE, WHOLE), (1, k), dtype)
     row_group, column_group = recoder.cell
     values = weights.empty(len(stack), n, k, dtype=dtype)
     scales = weights.empty(len(stack), ceil_div(n, row_group), ceil_div(k, column_group), dtype=torch.float32)
-    for entry, rows, piece in placed_in_bands(stack) if found.at_load else placed(stack):
+    for entry, rows, shard in located_in_bands(stack) if fmt.at_load else located(stack):
         targets = values[entry, span(rows)], scales[entry, span(covering(rows, row_group))]
-        if found.at_load:
-            weights.copies += _quantizing_copies(piece, recoder, *targets)
+        if fmt.at_load:
+            weights.copies += _quantizing_copies(shard, recoder, *targets)
         else:
-            weights.copies += _copies(piece, found.scale_name, recoder, *targets)
+            weights.copies += _copies(shard, fmt.scale_name, recoder, *targets)
 
-    rounding: Rounding | None
-    if not found.activations or (dtype != torch.int8 and not weights.quantization.fp8_type):
-        rounding = None
-    elif found.activations == "static":
-        rounding = Rounding(dtype, static=_static_scales(weights, stack, recoder.gain))
+    act_quant: ActQuant | None
+    if not fmt.activations or (dtype != torch.int8 and not weights.quantization.fp8_type):
+        act_quant = None
+    elif fmt.activations == "static":
+        act_quant = ActQuant(dtype, static=_static_scales(weights, stack, recoder.gain))
     else:
-        rounding = _dynamic_rounding(dtype, finest[1] if found.activations == "group" else 0, found.power_of_two)
-    return QuantizedMatrix(values, scales, None, n, k, row_group, column_group, rounding)
+        act_quant = ActQuant(dtype, group=finest[1] if fmt.activations == "group" else 0, power_of_two=fmt.power_of_two)
+    return QuantizedMatrix(
+        encoding=Encoding.INT8 if dtype == torch.int8 else Encoding.FP8,
+        values=values,
+        scales=scales,
+        rows=n,
+        columns=k,
+        row_group=row_group,
+        column_group=column_group,
+        act_quant=act_quant,
+    )
 
 
 def _finest_block(stack: Stack, block: tuple[int, int]) -> tuple[int, int]:
-    """The largest part of a block that every piece starts on, in the checkpoint and in the stack."""
+    """The largest part of a block that every shard starts on, in the checkpoint and in the stack."""
     rows, columns = block
-    for _, held, piece in placed(stack):
-        rows, columns = math.gcd(rows, held.start, piece.rows.start), math.gcd(columns, piece.columns.start)
+    for _, held, shard in located(stack):
+        rows = math.gcd(rows, held.start, shard.rows.start)
+        columns = math.gcd(columns, shard.columns.start)
     return rows, columns
 
 
@@ -93,51 +104,38 @@ class _Recoder(NamedTuple):
         return grid[down][:, across].float() * self.gain
 
 
-def _copies(piece: Piece, scale_name: str, recoder: _Recoder, values: Tensor, scales: Tensor) -> list[Copy]:
+def _copies(shard: Shard, scale_name: str, recoder: _Recoder, values: Tensor, scales: Tensor) -> list[Copy]:
     return [
-        piece.copy(values, recoder.values if recoder.dtype == FNUZ else None),
-        Copy(piece.stored.sibling(scale_name), (), scales, lambda x: recoder.scales(piece.rows, piece.columns, x)),
+        shard.copy(values, recoder.values if recoder.dtype == FNUZ else None),
+        Copy(shard.stored.sibling(scale_name), (), scales, lambda x: recoder.scales(shard.rows, shard.columns, x)),
     ]
 
 
-def _quantizing_copies(piece: Piece, recoder: _Recoder, values: Tensor, scales: Tensor) -> list[Copy]:
+def _quantizing_copies(shard: Shard, recoder: _Recoder, values: Tensor, scales: Tensor) -> list[Copy]:
     """From plain weights. They read whole blocks, so that the result is the same in every layout."""
     height, width = recoder.stored_cell
-    down, across = covering(piece.rows, height), covering(piece.columns, width)
-    whole = Piece(
-        piece.stored, range(down.start * height, down.stop * height), range(across.start * width, across.stop * width)
+    down, across = covering(shard.rows, height), covering(shard.columns, width)
+    whole = Shard(
+        shard.stored, range(down.start * height, down.stop * height), range(across.start * width, across.stop * width)
     )
-    rows, columns = within_covering(piece.rows, height), within_covering(piece.columns, width)
-
-    def blocks_and_scales(x: Tensor) -> tuple[Tensor, Tensor]:
-        padded = F.pad(x, (0, -x.shape[1] % width, 0, -x.shape[0] % height))
-        blocks = padded.reshape(len(down), height, len(across), width)
-        peaks = blocks.abs().amax((1, 3)).float().clamp(min=LEAST_PEAK.value)
-        # By a tensor: a GPU divides by a number through its reciprocal, and would round ties unlike the host.
-        return blocks, peaks / peaks.new_full((), LIMITS[E4M3])
+    rows, columns = within_covering(shard.rows, height), within_covering(shard.columns, width)
 
     def to_values(x: Tensor) -> Tensor:
-        blocks, grid = blocks_and_scales(x)
-        quantized = (blocks / grid[:, None, :, None]).to(E4M3).reshape(len(whole.rows), len(whole.columns))
+        quantized, _ = quantize_blocks(x, recoder.stored_cell)
         return recoder.values(quantized[span(rows), span(columns)])
 
     return [
         whole.copy(values, to_values),
-        whole.copy(scales, lambda x: recoder.scales(rows, columns, blocks_and_scales(x)[1])),
+        whole.copy(scales, lambda x: recoder.scales(rows, columns, block_scales(x, recoder.stored_cell))),
     ]
 
 
-@functools.cache
-def _dynamic_rounding(dtype: torch.dtype, group: int, power_of_two: bool) -> Rounding:
-    return Rounding(dtype, group, power_of_two)  # one object for each, so that layers can share a rounded input
-
-
 def _static_scales(weights: Weights, stack: Stack, gain: int) -> Tensor:
-    """One for each entry. Its pieces see the same input, so calibration gives them the same; else the largest."""
+    """One for each entry. Its shards see the same input, so calibration gives them the same; else the largest."""
     each = weights.empty(len(stack), len(stack[0]), 1, dtype=torch.float32)
-    for entry, pieces in enumerate(stack):
-        for target, piece in zip(each[entry], pieces, strict=True):
-            weights.copies.append(Copy(piece.stored.sibling("input_scale"), (), target, torch.flatten))
+    for entry, shards in enumerate(stack):
+        for target, shard in zip(each[entry], shards, strict=True):
+            weights.copies.append(Copy(shard.stored.sibling("input_scale"), (), target, torch.flatten))
     static = weights.empty(len(stack), dtype=torch.float32)
-    weights.after_load.append(lambda: static.copy_(each.amax((1, 2)) * gain))
+    weights.derive(static, [each], lambda: each.amax((1, 2)) * gain)
     return static

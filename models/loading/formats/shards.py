@@ -1,13 +1,14 @@
-"""Slices of stored matrices, and where they lie in a stack."""
+"""Shards of stored matrices, and where they lie in a stack."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
+from latentserve.errors import EngineError
 from latentserve.kernels.backend import ceil_div
 
-from ..weights import Copy, Index, span
+from ..weights import Copy, Index, Weights, span
 
 BAND_ELEMENTS = 1 << 24
 BAND_UNIT = 128  # rows; every block size divides it
@@ -22,11 +23,22 @@ class Stored(NamedTuple):
     offset: int = 0  # where an MLP's part starts, along the MLP's width
     transposed: bool = False  # stored as [inputs, outputs]
 
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
     def sibling(self, suffix: str) -> str:
-        return f"{self.name.removesuffix('.weight')}.{suffix}"
+        return f"{self.module}.{suffix}"
+
+    def lone_shape(self, weights: Weights) -> tuple[int, int]:
+        """(outputs, inputs), for a format that holds one matrix in a tensor."""
+        if len(self.shape) != 2 or self.transposed or not self.name.endswith(".weight"):
+            where = weights.quantization.locate(self.name)
+            raise EngineError(f"{where} holds several experts, and such a tensor is only supported unquantised")
+        return self.shape[0], self.shape[1]
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     stored: Stored
     rows: range
     columns: range
@@ -39,28 +51,28 @@ class Piece(NamedTuple):
         return Copy(name, index, target, lambda x: convert(x.T) if convert else x.T)
 
 
-Stack = list[list[Piece]]  # for each entry, its pieces from top to bottom
-Placement = tuple[int, range, Piece]  # (entry, rows in it, piece)
+Stack = list[list[Shard]]  # for each entry, its shards from top to bottom
+Located = tuple[int, range, Shard]  # (entry, rows in it, shard)
 
 
 def size_of(stack: Stack) -> tuple[int, int]:
-    return sum(len(piece.rows) for piece in stack[0]), len(stack[0][0].columns)
+    return sum(len(shard.rows) for shard in stack[0]), len(stack[0][0].columns)
 
 
-def placed(stack: Stack) -> Iterator[Placement]:
-    for entry, pieces in enumerate(stack):
+def located(stack: Stack) -> Iterator[Located]:
+    for entry, shards in enumerate(stack):
         first = 0
-        for piece in pieces:
-            yield entry, range(first, first := first + len(piece.rows)), piece
+        for shard in shards:
+            yield entry, range(first, first := first + len(shard.rows)), shard
 
 
-def placed_in_bands(stack: Stack) -> Iterator[Placement]:
-    """With large pieces cut into bands of rows, so that converting one takes little memory."""
-    for entry, rows, piece in placed(stack):
-        height = max(1, BAND_ELEMENTS // len(piece.columns) // BAND_UNIT) * BAND_UNIT
+def located_in_bands(stack: Stack) -> Iterator[Located]:
+    """With large shards cut into bands of rows, so that converting one takes little memory."""
+    for entry, rows, shard in located(stack):
+        height = max(1, BAND_ELEMENTS // len(shard.columns) // BAND_UNIT) * BAND_UNIT
         for first in range(0, len(rows), height):
             band = slice(first, first + height)
-            yield entry, rows[band], piece._replace(rows=piece.rows[band])
+            yield entry, rows[band], shard._replace(rows=shard.rows[band])
 
 
 def covering(indices: range, size: int) -> range:
@@ -73,6 +85,8 @@ def within_covering(indices: range, size: int) -> range:
     return range(indices.start % size, indices.start % size + len(indices))
 
 
-def cells(indices: range, fine: int, coarse: int) -> list[int]:
+def cells(indices: range, fine: int, coarse: int) -> slice | list[int]:
     """For each group of `fine` indices, the stored group of `coarse` that it lies in."""
+    if fine == coarse:
+        return slice(indices.start // coarse, indices.start // coarse + len(indices[::fine]))
     return [index // coarse for index in indices[::fine]]

@@ -1,0 +1,40 @@
+"""The router: which experts each token takes, and with what weights."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.matmul import matmul
+from latentserve.kernels.routing import Assignment, LocalExperts, RoutingRule, route
+
+from ...batch import Batch
+from ...loading.weights import Weights
+
+
+class Targets(NamedTuple):
+    """What a dispatcher asks of the routing."""
+
+    experts: LocalExperts  # the physical experts to list tokens for
+    live: Tensor  # the tokens are len(live) equal blocks, each with this many before its padding
+    load: Tensor | None  # the statistic to count them in
+
+
+class Router:
+    def __init__(self, weights: Weights, rule: RoutingRule, weight: Tensor, bias: Tensor | None = None) -> None:
+        """`weight` is [routed and identity experts, hidden]. `bias`, in fp32, shifts the choice but not the weights."""
+        self.rule = rule
+        self._weight = weight
+        self._bias = bias
+        self._batch_invariant = weights.batch_invariant
+        self.routed_experts = len(weight) - rule.identity_experts
+
+    def tokens_per_expert(self, tokens: int) -> float:
+        """Under uniform routing."""
+        return tokens * self.rule.top_k / len(self._weight)
+
+    def __call__(self, x: Tensor, targets: Targets, batch: Batch) -> Assignment:
+        logits = x.new_empty(len(x), len(self._weight), dtype=torch.float32)
+        matmul(x, self._weight, logits, batch_invariant=self._batch_invariant)
+        counts = batch.scratch.zeros(len(targets.experts))
+        return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load)

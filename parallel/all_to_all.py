@@ -1,0 +1,96 @@
+"""All-to-all dispatch and combine: a rank's tokens travel to the ranks that hold their experts, and come back summed.
+
+A token goes to a rank once, however many of its experts are there. *Exact* dispatch sends it nowhere else,
+and for that the ranks exchange their counts and sync with the device. *Padded* dispatch, for CUDA graphs,
+has room for every token on every rank: it is an all-gather and a reduce-scatter, and needs no counts.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .communicator import Arriving, Communicator
+from .layout import Layout
+
+ALIGN = 16  # bytes; each field starts on a multiple of it
+
+
+def _pack(fields: Sequence[Tensor]) -> Tensor:
+    """[tokens, bytes], for one collective instead of one for each field."""
+    parts = [field.reshape(-1).view(torch.uint8).view(field.shape[0], -1) for field in fields]
+    return torch.cat([F.pad(part, (0, -part.shape[1] % ALIGN)) if part.shape[1] % ALIGN else part for part in parts], 1)
+
+
+def _unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    sizes = [field.shape[1] * field.element_size() for field in like]
+    parts = packed.split([size + -size % ALIGN for size in sizes], dim=1)
+    return [
+        part[:, :size].view(field.dtype).clone(memory_format=torch.contiguous_format)
+        for part, size, field in zip(parts, sizes, like, strict=True)
+    ]
+
+
+class Exchange(NamedTuple):
+    """One layer's tokens, between dispatch and combine."""
+
+    fields: Sequence[Tensor]  # of this rank's own tokens
+    experts: int  # physical ones, on all ranks
+    arriving: Arriving
+    sent: list[int]  # tokens to each rank, and
+    received: list[int]  # from it
+    sent_tokens: Tensor | None = None  # in exact dispatch: which, rank after rank
+
+
+class AllToAll:
+    """One step's way to the experts and back."""
+
+    def __init__(self, layout: Layout, group: Communicator, live: Tensor, tokens: int, *, exact: bool) -> None:
+        self._layout = layout
+        self._group = group
+        self._exact = exact
+        # [1]: this rank's own tokens before its padding
+        self.live = live[layout.replica : layout.replica + 1] - layout.tp_rank * tokens // layout.tp
+
+    def dispatch(self, fields: Sequence[Tensor], experts: int) -> Exchange:
+        """Start to send `fields`, each [tokens, width]. The first is the physical top-k ids, negative for no expert."""
+        topk_ids = fields[0]
+        packed = _pack(fields)
+        if not self._exact:
+            everything = [len(packed)] * self._group.size
+            return Exchange(fields, experts, self._group.start_all_gather(packed), sent=everything, received=everything)
+        wanted = self._wanted_by_ranks(topk_ids, experts)
+        counts = wanted.sum(1)
+        sent, received = torch.stack([counts, self._group.all_to_all(counts)]).tolist()
+        tokens = (~wanted).flatten().argsort(stable=True)[: sum(sent)] % len(topk_ids)
+        arriving = self._group.start_all_to_all(packed[tokens], sent, received)
+        return Exchange(fields, experts, arriving, sent=sent, received=received, sent_tokens=tokens)
+
+    def receive(self, exchange: Exchange) -> list[Tensor]:
+        """The fields of the tokens that came to this rank."""
+        arrived = exchange.arriving()
+        if not len(arrived):  # kernels need a token to run on: this one has no experts
+            topk_ids, *rest = (field[:1] for field in exchange.fields)
+            arrived = _pack([topk_ids.clamp(max=-1), *rest])
+        return _unpack(arrived, exchange.fields)
+
+    def combine(self, results: Tensor, exchange: Exchange) -> Tensor:
+        """From this rank's `results` for the tokens that came, to the sum over ranks for its own."""
+        if exchange.sent_tokens is None:
+            return self._group.reduce_scatter(results)
+        sent, received = exchange.sent, exchange.received
+        returned = self._group.all_to_all(results[: sum(received)], sent=received, received=sent)
+        total = results.new_zeros(len(exchange.fields[0]), results.shape[1])
+        for tokens, terms in zip(exchange.sent_tokens.split(sent), returned.split(sent), strict=True):
+            total.index_add_(0, tokens, terms)  # no token twice in one call, so the sum is in rank order
+        return total
+
+    def _wanted_by_ranks(self, topk_ids: Tensor, experts: int) -> Tensor:
+        """[ranks, tokens]"""
+        layout = self._layout
+        share, extra = divmod(experts, layout.ep)  # the first `extra` groups have one more
+        groups = torch.where(topk_ids < extra * (share + 1), topk_ids // (share + 1), (topk_ids - extra) // share)
+        ranks = torch.arange(layout.world, device=topk_ids.device)
+        return (groups == ranks[:, None, None] // layout.expert_tp).any(2)

@@ -1,0 +1,91 @@
+"""Rank 0 without its peers, for `bench --one-rank`: collectives that give the right shapes and are counted.
+
+Values matter too, because routing decides which experts are read. So each absent rank seems to have as many tokens
+as this one, but other ones.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .all_to_all import AllToAll, Exchange
+from .collectives import Collectives, Scope
+from .communicator import ALONE, Communicator
+from .layout import Layout, shard_range
+
+
+@dataclass
+class Traffic:
+    collectives: int = 0
+    bytes: int = 0  # of each collective, the larger of its input and its output
+
+    def count(self, x: Tensor) -> Tensor:
+        self.collectives += 1
+        self.bytes += x.nbytes
+        return x
+
+
+class _Echo(Communicator):
+    """Peers add nothing to a sum, and send what this rank sends."""
+
+    def __init__(self, size: int, traffic: Traffic) -> None:
+        self.size = size
+        self._traffic = traffic
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._traffic.count(torch.cat([x] * self.size))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._traffic.count(x)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return self._traffic.count(x)[: len(x) // self.size]
+
+    def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
+        assert sent == received
+        return self._traffic.count(x)
+
+
+class _MirroredAllToAll(AllToAll):
+    """Rank r's tokens choose this rank's experts as this rank's tokens choose r's."""
+
+    def receive(self, exchange: Exchange) -> list[Tensor]:
+        topk_ids, *rest = super().receive(exchange)
+        if not any(exchange.received):
+            return [topk_ids, *rest]
+        layout = self._layout
+        moved = torch.cat(
+            [
+                ids - shard_range(exchange.experts, layout.ep, rank // layout.expert_tp).start
+                for rank, ids in enumerate(topk_ids.split(exchange.received))
+            ]
+        )
+        return [moved, *rest]  # those that turn negative are other ranks' experts
+
+
+@functools.cache
+def _signs(ranks: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[ranks, 1, width], with ones for rank 0."""
+    signs = 2 * torch.randint(2, (ranks, 1, width), generator=torch.Generator().manual_seed(0)) - 1
+    signs[0] = 1
+    return signs.to(device, dtype)
+
+
+class OneRankCollectives(Collectives):
+    def __init__(self, layout: Layout) -> None:
+        self.traffic = Traffic()
+        world = _Echo(layout.world, self.traffic) if layout.world > 1 else ALONE
+        replica = _Echo(layout.tp, self.traffic) if layout.tp > 1 else ALONE
+        super().__init__(layout, world, world if layout.dp == 1 else replica)
+
+    def gather(self, x: Tensor, scope: Scope) -> Tensor:
+        """With its columns' signs flipped at random, a token keeps its norm and is routed anew."""
+        if not self.gathers(scope):
+            return x
+        signs = _signs(self.groups[scope].size, x.shape[1], x.dtype, x.device)
+        return self.traffic.count((x * signs).flatten(0, 1))
+
+    def all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
+        return _MirroredAllToAll(self.layout, self.world, live, tokens, exact=exact)

@@ -1,0 +1,140 @@
+"""Packs a plan into the tensors that its step reads, with one upload."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from latentserve.kernels.prefill_attention import TILE_QUERIES
+from latentserve.runtime.messages import DecodeGraph, Eager, Header, Plan, PrefillGraph, Work
+from latentserve.runtime.settings import Settings
+from latentserve.runtime.step_forms import GRAPH_CHUNKS
+
+from .arrangement import Arrangement, Ints, arrange, next_ids
+from .kv_cache import AttentionInputs
+from .rows import RowChanges, Rows
+from .transfers import Upload
+
+BUFFER_INTS = 1 << 18  # far more than a graph's inputs, which come first; other arrays may overflow
+
+
+class DraftInputs(NamedTuple):
+    next_ids: Tensor  # [tokens] the id after each; 0 where this step samples it
+    rows: Tensor  # those that get drafts: decode rows, then chunks that sample, then the null row
+    live: Tensor  # [dp] each replica's such rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepInputs:
+    header: Header
+    live: Tensor  # [dp] each replica's tokens before its padding
+    decode_rows: Tensor  # a graph's are padded with the null row
+    prompt: Tensor  # [prompt tokens, (id, row, position)]
+    attention: AttentionInputs
+    sampled: Tensor | slice  # the tokens to sample after
+    logits_indices: Tensor | slice  # the same, padded to header.samples, so that all ranks' collectives agree
+    scoring: Tensor | None  # [(token, the id after it), header.scored], for prompt logprobs
+    draft: DraftInputs | None
+    row_changes: RowChanges
+
+
+def _padded(values: ArrayLike, size: int) -> Ints:
+    """With zeros after the last row."""
+    array = np.asarray(values, np.int32)
+    padded = np.zeros((size, *array.shape[1:]), np.int32)
+    padded[: len(array)] = array
+    return padded
+
+
+class Packer:
+    def __init__(self, settings: Settings, rows: Rows, device: torch.device) -> None:
+        self._settings = settings
+        self._rows = rows
+        self._buffer = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
+
+    def pack(self, plan: Plan) -> StepInputs:
+        """What a graph reads is added first, in sizes that follow from the step's form alone."""
+        upload = Upload(self._buffer)
+        if isinstance(plan.header.form, DecodeGraph):
+            inputs = self._pack_decode(plan.header, plan.work, plan.header.form.rows, upload)
+        else:
+            inputs = self._pack_mixed(plan.header, plan.work, upload)
+        upload.send()
+        return inputs
+
+    def _pack_decode(self, header: Header, work: Work, batch_size: int, upload: Upload) -> StepInputs:
+        live = upload.add(header.live)
+        rows = upload.add(_padded(np.frombuffer(work.decode_rows, np.int32), self._settings.padded(batch_size)))
+        draft = None
+        if header.drafting:
+            draft = DraftInputs(upload.add(np.zeros(header.tokens)), rows, upload.add(header.drafting))
+        return StepInputs(
+            header=header,
+            live=live,
+            decode_rows=rows[:batch_size],
+            prompt=rows[:0].view(0, 3),
+            attention=AttentionInputs.all_paged(header.samples, header.queries, like=rows),
+            sampled=slice(header.samples),
+            logits_indices=slice(header.samples),
+            scoring=None,
+            draft=draft,
+            row_changes=self._rows.pack(work, upload),
+        )
+
+    def _pack_mixed(self, header: Header, work: Work, upload: Upload) -> StepInputs:
+        decode_rows = np.frombuffer(work.decode_rows, np.int32)
+        decode_tokens = len(decode_rows) * header.queries
+        order = arrange(decode_tokens, work.chunks, self._settings)
+        live = upload.add(header.live)
+        if isinstance(header.form, PrefillGraph):
+            attention = _graph_attention(header.form, order, upload)
+        else:
+            assert isinstance(header.form, Eager)
+            attention = AttentionInputs(
+                paged=order.expanded.start,
+                # A row's queries share their reads of the cache, unless chunks stand among the paged tokens.
+                group_size=header.queries if order.expanded.start == decode_tokens else 1,
+                expanded=order.expanded,
+                tiles=upload.add(order.tiles),
+                prefix_passes=[(upload.add(cells), upload.add(tiles)) for cells, tiles in order.prefix_passes],
+            )
+        logits_indices = upload.add(_padded(order.sampled, header.samples))
+        scoring = draft = None
+        if header.scored:
+            scoring = upload.add([_padded(order.scored, header.scored), _padded(order.targets, header.scored)])
+        if header.drafting:
+            drafting = [*decode_rows.tolist(), *(chunk.row for chunk in work.chunks if chunk.sample)]
+            draft = DraftInputs(
+                next_ids=upload.add(next_ids(order, work.chunks, header.tokens)),
+                rows=upload.add(_padded(drafting, self._settings.padded(max(header.drafting)))),
+                live=upload.add(header.drafting),
+            )
+        return StepInputs(
+            header=header,
+            live=live,
+            decode_rows=upload.add(decode_rows),
+            prompt=upload.add(order.prompt),
+            attention=attention,
+            sampled=logits_indices[: len(order.sampled)],
+            logits_indices=logits_indices,
+            scoring=scoring,
+            draft=draft,
+            row_changes=self._rows.pack(work, upload),
+        )
+
+
+def _graph_attention(form: PrefillGraph, order: Arrangement, upload: Upload) -> AttentionInputs:
+    """In a graph all tokens count as expanded, and the first `form.paged` as paged too. The data tell them apart."""
+    paged = order.expanded.start
+    tiles = order.tiles + np.array([paged, 0, paged, 0])  # queries and keys count from token 0
+    return AttentionInputs(
+        paged=form.paged,
+        group_size=1,
+        expanded=slice(0, form.tokens),
+        tiles=upload.add(_padded(tiles, form.tokens // TILE_QUERIES + GRAPH_CHUNKS)),
+        prefix_passes=[],
+        is_paged=upload.add(np.arange(form.paged) < paged),
+    )

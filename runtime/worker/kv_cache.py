@@ -1,0 +1,112 @@
+"""The owner of every cache that the model's blocks declare: it allocates them, and plans their metadata each step."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from latentserve.errors import EngineError
+from latentserve.kernels.paged_attention import PagedQueries, plan_fixed_splits, plan_splits, split_budget
+from latentserve.kernels.rows import StepTokens
+from latentserve.models.batch import AttentionMetadata, PrefixPass
+from latentserve.models.cache import Cache, PagedSpec, StateSpec
+from latentserve.runtime.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionInputs:
+    """The form of attention that each of a pass's tokens takes."""
+
+    paged: int  # the first tokens take paged attention,
+    group_size: int  # in groups of this many that share a row
+    is_paged: Tensor | None = None  # [paged] 0 or 1, where not all of them do
+    expanded: slice
+    tiles: Tensor
+    prefix_passes: list[tuple[Tensor, Tensor]]  # cells of the flat block table, and tiles
+
+    @classmethod
+    def all_paged(cls, tokens: int, group_size: int, like: Tensor) -> "AttentionInputs":
+        """Any further tokens are padding."""
+        return cls(
+            paged=tokens, group_size=group_size, expanded=slice(tokens, tokens), tiles=like[:0], prefix_passes=[]
+        )
+
+
+class KvCache:
+    def __init__(self, caches: list[Cache], settings: Settings, block_table: Tensor) -> None:
+        self._settings = settings
+        self._block_table = block_table
+        self._device = block_table.device
+        self._dtype = getattr(torch, settings.dtype)
+        self._paged = {cache: cache.spec for cache in caches if isinstance(cache.spec, PagedSpec)}
+        self._states = {cache: cache.spec for cache in caches if isinstance(cache.spec, StateSpec)}
+        self._specs = list(dict.fromkeys(self._paged.values()))
+        self.tensors: dict[Cache, Tensor] = {}
+        if self._states and (settings.prefix_cache or settings.draft_tokens):
+            raise EngineError(
+                "this model keeps state for each request, which cannot be rewound: "
+                "it needs --no-prefix-cache, and excludes --draft-tokens"
+            )
+        for spec in self._specs:
+            if settings.page_size % spec.tokens_per_entry:
+                raise EngineError(f"--page-size must be a multiple of {spec.tokens_per_entry} for this model")
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(self._allocate(spec, pages=1, device=torch.device("meta")).nbytes for spec in self._paged.values())
+
+    def allocate(self, pages: int) -> None:
+        """The null page and `pages` more. No kernel reads a slot before it is written."""
+        self.release()
+        for cache, spec in self._paged.items():
+            self.tensors[cache] = self._allocate(spec, 1 + pages, self._device)
+            self.tensors[cache][: self._settings.page_size // spec.tokens_per_entry] = 0
+        rows = 1 + self._settings.max_running
+        for cache, state in self._states.items():
+            self.tensors[cache] = torch.zeros(rows, *state.shape, dtype=state.dtype, device=self._device)
+
+    def release(self) -> None:
+        self.tensors = {}
+
+    def plan(self, tokens: StepTokens, inputs: AttentionInputs) -> dict[PagedSpec, AttentionMetadata]:
+        return {spec: self._plan(spec, tokens, inputs) for spec in self._specs}
+
+    def _allocate(self, spec: PagedSpec, pages: int, device: torch.device) -> Tensor:
+        return spec.allocate(pages * self._settings.page_size, self._dtype, device, self._settings.fp8_cache)
+
+    def _plan(self, spec: PagedSpec, tokens: StepTokens, inputs: AttentionInputs) -> AttentionMetadata:
+        ratio = spec.tokens_per_entry
+        slot_mapping = tokens.slot_mapping
+        seq_lens = tokens.seq_lens
+        if ratio > 1:  # the token that completes an entry writes it, and the others write the null page
+            slot_mapping = torch.where(seq_lens % ratio == 0, slot_mapping // ratio, 0)
+            seq_lens = seq_lens // ratio
+        most_rows = inputs.paged + len(inputs.tiles) + 1  # a chunk has a tile or more, and padding is one row
+        if ratio > 1 or self._settings.deterministic:  # one form of attention for every token
+            inputs = AttentionInputs.all_paged(inputs.expanded.stop, group_size=1, like=inputs.tiles)
+        paged = None
+        if spec.heads and inputs.paged:
+            seq_lens = seq_lens[: inputs.paged]
+            seq_lens = seq_lens if inputs.is_paged is None else seq_lens * inputs.is_paged
+            paged = self._plan_splits(spec, tokens.rows[: inputs.paged], seq_lens, inputs.group_size, most_rows)
+        return AttentionMetadata(
+            entry=spec.entry,
+            page_size=self._settings.page_size // ratio,
+            slot_mapping=slot_mapping,
+            paged=paged,
+            expanded=inputs.expanded,
+            tiles=inputs.tiles,
+            prefix_passes=[
+                PrefixPass(self._block_table.view(-1)[cells], tiles) for cells, tiles in inputs.prefix_passes
+            ],
+        )
+
+    def _plan_splits(
+        self, spec: PagedSpec, rows: Tensor, seq_lens: Tensor, group_size: int, most_rows: int
+    ) -> PagedQueries:
+        page_size = self._settings.page_size // spec.tokens_per_entry
+        sharing = spec.heads // spec.entry.kv_heads
+        if self._settings.deterministic:
+            return plan_fixed_splits(rows, seq_lens, self._block_table, page_size, sharing, most_rows)
+        budget = split_budget(group_size * sharing, spec.entry, self._dtype)
+        return plan_splits(rows, seq_lens, self._block_table, page_size, group_size, budget)
