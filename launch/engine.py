@@ -17,7 +17,7 @@ from latentserve.models.loading.checkpoint import NamedTensors
 
 from .console import Console
 from .nodes.embedded import TorchrunEngine
-from .options import checked_options
+from .options import Options, checked_options
 from .supervisor import Supervisor
 
 T = TypeVar("T")
@@ -30,8 +30,10 @@ class Engine(Client):
     Other clients can connect to `endpoint`. `close` ends the processes, and so does this process's end.
     """
 
+    _options_type = Options
+
     def __init__(self, model: str | os.PathLike[str], *, quiet: bool = False, **options: Any) -> None:
-        checked = checked_options(options)
+        checked = checked_options(options, self._options_type)
         self._supervisor = Supervisor(Console(quiet))
         endpoint = self._supervisor.start(os.fspath(model), checked)
         self.http_url = self._supervisor.http_url  # with `http_port`

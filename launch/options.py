@@ -80,8 +80,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     served_model_name: Annotated[str | None, Meta(title="NAME", description="the model's name over HTTP")] = None
 
 
-def checked_options(values: dict[str, Any]) -> Options:
+class OneRankOptions(Options, frozen=True):
+    """Those of `bench --one-rank`: only rank 0 of the layout starts. No other command or keyword can ask for it."""
+
+
+def checked_options(values: dict[str, Any], kind: type[Options] = Options) -> Options:
     try:
-        return msgspec.convert(values, Options)
+        return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
         raise EngineError(f"bad option: {error}".replace("`$.", "`")) from None

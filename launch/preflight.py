@@ -16,7 +16,7 @@ from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, Node, Settings
 from latentserve.runtime.worker.assembly import assemble, assemble_draft_layer
 
-from .options import HTTP_HOST, Options
+from .options import HTTP_HOST, OneRankOptions, Options
 from .planning.fit import check_fit
 
 # The shapes that get a CUDA graph. A longer step keeps the GPU busy for longer than Python needs to launch it.
@@ -41,7 +41,8 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         raise EngineError("--deterministic excludes --redundant-experts: a token's place in the batch picks the copy")
     if node and 0 < gpus < node.workers and not options.share_gpu:
         raise EngineError(f"{node.workers} workers are on this node, and torch sees {gpus} GPUs. Add --share-gpu")
-    if not node and 0 < gpus < layout.world and not options.share_gpu:
+    one_rank = isinstance(options, OneRankOptions)
+    if not node and not one_rank and 0 < gpus < layout.world and not options.share_gpu:
         raise EngineError(
             f"{layout} needs {layout.world} GPUs and torch sees {gpus}. Add --share-gpu or --device cpu, "
             f"or use one of: {_working_layouts(config, gpus)}"
@@ -66,6 +67,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         folder=str(folder),
         vocab_size=config.vocab_size,
         layout=layout,
+        one_rank=one_rank,
         load_format=options.load_format,
         device="cuda" if gpus else "cpu",
         dtype=dtype,

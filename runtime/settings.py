@@ -1,6 +1,7 @@
 """What every process of one engine is told at its start. The launcher has checked all of it."""
 
 import math
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -96,6 +97,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def rendezvous(self) -> str:
         return (self.node and self.node.rendezvous) or f"file://{self.private_dir}/rendezvous-{self.restarts}"
+
+    @property
+    def collectives_file(self) -> Path:
+        """Where a lone rank lists, before it is ready, the collectives that its steps leave out."""
+        return Path(self.private_dir, "collectives.json")
 
     def local_rank(self, rank: int) -> int:
         return rank - self.node.first_rank if self.node else rank

@@ -144,12 +144,15 @@ def _add_benchmarks(commands: Any) -> None:
         commands, "bench [MODEL]", "tools.bench.engine:bench", "start an engine, and measure latency and throughput",
         "bench --runs 3",
         "bench demo --rows decode_b1_ms first_token_1k_ms",
+        "bench v3-fp8 --tp 8 --one-rank",
         "bench --endpoint ADDRESS --help",
         "bench host --help",
         "bench kernels",
     )  # fmt: skip
     bench.add_argument("model", nargs="?", default="v2-lite", metavar="MODEL",
-                       help=f"{MODEL_HELP}; or `v2-lite` (default) or `v3-slice-fp8`: random weights")  # fmt: skip
+                       help=f"{MODEL_HELP}; or, with random weights, a config.json, `v2-lite` (default), "
+                            "`v3-slice-fp8`, `v3-tp8-rank` or `v3-fp8`")  # fmt: skip
+    bench.add_argument("--one-rank", action="store_true", help="run only rank 0 of the layout, without collectives")
     bench.add_argument("--json", default="bench.json", metavar="FILE", help="where to write the results")
     bench.add_argument("--rows", nargs="+", metavar="ROW", help="measure only these rows")
     bench.add_argument("--runs", type=count, default=1, metavar="N", help="a row is the median of N (default: 1)")

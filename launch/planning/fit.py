@@ -20,8 +20,10 @@ SMALL = GIB  # fits anywhere, and asking a GPU for its size starts CUDA's driver
 
 def check_fit(settings: Settings) -> None:
     """In doubt it lets the model through: the worker then finds out."""
-    layout, stated = settings.layout, _sizes(settings, settings.quantize)
-    least = stated if stated.quantized or _is_plain(Path(settings.folder)) else _sizes(settings, quantize=True)
+    layout = settings.layout
+    stated = _sizes(settings, settings.quantize)
+    as_stated = stated.quantized or settings.load_format == "dummy" or _is_plain(Path(settings.folder))
+    least = stated if as_stated else _sizes(settings, quantize=True)
     sharing = range(0, settings.local_workers, settings.gpus or 1)  # the ranks on GPU 0, or all on the CPU
     try:
         most = least.of(layout).weights * len(sharing)  # as if each had rank 0's share
@@ -30,9 +32,11 @@ def check_fit(settings: Settings) -> None:
     if most <= SMALL:
         return
     if settings.device == "cpu":
-        memory, where = psutil.virtual_memory().total + psutil.swap_memory().total, "memory and swap have"
+        memory = psutil.virtual_memory().total + psutil.swap_memory().total
+        where = "memory and swap have"
     else:
-        memory, where = torch.cuda.get_device_properties(0).total_memory, "GPU 0 has"
+        memory = torch.cuda.get_device_properties(0).total_memory
+        where = "GPU 0 has"
 
     def weights(model: ModelSizes) -> int:
         return sum(model.of(replace(layout, rank=rank)).weights for rank in sharing)
@@ -69,7 +73,10 @@ def _advice(settings: Settings, stated: ModelSizes, memory: int) -> str:
         )
     cluster = Cluster(memory * settings.memory_fraction)
     fewest = {flags: found for flags, model in choices.items() if (found := fewest_gpus(model, cluster))}
-    if fitting := [f"{found}{flags}" for flags, found in fewest.items() if found.world <= settings.gpus]:
+    fitting = [
+        f"{found}{flags}" for flags, found in fewest.items() if settings.one_rank or found.world <= settings.gpus
+    ]
+    if fitting:
         return f"These would fit: {'; '.join(fitting)}. `latentserve plan` compares all layouts"
     needs = ", or ".join(f"{found.world} such GPUs ({found}{flags})" for flags, found in fewest.items())
     return f"It needs {needs or 'larger GPUs'}, and torch sees {settings.gpus}"

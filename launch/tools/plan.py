@@ -2,8 +2,6 @@
 
 import json
 import shlex
-import shutil
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -31,6 +29,8 @@ from latentserve.launch.planning.estimates import (
 )
 from latentserve.launch.planning.sizes import ModelSizes
 from latentserve.models.loading.files import find_model
+
+from .lone_config import config_folder
 
 USUAL_GPUS, USUAL_GIB = 8, 80.0  # where there is no GPU to ask
 
@@ -80,11 +80,8 @@ def _read(model: str, options: Options) -> tuple[ModelSizes, str]:
 
     if not path.is_file():
         return sizes(find_model(model, ["config.json"])), shlex.quote(model)
-    with tempfile.TemporaryDirectory(prefix="latentserve-") as folder:
-        try:
-            return sizes(shutil.copyfile(path, Path(folder, "config.json")).parent), "MODEL"
-        except (EngineError, OSError) as error:
-            raise EngineError(str(error).replace(f"{folder}/config.json", model).replace(folder, model)) from None
+    with config_folder(model, path) as folder:
+        return sizes(folder), "MODEL"
 
 
 def _as_json(each: Estimate) -> dict[str, Any]:

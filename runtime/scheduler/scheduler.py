@@ -22,7 +22,7 @@ POISON = "request: the workers crashed three times while it ran, the last time w
 class Scheduler:
     def __init__(self, settings: Settings, pages: int) -> None:
         self._settings, self._capacity = settings, pages * settings.page_size
-        self._replicas = [Replica(settings, pages) for _ in range(settings.layout.dp)]
+        self._replicas = [Replica(settings, pages) for _ in range(settings.replicas)]
         self._requests: dict[int, tuple[Request, Replica]] = {}
         self._flights: dict[int, dict[int, Flight]] = {}  # by step, then replica; until the results come
         self._step = self.steps = 0  # the last planned, and how many are complete
@@ -185,13 +185,14 @@ class Scheduler:
         tokens = settings.padded(tokens)
         works = [flight.work for flight in flights]
         form = DecodeGraph(samples // queries) if graph else prefill_graph(tokens, works, settings) or Eager()
+        copies = settings.layout.dp // settings.replicas  # a lone rank steps as if all replicas had its work
         return Header(
             step=self._step,
             form=form,
             tokens=tokens,
-            live=live,
+            live=live * copies,
             samples=samples,
             scored=scored,
             queries=queries,
-            drafting=drafting,
+            drafting=drafting * copies,
         )

@@ -214,9 +214,7 @@ class Simulation:
         self._start_workers()
 
     def _start_workers(self):
-        self._workers = [
-            StandInWorker(self.settings, self._pages, replica) for replica in range(self.settings.layout.dp)
-        ]
+        self._workers = [StandInWorker(self.settings, self._pages, at) for at in range(self.settings.replicas)]
         self.in_flight = [deque() for _ in self._workers]
 
     def _note_failures(self, updates):
@@ -255,7 +253,7 @@ class Simulation:
         self.send_masks()
         self.plan()
         busy = any(self.in_flight)
-        for replica in range(self.settings.layout.dp):
+        for replica in range(self.settings.replicas):
             self.land(replica)
         return busy
 
@@ -274,7 +272,7 @@ class Simulation:
     def audit(self):
         """`finish`, then fill each replica's whole pool at once: a page that is free twice fails a read."""
         loads = self.finish()
-        for replica in range(self.settings.layout.dp):
+        for replica in range(self.settings.replicas):
             self.submit([VOCAB + replica] * (self._pages * self.settings.page_size - 1), 1)
         self.finish()
         return loads

@@ -102,6 +102,18 @@ def test_headers_pad_to_the_busiest_replica_its_graph_and_a_multiple_of_tp():
     ]
 
 
+@pytest.mark.parametrize("draft_tokens", [0, 2])
+def test_one_rank_gets_the_plans_of_a_node_whose_replicas_all_have_its_work(draft_tokens):
+    shared = {"tp": 2, "dp": 3, "draft_tokens": draft_tokens, "graph_rows": [1, 4], "graph_tokens": [8]}
+    alone, node = Simulation(one_rank=True, **shared), Simulation(**shared)
+    for length in (20, 3):
+        alone.submit([1] * length, 6, seed=length)
+        for _ in range(3):
+            node.submit([1] * length, 6, seed=length)
+    assert len(alone.finish()) == 1 and len(node.finish()) == 3
+    assert alone.plans == [plans[:1] for plans in node.plans]
+
+
 def test_unrelated_requests_are_spread_evenly():
     sim = Simulation(dp=3)
     for request in range(9):

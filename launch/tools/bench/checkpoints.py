@@ -96,6 +96,24 @@ CONFIGS: dict[str, dict[str, Any]] = {
         },
     },
 }
+# What one of eight tensor-parallel ranks holds of DeepSeek-V3, as a model of its own, cut to 30 layers: 42 GB.
+CONFIGS["v3-tp8-rank"] = CONFIGS["v3-slice-fp8"] | {
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "intermediate_size": 2304,
+    "moe_intermediate_size": 256,
+    "vocab_size": 16160,
+}
+# Too large to write, so these always run on dummy weights.
+DUMMY_ONLY: dict[str, dict[str, Any]] = {
+    "v3-fp8": {  # DeepSeek-V3, whole
+        **CONFIGS["v3-slice-fp8"],
+        "num_hidden_layers": 61,
+        "first_k_dense_replace": 3,
+        "num_nextn_predict_layers": 1,
+    },
+}
 RESIDUAL_GAIN = 0.2  # of the projections that write to the residual stream
 WRITERS = 8
 SHARD_ELEMENTS = 600_000_000

@@ -26,14 +26,27 @@ class Report:
 
     def record(self, name: str, values: list[float], summary: str) -> None:
         value = statistics.median(values)
-        self._content["results"][name], self._content["runs"][name] = value, values
+        self._content["results"][name] = value
+        self._content["runs"][name] = values
         digits = 0 if value >= 1000 or isinstance(value, int) else 2 if value >= 1 else 3
         print(f"{name:<22}{value:>12,.{digits}f}  {summary}", flush=True)
+        self._save()
+
+    def skip(self, name: str, reason: str) -> None:
+        self._content.setdefault("skipped", {})[name] = reason
+        print(f"{name:<22}{'-':>12}  skipped: {reason}", flush=True)
+        self._save()
+
+    def note(self, text: str, **facts: Any) -> None:
+        """Print `text`. The file gets `facts` with the next row, or at once if it has rows already."""
+        self._content |= facts
+        print(text, flush=True)
+        if self._content["results"]:  # an engine that fails to start leaves an earlier file alone
+            self._save()
+
+    def _save(self) -> None:
         try:
             if self._path:
                 self._path.write_text(json.dumps(self._content, indent=2) + "\n")
         except OSError as error:
             raise EngineError(f"--json: cannot write {self._path}: {error.strerror}") from None
-
-    def skip(self, name: str, reason: str) -> None:
-        print(f"{name:<22}{'-':>12}  skipped: {reason}", flush=True)
