@@ -1,17 +1,34 @@
-"""Which chunks attend over the paged cache, and so which CUDA graph fits a step with chunks.
+"""A step's form: which CUDA graph runs it, if any, and which of its prefill chunks attend over the paged cache.
 
 The scheduler and the workers both follow these rules. The scheduler picks the graph, because NCCL needs
 all ranks of a collective to run it from graphs that were captured together, or all without one.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
-from .messages import Chunk, PrefillGraph, Work
+from .messages import Chunk, DecodeGraph, Eager, PrefillGraph, StepForm, Work
 from .settings import Settings
 
 # Paged attention reads a prefix once for each new token; expanding it costs about as much as 40 reads.
 SHORT_EXTENSION = 32
 GRAPH_CHUNKS = 16  # the most expanded chunks in a graph
+
+
+def choose_form(live: int, works: Sequence[Work], settings: Settings) -> tuple[StepForm, int]:
+    """The form that fits every replica's work, and the tokens that each pads to. `live` is the busiest one's."""
+    rows = live // settings.queries
+    only_decodes = not any(work.chunks for work in works)
+    if only_decodes and (batch_size := _bucket(settings.graph_rows, rows)):
+        return DecodeGraph(batch_size), settings.padded(batch_size * settings.queries)
+    tokens = settings.padded(_bucket(settings.graph_tokens, live) or live)
+    return prefill_graph(tokens, works, settings) or Eager(), tokens
+
+
+def _bucket(sizes: list[int], needed: int) -> int | None:
+    """The smallest of the ascending `sizes` that holds `needed`."""
+    index = bisect_left(sizes, needed)
+    return sizes[index] if index < len(sizes) else None
 
 
 def most_paged_tokens(settings: Settings) -> int:
@@ -25,7 +42,8 @@ def paged_chunks(decode_tokens: int, chunks: Sequence[Chunk], settings: Settings
     for chunk in chunks:
         size = len(chunk.tokens)
         extends = chunk.start > 0 and 1 < size <= min(SHORT_EXTENSION, room)
-        room -= size * extends
+        if extends:
+            room -= size
         paged.append(extends or size == 1)
     return paged
 

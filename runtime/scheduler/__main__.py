@@ -26,7 +26,8 @@ from latentserve.runtime.messages import (
 from .scheduler import Scheduler
 
 # A flood of arrivals must not keep the workers waiting.
-REQUESTS_PER_TURN, BYTES_PER_TURN = 256, 1 << 20
+REQUESTS_PER_TURN = 256
+BYTES_PER_TURN = 1 << 20
 RESTARTING = "engine: the workers were restarted"
 SCHEDULERS_OWN = Pause | Resume | FlushCache  # the workers only confirm these
 QUICK = SCHEDULERS_OWN | GetExpertLoad
@@ -38,14 +39,16 @@ def _without_workers(command: Command, rank: int) -> Outcome:
     return Outcome(command.id, rank, RESTARTING, code="unavailable")
 
 
-class Server:
+class SchedulerLoop:
     def __init__(self, lifeline: Lifeline) -> None:
-        self._lifeline, self._settings, self._context = lifeline, lifeline.settings, zmq.Context()
+        self._lifeline = lifeline
+        self._settings = lifeline.settings
+        self._context = zmq.Context()
         self._scheduler = Scheduler(self._settings, pages=0)
-        self._front = lossless_socket(self._context, zmq.DEALER)
-        self._front.connect(self._settings.requests_address)
+        self._tokenizer = lossless_socket(self._context, zmq.DEALER)
+        self._tokenizer.connect(self._settings.requests_address)
         self._poller = zmq.Poller()
-        self._poller.register(self._front, zmq.POLLIN)
+        self._poller.register(self._tokenizer, zmq.POLLIN)
         self._poller.register(lifeline.fileno(), zmq.POLLIN)
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode_request = msgspec.msgpack.Decoder(Submit | Allow | Cancel | AskLoad | Command).decode
@@ -66,7 +69,7 @@ class Server:
                 return
             self._from_tokenizer()
             if self._updates:
-                self._front.send(self._encode(self._updates))
+                self._tokenizer.send(self._encode(self._updates))
                 self._updates.clear()
             while plans := self._scheduler.plan():
                 frames = [self._encode(plan) for plan in plans]
@@ -139,11 +142,12 @@ class Server:
         return True
 
     def _from_tokenizer(self) -> None:
-        scheduler, size = self._scheduler, 0
+        scheduler = self._scheduler
+        size = 0
         for _ in range(REQUESTS_PER_TURN):
-            if size > BYTES_PER_TURN or not readable(self._front):
+            if size > BYTES_PER_TURN or not readable(self._tokenizer):
                 return
-            size += len(frame := self._front.recv())
+            size += len(frame := self._tokenizer.recv())
             match self._decode_request(frame):
                 case Submit() as submit:
                     self._updates += scheduler.submit(submit)
@@ -152,8 +156,7 @@ class Server:
                 case Cancel(request_id):
                     scheduler.cancel(request_id)
                 case AskLoad():
-                    counters = scheduler.steps, self._settings.restarts, scheduler.stalled_seconds
-                    self._updates.append(LoadReport(scheduler.load(), *counters, scheduler.paused, scheduler.asleep))
+                    self._updates.append(self._load_report())
                 case Command() as command if scheduler.halted:
                     if isinstance(command.action, SCHEDULERS_OWN):
                         self._prepare_for(command.action)
@@ -164,15 +167,27 @@ class Server:
                         self._owed[command.id, hello.rank] = command, scheduler.last_step
                         self._to_worker(peer, frame)
 
+    def _load_report(self) -> LoadReport:
+        scheduler = self._scheduler
+        return LoadReport(
+            replicas=scheduler.load(),
+            steps=scheduler.steps,
+            restarts=self._settings.restarts,
+            stalled_seconds=scheduler.stalled_seconds,
+            paused=scheduler.paused,
+            asleep=scheduler.asleep,
+        )
+
     def _prepare_for(self, action: WorkerCommand) -> None:
         """Workers get every command, even those with nothing to do: their answers follow the steps in flight."""
         if isinstance(action, Pause | Resume):
             self._scheduler.paused = isinstance(action, Pause)
         if isinstance(action, FlushCache | UpdateWeights | Sleep):
             self._scheduler.forget_kv()
-        self._scheduler.asleep |= isinstance(action, Sleep)
+        if isinstance(action, Sleep):
+            self._scheduler.asleep = True
 
 
 if __name__ == "__main__":
     lifeline = Lifeline()
-    lifeline.run(lambda: Server(lifeline).run())
+    lifeline.run(lambda: SchedulerLoop(lifeline).run())

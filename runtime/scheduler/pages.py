@@ -1,4 +1,4 @@
-"""One replica's KV pages, and the radix tree that keeps finished ones for later requests.
+"""One replica's KV pages, and the prefix cache: a radix tree that keeps full pages for later requests.
 
 Every page but the null page 0 is in exactly one place: the free list, one request, or a node.
 """
@@ -7,47 +7,51 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-class Node:
+class RadixNode:
     """A full page. The path from the root spells its tokens and all that came before them.
 
-    A discarded node has no parent, and lives only as long as its users.
+    A discarded node has no parent, and lives only as long as requests hold it.
     """
 
-    __slots__ = ("children", "key", "page", "parent", "users")
+    __slots__ = ("children", "key", "page", "parent", "ref_count")
 
-    def __init__(self, parent: "Node | None", key: bytes, page: int) -> None:
-        self.parent, self.key, self.page = parent, key, page
-        self.children: dict[bytes, Node] = {}
-        self.users = 0
+    def __init__(self, parent: "RadixNode | None", key: bytes, page: int) -> None:
+        self.parent = parent
+        self.key = key
+        self.page = page
+        self.children: dict[bytes, RadixNode] = {}
+        self.ref_count = 0  # the running requests that hold it
 
 
 class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
         self._free = list(range(pages, 0, -1))
-        self._root = Node(None, b"", 0)
-        # Nodes without users, oldest first. A node always comes after its children, so the first is a leaf.
-        self._idle: OrderedDict[Node, None] = OrderedDict()
+        self._root = RadixNode(None, b"", 0)
+        # Nodes that no request holds, in LRU order. A node always comes after its children, so the first is a leaf.
+        self._evictable: OrderedDict[RadixNode, None] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
     @property
     def cached(self) -> int:
-        return len(self._idle)
+        return len(self._evictable)
 
-    def take(self) -> int:
+    def allocate(self) -> int:
+        """A free page, or else one evicted from the prefix cache."""
         if self._free:
             return self._free.pop()
-        node, _ = self._idle.popitem(last=False)
+        node, _ = self._evictable.popitem(last=False)
         assert node.parent is not None and not node.children
         del node.parent.children[node.key]
         return node.page
 
-    def match(self, keys: Iterable[bytes]) -> list[Node]:
+    def match_prefix(self, keys: Iterable[bytes]) -> list[RadixNode]:
         """The longest cached path. It can be evicted until it is held."""
-        path, node = [], self._root
+        path = []
+        node = self._root
         for key in keys:
             if key not in node.children:
                 break
@@ -55,12 +59,12 @@ class PagePool:
             path.append(node)
         return path
 
-    def hold(self, path: Iterable[Node]) -> None:
+    def hold(self, path: Iterable[RadixNode]) -> None:
         for node in path:
-            node.users += 1
-            self._idle.pop(node, None)
+            node.ref_count += 1
+            self._evictable.pop(node, None)
 
-    def publish(self, path: list[Node], key: bytes, page: int) -> int:
+    def insert(self, path: list[RadixNode], key: bytes, page: int) -> int:
         """Extend a held path by a request's own full page, and return the page to use from now on.
 
         If the tree has those tokens already, that is the tree's page, and the request's own is freed.
@@ -68,32 +72,33 @@ class PagePool:
         parent = path[-1] if path else self._root
         node = parent.children.get(key)
         if path and parent.parent is None:
-            node = Node(None, key, page)
+            node = RadixNode(None, key, page)
         elif node is None:
-            node = parent.children[key] = Node(parent, key, page)
+            node = parent.children[key] = RadixNode(parent, key, page)
         else:
             self._free.append(page)
         self.hold([node])
         path.append(node)
         return node.page
 
-    def release(self, path: Sequence[Node], own_pages: Iterable[int]) -> None:
+    def release(self, path: Sequence[RadixNode], own_pages: Iterable[int]) -> None:
         self._free.extend(own_pages)
         for node in reversed(path):
-            node.users -= 1
-            if not node.users and node.parent:
-                self._idle[node] = None
-            elif not node.users:
+            node.ref_count -= 1
+            if not node.ref_count and node.parent:
+                self._evictable[node] = None
+            elif not node.ref_count:
                 self._free.append(node.page)
 
-    def discard(self, path: Sequence[Node]) -> None:
+    def discard(self, path: Sequence[RadixNode]) -> None:
         """Take a held path out of the tree, with all that was computed from any of its pages."""
         if not path or path[0].parent is None:
             return
         nodes = [self._root.children.pop(path[0].key)]
         for node in nodes:
             nodes += node.children.values()
-            node.parent, node.children = None, {}
-            if not node.users:
-                del self._idle[node]
+            node.parent = None
+            node.children = {}
+            if not node.ref_count:
+                del self._evictable[node]
                 self._free.append(node.page)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from latentserve.protocol import FinishReason, TopLogprobs
 from latentserve.runtime.messages import Progress, Submit
 
-from .pages import Node
+from .pages import RadixNode
 
 SAMPLE_SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that a request's n samples get distinct seeds
 
@@ -24,14 +24,15 @@ class Request:
     """Lives from arrival to finish, across preemptions."""
 
     __slots__ = (  # the first six are read for every token, and so lie together
-        *("seat", "tokens", "final_length", "stop_tokens", "id", "cached_tokens"),
+        *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens"),
         *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored", "mask", "masked"),
     )
 
     def __init__(self, submit: Submit) -> None:
         params = submit.params
         assert params.max_tokens is not None
-        self.id, self.params = submit.id, params
+        self.id = submit.id
+        self.params = params
         self.client = submit.client
         self.tokens = array("i", submit.prompt)  # the prompt, then confirmed samples
         self.prompt_length = len(submit.prompt)
@@ -45,12 +46,12 @@ class Request:
         self.unscored = params.prompt_logprobs is not None  # its prompt logprobs are still owed
         self.masked = submit.mask is not None
         self.mask = submit.mask  # for the token after `tokens`; None until it comes
-        self.seat: Seat | None = None
+        self.running: Running | None = None  # None while it waits
 
-    def page_keys(self, page_size: int, ahead: int, first: int, end: int) -> Iterator[bytes]:
-        """What each page's KV depends on, given the pages before it: its tokens and `ahead` more."""
+    def page_keys(self, page_size: int, lookahead: int, first: int, end: int) -> Iterator[bytes]:
+        """What each page's KV depends on, given the pages before it: its tokens and `lookahead` more."""
         starts = range(first * page_size, end * page_size, page_size)
-        return (self.tokens[start : start + page_size + ahead].tobytes() for start in starts)
+        return (self.tokens[start : start + page_size + lookahead].tobytes() for start in starts)
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""
@@ -63,16 +64,21 @@ class Request:
         return "length" if len(self.tokens) == self.final_length else None
 
     def failure(self, reason: str) -> Progress:
-        return Progress(self.id, [], [], self.cached_tokens, "abort", failure=reason)
+        return Progress(self.id, [], [], cached_tokens=self.cached_tokens, finish_reason="abort", failure=reason)
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
-    """One admission. A result counts only while its seat is still the request's."""
+class Running:
+    """A request's hold on a row and on pages, from one admission until it finishes, aborts or is preempted."""
 
     request: Request
     row: int
-    pages: list[int]
-    path: list[Node]  # pages[: len(path)] belong to the radix tree
+    block_table: list[int]  # its KV pages, in order
+    radix_path: list[RadixNode]  # the first len(radix_path) of those pages belong to the prefix cache
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[TopLogprobs] = field(default_factory=list)
+
+    @property
+    def is_current(self) -> bool:
+        """False once it has ended, even if the request has been admitted again."""
+        return self.request.running is self

@@ -1,15 +1,18 @@
-"""Places requests on replicas and plans one step for all of them. It holds no socket."""
+"""Routes requests to replicas and plans one step for all of them. It holds no socket.
+
+Scheduling overlaps the GPU's work: step n + 1 is planned before the result of step n is committed.
+"""
 
 import math
 import time
-from bisect import bisect_left
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Allow, DecodeGraph, Eager, Header, Plan, Progress, Result, Submit
+from latentserve.runtime.messages import Allow, DecodeGraph, Header, Plan, Progress, Result, Submit
 from latentserve.runtime.settings import Settings
-from latentserve.runtime.step_forms import prefill_graph
+from latentserve.runtime.step_forms import choose_form
 
-from .replica import Flight, Replica
+from .commit import Committer
+from .replica import InFlightStep, Replica
 from .request import Request
 
 STEPS_IN_FLIGHT = 2
@@ -21,24 +24,29 @@ POISON = "request: the workers crashed three times while it ran, the last time w
 
 class Scheduler:
     def __init__(self, settings: Settings, pages: int) -> None:
-        self._settings, self._capacity = settings, pages * settings.page_size
+        self._settings = settings
+        self._capacity = pages * settings.page_size  # a replica's KV tokens
         self._replicas = [Replica(settings, pages) for _ in range(settings.replicas)]
+        self._committers = [Committer(replica, settings) for replica in self._replicas]
         self._requests: dict[int, tuple[Request, Replica]] = {}
-        self._flights: dict[int, dict[int, Flight]] = {}  # by step, then replica; until the results come
-        self._step = self.steps = 0  # the last planned, and how many are complete
+        self._in_flight: dict[int, dict[int, InFlightStep]] = {}  # by step, then replica; until the results come
+        self._step = 0  # the last that was planned
+        self.steps = 0  # that are complete
         self._oldest_since = 0.0  # when the oldest step in flight became the oldest, or the workers were lost
-        self.halted = self.paused = self.asleep = False
+        self.halted = False  # there are no workers
+        self.paused = False
+        self.asleep = False
         self._suspects: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._alone: Request | None = None
         self.retry_ms: int | None = None  # when to call `plan` again, even if no message comes
 
     @property
     def stalled_seconds(self) -> float:
-        return time.monotonic() - self._oldest_since if self._flights or self.halted else 0.0
+        return time.monotonic() - self._oldest_since if self._in_flight or self.halted else 0.0
 
     @property
     def awaited_step(self) -> int | None:
-        return next(iter(self._flights), None)
+        return next(iter(self._in_flight), None)
 
     @property
     def last_step(self) -> int:
@@ -55,7 +63,7 @@ class Scheduler:
         least = min(map(len, self._replicas))
         choices = [replica for replica in self._replicas if len(replica) <= least + least // 8 + PLACEMENT_SLACK]
         if len(choices) > 1:
-            choices.sort(key=lambda replica: (-len(replica.cached_prefix(request)), len(replica)))
+            choices.sort(key=lambda replica: (-len(replica.match_prefix(request)), len(replica)))
         choices[0].add(request)
         self._requests[request.id] = request, choices[0]
         return []
@@ -63,7 +71,7 @@ class Scheduler:
     def allow(self, allow: Allow) -> None:
         if allow.id in self._requests:
             request, replica = self._requests[allow.id]
-            replica.allow(request, allow.mask)
+            replica.receive_mask(request, allow.mask)
 
     def cancel(self, request_id: int) -> None:
         if request_id in self._requests:
@@ -72,10 +80,10 @@ class Scheduler:
 
     def halt(self) -> list[Progress]:
         """The workers are gone, with the steps in flight. Returns the failure of a request that is to blame."""
-        flights = [flight for step in self._flights.values() for flight in step.values()]
-        seats = [seat for flight in flights for seat in flight.decoding + flight.prefilling]
+        parts = [part for step in self._in_flight.values() for part in step.values()]
+        involved = [running for part in parts for running in part.decoding + part.prefilling]
         failures = []
-        for request in dict.fromkeys(seat.request for seat in seats if seat.request.seat is seat):
+        for request in dict.fromkeys(running.request for running in involved if running.is_current):
             request.crashes += 1
             if request is self._alone:
                 self.cancel(request.id)
@@ -85,7 +93,7 @@ class Scheduler:
         if not self.halted:
             self._oldest_since = time.monotonic()
         self.halted = True
-        self._flights.clear()
+        self._in_flight.clear()
         self.forget_kv()
         return failures
 
@@ -96,7 +104,8 @@ class Scheduler:
 
     def resume(self, pages: int) -> list[Progress]:
         """New workers are ready. Returns the failures of the requests that their cache cannot hold."""
-        self.halted, self._capacity = False, pages * self._settings.page_size
+        self.halted = False
+        self._capacity = pages * self._settings.page_size
         for replica in self._replicas:
             replica.reset(pages)
         too_long = [request for request, _ in self._requests.values() if request.final_length > self._capacity]
@@ -106,32 +115,29 @@ class Scheduler:
 
     def plan(self) -> list[Plan] | None:
         """A plan for each replica; None if all are idle, enough steps are in flight, or a mask is awaited."""
-        if self._awaits_masks() or self.halted or self.paused or self.asleep or len(self._flights) >= STEPS_IN_FLIGHT:
+        if self._awaits_masks() or self.halted or self.paused or self.asleep or len(self._in_flight) >= STEPS_IN_FLIGHT:
             return None
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None
-        flights = [replica.plan(self._alone) for replica in self._replicas]
+        parts = [replica.plan(self._alone) for replica in self._replicas]
         queries = self._settings.queries
-        live = [
-            len(flight.decoding) * queries + sum(len(chunk.tokens) for chunk in flight.work.chunks)
-            for flight in flights
-        ]
+        live = [len(part.decoding) * queries + sum(len(chunk.tokens) for chunk in part.work.chunks) for part in parts]
         if not any(live):
             return None
         self._step += 1
-        if not self._flights:
+        if not self._in_flight:
             self._oldest_since = time.monotonic()
-        self._flights[self._step] = dict(enumerate(flights))
-        header = self._header(flights, live)
-        for replica, flight in zip(self._replicas, flights, strict=True):
-            flight.work.pages = replica.take_page_changes()
-        return [Plan(header, flight.work) for flight in flights]
+        self._in_flight[self._step] = dict(enumerate(parts))
+        header = self._header(parts, live)
+        for replica, part in zip(self._replicas, parts, strict=True):
+            part.work.pages = replica.take_block_table_changes()
+        return [Plan(header, part.work) for part in parts]
 
     def commit(self, result: Result) -> list[Progress]:
-        flights = self._flights[result.step]
-        updates = self._replicas[result.replica].commit(flights.pop(result.replica), result)
-        if not flights:
-            del self._flights[result.step]
+        parts = self._in_flight[result.step]
+        updates = self._committers[result.replica].commit(parts.pop(result.replica), result)
+        if not parts:
+            del self._in_flight[result.step]
             self.steps += 1
             self._oldest_since = time.monotonic()
         for update in updates:
@@ -155,11 +161,11 @@ class Scheduler:
             if request.id in self._requests and len(request.tokens) < length:
                 self._alone = request
                 return True
-            if self._flights:
+            if self._in_flight:
                 return False
             del self._suspects[request]
-            if request.seat and self._suspects:
-                self._requests[request.id][1].unseat(request)
+            if request.running and self._suspects:
+                self._requests[request.id][1].preempt(request)
         self._alone = None
         return True
 
@@ -169,30 +175,27 @@ class Scheduler:
             f"and this request may need {request.final_length}"
         )
 
-    def _header(self, flights: list[Flight], live: list[int]) -> Header:
+    def _header(self, parts: list[InFlightStep], live: list[int]) -> Header:
+        """All replicas run the same shapes, so each size is that of the busiest."""
         settings = self._settings
-        tokens, buckets, queries = max(live), settings.graph_rows, settings.queries
-        # Each replica's decode rows, and its chunks that end in a sample.
-        sampling = [(len(flight.decoding), sum(chunk.sample for chunk in flight.work.chunks)) for flight in flights]
-        samples = max(rows * queries + chunks for rows, chunks in sampling)
-        scored = max(sum(len(chunk.targets) for chunk in flight.work.chunks) for flight in flights)
-        graph = bool(buckets) and tokens <= buckets[-1] * queries and not any(flight.work.chunks for flight in flights)
-        if graph:
-            tokens = samples = buckets[bisect_left(buckets, tokens // queries)] * queries
-        elif settings.graph_tokens and tokens <= settings.graph_tokens[-1]:
-            tokens = settings.graph_tokens[bisect_left(settings.graph_tokens, tokens)]
-        drafting = [rows + chunks for rows, chunks in sampling] if settings.draft_tokens else []
-        tokens = settings.padded(tokens)
-        works = [flight.work for flight in flights]
-        form = DecodeGraph(samples // queries) if graph else prefill_graph(tokens, works, settings) or Eager()
+        queries = settings.queries
+        form, tokens = choose_form(max(live), [part.work for part in parts], settings)
+        samples = 0
+        scored = 0
+        drafting = []
+        for part in parts:
+            last_chunks = [chunk for chunk in part.work.chunks if chunk.sample]
+            samples = max(samples, len(part.decoding) * queries + len(last_chunks))
+            scored = max(scored, sum(len(chunk.targets) for chunk in part.work.chunks))
+            drafting.append(len(part.decoding) + len(last_chunks))
         copies = settings.layout.dp // settings.replicas  # a lone rank steps as if all replicas had its work
         return Header(
             step=self._step,
             form=form,
             tokens=tokens,
             live=live * copies,
-            samples=samples,
+            samples=form.rows * queries if isinstance(form, DecodeGraph) else samples,
             scored=scored,
             queries=queries,
-            drafting=drafting * copies,
+            drafting=drafting * copies if settings.draft_tokens else [],
         )

@@ -28,15 +28,18 @@ requests = st.fixed_dictionaries(
 
 def census(replica):
     """Every place that a page is in: the free list, a node, or a request's own."""
-    pool, seats = replica._pool, replica._seats.values()
+    pool, batch = replica._pool, replica._running.values()
     tree = list(pool._root.children.values())
     for node in tree:
         tree += node.children.values()
-    users = Counter(node for seat in seats for node in seat.path)
-    nodes = {*tree, *users}
-    assert all(node.users == users[node] for node in nodes) and set(pool._idle) == nodes - set(users)
-    assert all(seat.pages[: len(seat.path)] == [node.page for node in seat.path] for seat in seats)
-    own = [page for seat in seats for page in seat.pages[len(seat.path) :]]
+    ref_count = Counter(node for running in batch for node in running.radix_path)
+    nodes = {*tree, *ref_count}
+    assert all(node.ref_count == ref_count[node] for node in nodes) and set(pool._evictable) == nodes - set(ref_count)
+    assert all(
+        running.block_table[: len(running.radix_path)] == [node.page for node in running.radix_path]
+        for running in batch
+    )
+    own = [page for running in batch for page in running.block_table[len(running.radix_path) :]]
     return sorted([*pool._free, *(node.page for node in nodes), *own])
 
 

@@ -14,20 +14,20 @@ def store(pool, text):
     """A held path with one page for each letter."""
     path = []
     for key in keys(text):
-        pool.publish(path, key, pool.take())
+        pool.insert(path, key, pool.allocate())
     return path
 
 
 def cached(pool, text):
-    return len(pool.match(keys(text)))
+    return len(pool.match_prefix(keys(text)))
 
 
 def test_each_page_is_given_once_and_the_null_page_never():
     pool = PagePool(5)
-    pages = [pool.take() for _ in range(5)]
+    pages = [pool.allocate() for _ in range(5)]
     assert sorted(pages) == [1, 2, 3, 4, 5] and pool.available == 0
     pool.release([], pages[:2])
-    assert pool.available == 2 and {pool.take(), pool.take()} == set(pages[:2])
+    assert pool.available == 2 and {pool.allocate(), pool.allocate()} == set(pages[:2])
 
 
 def test_a_page_matches_only_after_the_same_prefix():
@@ -38,18 +38,18 @@ def test_a_page_matches_only_after_the_same_prefix():
 
 def test_a_duplicate_is_freed_for_the_page_in_the_tree():
     pool = PagePool(2)
-    (node,), own = store(pool, "a"), pool.take()
-    assert pool.publish([], b"a", own) == node.page != own
-    assert pool.take() == own
+    (node,), own = store(pool, "a"), pool.allocate()
+    assert pool.insert([], b"a", own) == node.page != own
+    assert pool.allocate() == own
 
 
 def test_a_shared_page_is_held_until_its_last_user_leaves():
     pool = PagePool(3)
-    first, second = store(pool, "ab"), pool.match(keys("a"))
+    first, second = store(pool, "ab"), pool.match_prefix(keys("a"))
     pool.hold(second)
     pool.release(first, [])
     assert (pool.available, pool.cached) == (2, 1)
-    assert second[0].page not in (pool.take(), pool.take())
+    assert second[0].page not in (pool.allocate(), pool.allocate())
     pool.release(second, [])
     assert (pool.available, pool.cached) == (1, 1)
 
@@ -58,11 +58,11 @@ def test_free_pages_go_first_then_the_least_recently_used_from_the_leaf_up():
     pool = PagePool(5)
     for text in ("ab", "xy"):
         pool.release(store(pool, text), [])
-    pool.hold(path := pool.match(keys("ab")))
+    pool.hold(path := pool.match_prefix(keys("ab")))
     pool.release(path, [])
     left = []
     for _ in range(5):
-        pool.take()
+        pool.allocate()
         left.append((cached(pool, "ab"), cached(pool, "xy")))
     assert left == [(2, 2), (2, 1), (2, 0), (1, 0), (0, 0)]
 
@@ -74,7 +74,7 @@ def test_a_discarded_path_takes_its_branches_along_and_is_freed_by_its_last_user
     spoiled, neighbour = store(pool, "ab"), store(pool, "a")
     pool.discard(spoiled)
     pool.release(spoiled, [])
-    pool.publish(neighbour, b"c", pool.take())
+    pool.insert(neighbour, b"c", pool.allocate())
     assert [cached(pool, text) for text in ("ab", "ax", "ac", "z")] == [0, 0, 0, 1]
     assert (pool.available, pool.cached) == (6, 1)
     pool.release(neighbour, [])
@@ -88,21 +88,21 @@ def test_a_match_gives_pages_that_hold_its_prefix_and_no_held_page_is_given_away
     pool, held, contents = PagePool(8), [], {}
     for action in actions:
         if isinstance(action, str) and pool.available >= len(action):
-            pool.hold(path := pool.match(keys(action)))
+            pool.hold(path := pool.match_prefix(keys(action)))
             for end in range(len(path) + 1, len(action) + 1):
-                contents[page := pool.take()] = action[:end]
-                pool.publish(path, action[end - 1].encode(), page)
+                contents[page := pool.allocate()] = action[:end]
+                pool.insert(path, action[end - 1].encode(), page)
             held.append((action, path))
-            assert pool.match(keys(action)) == path
+            assert pool.match_prefix(keys(action)) == path
         elif isinstance(action, tuple) and held:
             text, path = held.pop(action[0] % len(held))
             if action[1]:
                 pool.discard(path)
-                assert not set(path) & set(pool.match(keys(text)))
+                assert not set(path) & set(pool.match_prefix(keys(text)))
             pool.release(path, [])
         for text, path in held:
             assert [contents[node.page] for node in path] == [text[:end] for end in range(1, len(text) + 1)]
         assert pool.available == 8 - len({node.page for _, path in held for node in path})
     for _, path in held:
         pool.release(path, [])
-    assert sorted(pool.take() for _ in range(8)) == list(range(1, 9))
+    assert sorted(pool.allocate() for _ in range(8)) == list(range(1, 9))
