@@ -7,10 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from typing import Literal, Protocol
 
 from latentserve.protocol import ProcessInfo
 from latentserve.runtime.lifeline import Event, Fatal, Start, decode_event, send_event, stack_file
+from latentserve.runtime.logs import relay
 from latentserve.runtime.settings import Settings
 
 Role = Literal["tokenizer", "scheduler", "worker", "http"]
@@ -42,22 +44,27 @@ def _environment(settings: Settings, role: Role, rank: int) -> dict[str, str]:
 
 class Child:
     def __init__(self, settings: Settings, role: Role, rank: int) -> None:
-        self.settings, self.role, self.rank = settings, role, rank
+        self.settings = settings
+        self.role = role
+        self.rank = rank
         self._link, theirs = socket.socketpair()
         self._fuse = [open(end, mode, buffering=0) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True)]  # noqa: SIM115
-        with theirs:
+        log, stderr = os.pipe()
+        with theirs, open(stderr, "wb") as their_stderr:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"latentserve.runtime.{role}", str(theirs.fileno())],
                 env=_environment(settings, role, rank),
                 pass_fds=[theirs.fileno(), self._fuse[0].fileno()],
                 stdin=subprocess.DEVNULL,
+                stderr=their_stderr,
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone
             )
         self.pid = self.process.pid
+        self._relay = relay(log, role, rank, self.pid)
         self.info = ProcessInfo(role, rank, self.pid)
         self.phases = 0  # of start-up, finished
         self._unread = b""
-        self.send(Start(settings, rank))
+        self.send(Start(settings, role, rank))
 
     def __str__(self) -> str:
         name = {"worker": f"worker {self.rank}", "http": "the HTTP process"}.get(self.role, f"the {self.role}")
@@ -110,6 +117,11 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(within)
         return self.process.returncode is not None
+
+    def finish_log(self, within: float) -> None:
+        """Once it has ended: its last lines belong before the report of its end."""
+        if self._relay is not threading.current_thread():  # a finaliser can stop the engine from any thread
+            self._relay.join(max(0, within))
 
     def close(self) -> None:
         self._link.close()

@@ -17,10 +17,14 @@ from latentserve.models.loading.checkpoint import NamedTensors
 
 from .console import Console
 from .nodes.embedded import TorchrunEngine
-from .options import checked_options
+from .options import Options, checked_options
 from .supervisor import Supervisor
 
 T = TypeVar("T")
+
+
+def _checked(options: dict[str, Any], quiet: bool) -> Options:
+    return checked_options({"log_level": "warning"} | options if quiet else options)
 
 
 class Engine(Client):
@@ -31,8 +35,8 @@ class Engine(Client):
     """
 
     def __init__(self, model: str | os.PathLike[str], *, quiet: bool = False, **options: Any) -> None:
-        checked = checked_options(options)
-        self._supervisor = Supervisor(Console(quiet))
+        checked = _checked(options, quiet)
+        self._supervisor = Supervisor(Console(checked))
         endpoint = self._supervisor.start(os.fspath(model), checked)
         self.http_url = self._supervisor.http_url  # with `http_port`
         self._stop_engine = weakref.finalize(self, self._supervisor.stop)
@@ -45,7 +49,7 @@ class Engine(Client):
         model: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None, quiet: bool = False, **options: Any
     ) -> TorchrunEngine:
         """Call it on every rank of a torchrun job, or of `group`. These tp x dp processes are the workers."""
-        return TorchrunEngine(os.fspath(model), checked_options(options), group, quiet)
+        return TorchrunEngine(os.fspath(model), _checked(options, quiet), group)
 
     def update_weights(
         self,

@@ -78,9 +78,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     http_host: Annotated[str, Meta(title="HOST", description=f"where HTTP listens (default: {HTTP_HOST})")] = HTTP_HOST
     api_key: Annotated[str | None, Meta(title="KEY", description="the bearer token that HTTP requires")] = None
     served_model_name: Annotated[str | None, Meta(title="NAME", description="the model's name over HTTP")] = None
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="the least level to log (default: info)")
+    ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], Meta(description="json writes one object a line, and nothing else (default: text)")
+    ] = "text"
 
 
 def checked_options(values: dict[str, Any]) -> Options:
+    if isinstance(level := values.get("log_level"), str):
+        values = values | {"log_level": level.lower()}
     try:
         return msgspec.convert(values, Options)
     except msgspec.ValidationError as error:

@@ -91,6 +91,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         chat_template=options.chat_template,
         http=_http_settings(model, options),
         insecure=options.insecure,
+        log_level=options.log_level,
         node=node,
     )
 

@@ -26,7 +26,6 @@ from latentserve.runtime.lifeline import (
     Event,
     Fatal,
     Listening,
-    Notice,
     Phase,
     Pulse,
     Ready,
@@ -44,6 +43,7 @@ from .watchdog import TICK_SECONDS, Watchdog, report_stall
 T = TypeVar("T", Listening, Ready)
 FAREWELL_SECONDS = 2  # for the tokenizer and the HTTP process to tell their clients
 EXIT_SECONDS = 60  # for a killed process to give back its memory
+LAST_LINES_SECONDS = 0.5  # for a log to end, which a process that the child started may keep open
 LONGEST_SOCKET_DIR = 60  # a socket's whole path has 107 bytes
 
 
@@ -100,7 +100,7 @@ class Supervisor:
             http.send(listening)
             self.http_url = self._wait_for(Listening, [http]).endpoint
             http.signal_when_orphaned(LAST_CALL_SIGNAL)
-            self._console.notice(f"the OpenAI API will be at {self.http_url}/v1")
+            self._console.info(f"the OpenAI API will be at {self.http_url}/v1")
         with self._watching():
             self._console.layout(settings, check_weights(settings))
         self._stamps = checkpoint_stamps(Path(settings.folder))
@@ -129,6 +129,7 @@ class Supervisor:
             try:
                 self._end_all(reason)
             finally:  # also after another Ctrl-C
+                self._console.clear_bar()
                 shutil.rmtree(self.folder, ignore_errors=True)
                 self._drained.set()
                 self.stopped.set()
@@ -230,7 +231,11 @@ class Supervisor:
         for child in children:
             child.kill()
         deadline = time.monotonic() + EXIT_SECONDS
-        return [child for child in children if not child.has_ended(within=deadline - time.monotonic())]
+        undead = [child for child in children if not child.has_ended(within=deadline - time.monotonic())]
+        deadline = time.monotonic() + LAST_LINES_SECONDS
+        for child in children:
+            child.finish_log(within=deadline - time.monotonic())
+        return undead
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -298,12 +303,10 @@ class Supervisor:
                     failures.setdefault(child, event)
                 case Pulse() if self._watchdog and isinstance(child, Child):
                     stall = self._watchdog.note(child, event) or stall
-                case Notice():
-                    self._console.notice(event.text)
                 case Phase():
                     child.phases += event.done == 1
-                    if child.rank == 0:
-                        self._console.phase(event)
+                    if child.role == "worker":  # other launchers log their own workers' phases
+                        self._console.phase(event, child.rank)
                 case Drained():
                     self._drained.set()
                 case WeightsChanged():

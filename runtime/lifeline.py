@@ -24,6 +24,7 @@ import msgspec
 from latentserve.errors import EngineError
 from latentserve.protocol import ProcessInfo
 
+from .logs import log_to_launcher
 from .settings import Settings
 
 STACK_SIGNAL = signal.SIGUSR1
@@ -36,15 +37,12 @@ class _Event(msgspec.Struct, tag=True):
 
 class Start(_Event):
     settings: Settings
+    role: str
     rank: int
 
 
 class Listening(_Event):
     endpoint: str
-
-
-class Notice(_Event):
-    text: str
 
 
 class Phase(_Event):
@@ -102,7 +100,7 @@ class Fatal(_Event):
     at: float = msgspec.field(default_factory=time.monotonic)  # the same clock in all processes
 
 
-Event = Start | Listening | Notice | Phase | Ready | Ping | Pulse | Restart | Drain | Drained | WeightsChanged | Fatal
+Event = Start | Listening | Phase | Ready | Ping | Pulse | Restart | Drain | Drained | WeightsChanged | Fatal
 decode_event = msgspec.json.Decoder(Event).decode
 
 
@@ -132,7 +130,9 @@ class Lifeline:
         start = self.receive()
         if not isinstance(start, Start):
             os._exit(1)
-        self.settings, self.rank = start.settings, start.rank
+        self.settings = start.settings
+        self.rank = start.rank
+        log_to_launcher(start.role, start.rank, start.settings.log_level)
         stacks = os.open(stack_file(self.settings, os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.enable(stacks)
         faulthandler.register(STACK_SIGNAL, stacks)

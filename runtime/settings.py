@@ -59,6 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None  # a file that replaces the checkpoint's
     http: HttpSettings | None = None
     insecure: bool = False
+    log_level: str = "info"
     node: Node | None = None
 
     @property

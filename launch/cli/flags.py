@@ -20,6 +20,7 @@ GROUPS = {
     "capacity": {"max_model_len", "max_running", "max_queue", "max_step_tokens", "kv_tokens", "memory_fraction"},
     "failures": {"max_restarts", "step_timeout", "start_timeout", "drain_timeout"},
     "connections": {"endpoint", "insecure", "allow_admin", "http_port", "http_host", "api_key", "served_model_name"},
+    "logging": {"log_level", "log_format"},
 }
 
 
@@ -60,7 +61,7 @@ def add_engine_flags(parser: ArgumentParser, names: Collection[str] = Options.__
         kind = next((entry for entry in field.get("anyOf", ()) if entry.get("type") != "null"), field)
         how: dict[str, Any]
         if "enum" in kind:
-            how = {"choices": kind["enum"], "type": type(kind["enum"][0])}
+            how = {"choices": kind["enum"], "type": str.lower if name == "log_level" else type(kind["enum"][0])}
         elif kind["type"] == "boolean":
             how = {"action": "store_true"}
         else:

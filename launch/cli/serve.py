@@ -33,9 +33,11 @@ def _supervisor(args: Namespace, options: Options) -> Supervisor:
     if started_by_torchrun():
         if args.nnodes > 1 or args.node_rank is not None or args.dist_init_addr:
             raise EngineError("--nnodes, --node-rank and --dist-init-addr are for a start without torchrun")
-        return launcher_at(place_in_job(options), Console())
-    if args.nnodes > 1:
-        return launcher_at(place_of_node(args.nnodes, args.node_rank, args.dist_init_addr, options), Console())
-    if args.node_rank:
+        place = place_in_job(options)
+    elif args.nnodes > 1:
+        place = place_of_node(args.nnodes, args.node_rank, args.dist_init_addr, options)
+    elif args.node_rank:
         raise EngineError(f"--node-rank {args.node_rank} needs --nnodes")
-    return Supervisor(Console())
+    else:
+        return Supervisor(Console(options))
+    return launcher_at(place, Console(options, place.index))

@@ -37,14 +37,14 @@ class TorchrunEngine:
     When a call returns, the engine has launched all its collectives, so the job's own cannot cross them.
     """
 
-    def __init__(self, model: str, options: Options, group: dist.ProcessGroup | None, quiet: bool) -> None:
+    def __init__(self, model: str, options: Options, group: dist.ProcessGroup | None) -> None:
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         place = place_in_job(options, group, chosen or None)
         self.rank, self.world_size = place.index, place.count
         if options.share_gpu:  # NCCL takes ranks with different host ids for different machines
             os.environ.setdefault("NCCL_HOSTID", f"pid{os.getpid()}")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        self._launcher = launcher_at(place, Console(quiet or self.rank > 0), embedded=True)
+        self._launcher = launcher_at(place, Console(options, self.rank), embedded=True)
         parts: list[Calls | Client] = []
         self._close = weakref.finalize(self, _close, self._launcher, f"{place} closed the engine", parts, os.getpid())
         threads = torch.get_num_threads()

@@ -38,7 +38,7 @@ from .thread import WorkerThread
 VERDICT_SECONDS = 3  # for the head to say which failure came first
 # A launcher's own business, or the head's alone.
 UNSHARED = {"model", "folder", "gpus", "memory_fraction", "endpoint", "private_dir", "max_queue", "allow_admin"}
-UNSHARED |= {"trust_remote_code", "chat_template", "http", "insecure", "node"}
+UNSHARED |= {"trust_remote_code", "chat_template", "http", "insecure", "log_level", "node"}
 
 
 @dataclass(eq=False)
@@ -141,7 +141,7 @@ class Head(Launcher):
     def _settle(self, model: str) -> Settings:
         self._link = hub = self._place.listen("launchers", self.folder, self._options)
         if self._place.port:
-            self._console.notice(f"waiting at {hub.endpoint} for {listed(self._place.noun, self._peers)}")
+            self._console.info(f"waiting at {hub.endpoint} for {listed(self._place.noun, self._peers)}")
         hub.meet(self._options.start_timeout, self._console.warn)
         self.settings = self._settle_here(model, hub)
         self._set_node(listen_host=self._place.listen_host(self._options.insecure))
@@ -240,7 +240,7 @@ class Follower(Launcher):
         place = self._place
         self._link = spoke = place.call("launchers", self._options)
         if place.port:
-            self._console.notice(f"{place} is calling {place.noun} 0 at {spoke.endpoint}")
+            self._console.info(f"{place} is calling {place.noun} 0 at {spoke.endpoint}")
         spoke.meet(place.arrival(), self._options.start_timeout)
         self.settings = self._settle_here(model, spoke)
         self._tell(Settled(_facts(self.settings)))
@@ -257,7 +257,7 @@ class Follower(Launcher):
         while not self._warm:
             self._read(POLL_SECONDS)
         if place.port:
-            self._console.notice(f"{place} is ready with {listed('worker', place.ranks)}; clients go to {place.noun} 0")
+            self._console.info(f"{place} is ready with {listed('worker', place.ranks)}; clients go to {place.noun} 0")
         threading.Thread(target=self._watch, name="latentserve-supervisor", daemon=True).start()
         self._tell(self._warm)
         return ""
@@ -267,6 +267,7 @@ class Follower(Launcher):
         for source, event in self._collect_own(timeout):
             if isinstance(event, Phase):
                 source.phases += event.done == 1
+                self._console.phase(event, source.rank)
                 self._tell(event)
             elif isinstance(event, Fatal):
                 failures.append(event if event.expected else replace(event, reason=f"{source} failed:\n{event.reason}"))

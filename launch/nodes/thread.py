@@ -15,6 +15,7 @@ import torch.distributed as dist
 import zmq
 
 from latentserve.errors import EngineError
+from latentserve.launch.console import WORKER_THREAD
 from latentserve.launch.watchdog import Finding
 from latentserve.models.loading.checkpoint import Checkpoint, NamedTensors
 from latentserve.parallel.collectives import Collectives
@@ -40,7 +41,7 @@ class WorkerThread:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._context, self._ending = zmq.Context(), threading.Event()
         self._groups: list[dist.ProcessGroup] = []
-        self._thread = threading.Thread(target=self._run, name="latentserve-worker", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=WORKER_THREAD, daemon=True)
         self._thread.start()
 
     def __str__(self) -> str:

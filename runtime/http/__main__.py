@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import ipaddress
+import logging
 import os
 import re
 import resource
@@ -18,7 +19,7 @@ import uvloop
 
 from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError
-from latentserve.runtime.lifeline import Fatal, Lifeline, Listening, Notice, Ping, Pulse
+from latentserve.runtime.lifeline import Fatal, Lifeline, Listening, Ping, Pulse
 from latentserve.runtime.settings import HttpSettings
 from latentserve.runtime.tokenizer.text import TextCodec
 
@@ -32,6 +33,8 @@ BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep a connection, so that they are the ones to close it
 CONNECT_SECONDS = 600  # the socket is bound, and it is for the supervisor to give up
 FAREWELL_SECONDS = 1.5  # for open responses, once the engine has ended
+
+logger = logging.getLogger(__package__)
 
 
 def _api_key(http: HttpSettings) -> str | None:
@@ -69,10 +72,10 @@ async def serve(lifeline: Lifeline) -> None:
     key, listener = _api_key(http), _listen(http)
     host, port, *_ = listener.getsockname()
     if key is None and not ipaddress.ip_address(host).is_loopback:
-        lifeline.send(Notice(f"HTTP listens at {host} with no API key: whoever reaches it can use the model"))
+        logger.warning("HTTP listens at %s with no API key: whoever reaches it can use the model", host)
     if defaults := read_defaults(Path(settings.folder)):
         listed = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
-        lifeline.send(Notice(f"HTTP requests take their defaults from generation_config.json: {listed}"))
+        logger.info("HTTP requests take their defaults from generation_config.json: %s", listed)
     codec = TextCodec.of(settings, lambda _: None)  # the tokenizer process has given its notices
     engine = lifeline.receive()
     if not isinstance(engine, Listening):

@@ -22,6 +22,7 @@ from latentserve.runtime.messages import (
     lossless_socket,
     readable,
 )
+from latentserve.runtime.throughput import ThroughputLog
 
 from .scheduler import Scheduler
 
@@ -42,6 +43,7 @@ class Server:
     def __init__(self, lifeline: Lifeline) -> None:
         self._lifeline, self._settings, self._context = lifeline, lifeline.settings, zmq.Context()
         self._scheduler = Scheduler(self._settings, pages=0)
+        self._throughput = ThroughputLog(drafts=self._settings.draft_tokens > 0)
         self._front = lossless_socket(self._context, zmq.DEALER)
         self._front.connect(self._settings.requests_address)
         self._poller = zmq.Poller()
@@ -127,6 +129,7 @@ class Server:
                     if step is None or (before < step and not isinstance(command.action, QUICK))
                 ]
                 self._lifeline.send(Pulse(step, min(slow, default=None)))
+                self._throughput.update(self._scheduler.load())
             case Restart(restarts):
                 self._settings = msgspec.structs.replace(self._settings, restarts=restarts)
                 self._updates += [_without_workers(command, rank) for (_, rank), (command, _) in self._owed.items()]

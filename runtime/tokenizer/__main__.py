@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import shutil
 import socket
 import sys
@@ -16,7 +17,7 @@ import zmq
 from latentserve._secret import check_exposure, guard_listener
 from latentserve.errors import EngineError, RequestError
 from latentserve.protocol import HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS, MAX_FRAME_BYTES, Failed, check_endpoint
-from latentserve.runtime.lifeline import Drain, Drained, Event, Fatal, Lifeline, Listening, Notice, Ping, Pulse, Ready
+from latentserve.runtime.lifeline import Drain, Drained, Event, Fatal, Lifeline, Listening, Ping, Pulse, Ready
 from latentserve.runtime.messages import LoadReport, Outcome, Progress, lossless_socket, readable
 
 from .frontend import Frontend
@@ -28,6 +29,8 @@ FRAMES_PER_TURN = 64
 FAREWELL_MS = 500
 RETRY_SECONDS = 0.01  # for a backlog: ZeroMQ does not say when one client has room again
 PROBE_SECONDS = 1  # nor when one has gone; only a send finds that out
+
+logger = logging.getLogger(__package__)
 
 
 def _bind(router: zmq.Socket, endpoint: str, insecure: bool) -> str:
@@ -77,7 +80,7 @@ class Server:
         self._clients.heartbeat_ivl, self._clients.heartbeat_timeout = HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS
         endpoint = _bind(self._clients, settings.endpoint, settings.insecure)
         self._scheduler.bind(settings.requests_address)
-        codec = TextCodec.of(settings, lambda text: lifeline.send(Notice(text)))
+        codec = TextCodec.of(settings, logger.info)
         lifeline.send(Listening(endpoint))
         grammars = Grammars(codec, settings.vocab_size)
 

@@ -131,7 +131,7 @@ def test_updated_weights_are_never_lost_to_a_restart(tiny, tmp_path):
 
 
 @pytest.mark.full
-def test_commands_behind_a_stuck_step_neither_hide_it_nor_get_lost(tiny, capsys):
+def test_commands_behind_a_stuck_step_neither_hide_it_nor_get_lost(tiny, caplog):
     def stop_worker_in_a_step():
         [worker] = [process for process in engine.stats().processes if process.role == "worker"]
         os.kill(worker.pid, signal.SIGSTOP)
@@ -153,7 +153,7 @@ def test_commands_behind_a_stuck_step_neither_hide_it_nor_get_lost(tiny, capsys)
         try:
             engine.update_weights({NORM: torch.zeros_like(dict(tensors_of(tiny("v3")))[NORM])})
         except (RequestError, EngineError):
-            report = capsys.readouterr().err + str(engine._supervisor.stop_reason)
+            report = caplog.text + str(engine._supervisor.stop_reason)
         else:
             report = wait_for(lambda: engine._supervisor.stop_reason)
             assert "would lose the weights" in report

@@ -17,7 +17,7 @@ SIZES = {"max_running": 4, "max_step_tokens": 16, "kv_tokens": 4096}
 NAN_TOKEN = 500
 
 
-def test_a_stopped_rank_is_named_and_replaced_and_no_bit_changes(capfd):
+def test_a_stopped_rank_is_named_and_replaced_and_no_bit_changes(caplog):
     params = replace(ENDLESS, max_tokens=24, temperature=2.0, seed=1, logprobs=0)
     options = {"tp": 2, "share_gpu": True, "deterministic": True, "max_restarts": 1, "step_timeout": 6}
     with Engine("demo", device="cuda", **options, **SIZES) as engine:
@@ -28,7 +28,7 @@ def test_a_stopped_rank_is_named_and_replaced_and_no_bit_changes(capfd):
         os.kill(pid, signal.SIGSTOP)
         deltas += stream
         assert engine.stats().restarts == 1
-    assert f"worker 1 (pid {pid}) is stopped by a signal: step" in capfd.readouterr().err
+    assert f"worker 1 (pid {pid}) is stopped by a signal: step" in caplog.text
     assert [token for delta in deltas for token in delta.token_ids] == expected.token_ids
     assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs
 

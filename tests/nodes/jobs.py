@@ -54,7 +54,7 @@ def one_engine_in_the_callers_group():
     dist.init_process_group("gloo")
     torch.set_num_threads(3)
     before = callers_state()
-    with embed(dp=2) as engine:
+    with embed(dp=2, log_level="debug") as engine:
         assert_spells(engine)
         assert all(replica.generated_tokens for replica in engine.stats().replicas)
         assert [each.pid for each in engine.stats().processes if each.role == "worker"][rank()] == os.getpid()

@@ -14,11 +14,14 @@ from .harness import ROOT, SECRET, free_address, job, static
 
 
 def run(start, ranks, function, **arguments):
-    start([*static(ranks), *job(function, **arguments)]).ends(0, *(f"rank {n} is through" for n in range(ranks)))
+    program = start([*static(ranks), *job(function, **arguments)])
+    program.ends(0, *(f"rank {n} is through" for n in range(ranks)))
+    return program.output
 
 
 def test_ranks_agree_and_the_callers_state_is_kept(start):
-    run(start, 2, jobs.one_engine_in_the_callers_group)
+    output = run(start, 2, jobs.one_engine_in_the_callers_group)
+    assert sorted(re.findall(r"(\w+) worker (\d) +load weights +\S+ s", output)) == [("DEBUG", "1"), ("INFO", "0")]
 
 
 def test_it_needs_torchrun():

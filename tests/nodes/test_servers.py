@@ -43,6 +43,17 @@ def pair(start, endpoint):
     return pair
 
 
+@pytest.mark.full
+def test_each_node_logs_in_its_own_way(start, endpoint):
+    address = free_address()
+    own = [["--log-level", "warning"], ["--log-level", "debug", "--log-format", "json"]]
+    head, follower = (start(node(n, address, "--dp", 2, "--endpoint", endpoint, *own[n]), SECRET) for n in range(2))
+    follower.says("is ready")
+    entries = [json.loads(line) for line in follower.output.splitlines() if not line.startswith("[Gloo]")]  # stdout
+    assert {(entry["role"], entry["rank"]) for entry in entries} == {("launcher", 1), ("worker", 1)}
+    assert any("load weights" in entry["message"] for entry in entries) and "INFO" not in head.output
+
+
 def test_two_nodes_serve_those_with_the_secret_until_a_worker_dies(pair, endpoint):
     nodes = pair()
     for secret in (OTHER_SECRET, ""):

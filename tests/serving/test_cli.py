@@ -85,7 +85,7 @@ def test_chat_with_a_hugging_face_id_remembers_and_prints_no_stray_progress_bar(
         "chat", "HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu", "--max-tokens", 20, stdin=talk
     )
     assert "Margaret" in result.stdout.splitlines()[-1]
-    assert result.stderr.splitlines()[-1].startswith("ready at")
+    assert re.match(r"\S+ \S+ INFO launcher 0 +ready at", result.stderr.splitlines()[-1])
 
 
 def test_generate_into_a_closed_pipe_is_silent(engine):

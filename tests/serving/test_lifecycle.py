@@ -259,11 +259,11 @@ os._exit(0)
 
 
 @pytest.mark.full
-def test_a_death_during_the_download_is_noticed_before_it_ends(capsys):
+def test_a_death_during_the_download_is_noticed_before_it_ends(caplog):
     def download(settings):
         [tokenizer] = set(psutil.Process().children()) - before
         tokenizer.kill()
-        wait_for(lambda: "start-up will fail" in capsys.readouterr().err)
+        wait_for(lambda: "start-up will fail" in caplog.text)
         return 0
 
     before = set(psutil.Process().children())

@@ -44,7 +44,7 @@ def joined(deltas, field):
     [{"dp": 2}, pytest.param({"tp": 2, "draft_tokens": 2}, marks=pytest.mark.full)],
     ids=["dp2", "tp2-drafts"],
 )
-def test_streams_go_on_after_a_kill_and_then_a_stopped_worker_is_named(faults, pool, capsys, options):
+def test_streams_go_on_after_a_kill_and_then_a_stopped_worker_is_named(faults, pool, caplog, options):
     with start_engine(max_restarts=1, step_timeout=STEP_TIMEOUT, **options) as engine:
         prompts, before = ["12", "987654", [7] * 40], engine.stats()
         expected = engine.generate_batch(prompts, SAMPLED)
@@ -72,7 +72,7 @@ def test_streams_go_on_after_a_kill_and_then_a_stopped_worker_is_named(faults, p
         after = engine.stats()
         assert is_idle(after) and after.restarts == 1
         assert [old == new for old, new in zip(before.processes, after.processes, strict=True)] == [1, 1, 0, 0]
-        assert f"(1 of 1): worker 1 (pid {victim}) was killed by SIGKILL" in capsys.readouterr().err
+        assert f"(1 of 1): worker 1 (pid {victim}) was killed by SIGKILL" in caplog.text
 
         os.kill(victim := pid_of(engine, rank=1), signal.SIGSTOP)
         with pytest.raises(EngineError, match=rf"^worker 1 \(pid {victim}\) is stopped .*--step-timeout") as failure:
