@@ -13,15 +13,15 @@ Seconds = Annotated[float, Meta(gt=0, le=10**9)]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    tp: Annotated[Count, Meta(description="ranks that share one attention replica")] = 1
-    dp: Annotated[Count, Meta(description="attention replicas; there are tp x dp workers")] = 1
-    ep: Annotated[Count | None, Meta(description="expert groups (default: tp x dp, but 1 in plain TP)")] = None
+    tp: Annotated[Count, Meta(description="tensor parallel size: the ranks of one attention replica")] = 1
+    dp: Annotated[Count, Meta(description="data parallel attention replicas; there are tp x dp workers")] = 1
+    ep: Annotated[Count | None, Meta(description="expert parallel size (default: tp x dp, but 1 in plain TP)")] = None
     moe_dispatch: Annotated[
         Literal["gather", "all-to-all"], Meta(description="how tokens reach their experts (default: gather)")
     ] = "gather"
-    dense_tp: Annotated[Literal[1] | None, Meta(description="1 keeps the dense MLPs whole on every rank")] = None
+    dense_tp: Annotated[Literal[1] | None, Meta(description="1 replicates the dense MLPs on every rank")] = None
     redundant_experts: Annotated[
-        int, Meta(ge=0, description="places in each layer for copies of busy experts (default: 0)")
+        int, Meta(ge=0, description="EPLB: extra physical experts in each layer, for copies of busy ones (default: 0)")
     ] = 0
     device: Annotated[Literal["auto", "cuda", "cpu"], Meta(description="auto takes GPUs if there are any")] = "auto"
     dtype: Annotated[
@@ -32,36 +32,45 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         Literal["auto", "dummy"], Meta(description="dummy makes seeded random weights, and reads no weight file")
     ] = "auto"
     quantize: Annotated[Literal["fp8"] | None, Meta(description="quantise a 16-bit checkpoint as it loads")] = None
-    kv_dtype: Annotated[Literal["auto", "fp8"], Meta(description="fp8 nearly doubles the KV cache's tokens")] = "auto"
+    kv_dtype: Annotated[
+        Literal["auto", "fp8"], Meta(description="the KV cache's type; fp8 nearly doubles its tokens")
+    ] = "auto"
     trust_remote_code: Annotated[bool, Meta(description="run the checkpoint's own tokenizer code")] = False
     share_gpu: Annotated[bool, Meta(description="let several ranks share a GPU: for testing, and slow")] = False
     endpoint: Annotated[str | None, Meta(description="where clients connect: tcp://HOST:PORT or ipc://PATH")] = None
-    max_model_len: Annotated[Count | None, Meta(description="prompt and answer, in tokens (default: the model's)")] = (
-        None
-    )
+    max_model_len: Annotated[
+        Count | None, Meta(description="context length: prompt and answer, in tokens (default: the model's)")
+    ] = None
     max_running: Annotated[Count | None, Meta(description="requests a replica runs at once (GPU: 512, CPU: 64)")] = None
     max_step_tokens: Annotated[
-        Count | None, Meta(description="a replica's tokens in a step (GPU: 8192 / dp, at least 2048; CPU: 512)")
+        Count | None,
+        Meta(description="chunked prefill: a replica's tokens in a step (GPU: 8192 / dp, at least 2048; CPU: 512)"),
     ] = None
-    kv_tokens: Annotated[Count | None, Meta(description="a replica's KV cache (default: from free memory)")] = None
-    memory_fraction: Annotated[float, Meta(gt=0, le=1, description="how full to fill each GPU (default: 0.92)")] = 0.92
+    kv_tokens: Annotated[
+        Count | None, Meta(description="tokens in a replica's KV cache (default: from free memory)")
+    ] = None
+    memory_fraction: Annotated[
+        float, Meta(gt=0, le=1, description="the share of each GPU's memory to use (default: 0.92)")
+    ] = 0.92
     page_size: Annotated[
         Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None, Meta(description="tokens in a KV page (GPU: 64, CPU: 16)")
     ] = None
     draft_tokens: Annotated[
-        int, Meta(ge=0, le=8, description="tokens that the checkpoint's MTP layer drafts for each step (default: 0)")
+        int, Meta(ge=0, le=8, description="speculative decoding (MTP): tokens drafted in each step (default: 0)")
     ] = 0
     deterministic: Annotated[
-        bool, Meta(description="make a request's tokens and logprobs bitwise the same in any batch; slower")
+        bool, Meta(description="batch invariance: bitwise the same tokens and logprobs in any batch; slower")
     ] = False
-    no_prefix_cache: Annotated[bool, Meta(description="do not reuse the KV of earlier requests")] = False
-    no_cuda_graphs: Annotated[bool, Meta(description="launch every step kernel by kernel")] = False
+    no_prefix_cache: Annotated[bool, Meta(description="turn off prefix caching, the reuse of earlier requests' KV")] = (
+        False
+    )
+    no_cuda_graphs: Annotated[bool, Meta(description="run eagerly: launch every step kernel by kernel")] = False
     max_queue: Annotated[Count, Meta(description="samples that a client may have open (default: 65536)")] = 65536
     max_restarts: Annotated[
         int, Meta(ge=0, description="how often to replace dead or stuck workers and go on (default: 0)")
     ] = 0
     step_timeout: Annotated[
-        Seconds | None, Meta(title="S", description="a longer step counts as stuck (GPU: 120, CPU: 600)")
+        Seconds | None, Meta(title="S", description="seconds after which a step counts as stuck (GPU: 120, CPU: 600)")
     ] = None
     start_timeout: Annotated[
         Seconds, Meta(title="S", description="start-up fails after this long without progress (default: 900)")
@@ -79,7 +88,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     api_key: Annotated[str | None, Meta(title="KEY", description="the bearer token that HTTP requires")] = None
     served_model_name: Annotated[str | None, Meta(title="NAME", description="the model's name over HTTP")] = None
     log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], Meta(description="the least level to log (default: info)")
+        Literal["debug", "info", "warning", "error"],
+        Meta(description="the lowest level that is logged (default: info)"),
     ] = "info"
     log_format: Annotated[
         Literal["text", "json"], Meta(description="json writes one object a line, and nothing else (default: text)")

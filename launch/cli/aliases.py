@@ -1,6 +1,6 @@
 """The flags of SGLang and vLLM that mean something here."""
 
-import sys
+import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
@@ -22,27 +22,14 @@ RENAMED = {
     "--host": "--http-host",
     "--port": "--http-port",
 }
+MODEL_PATH = "--model-path"  # stands for the positional MODEL
 FP8_CACHES = ("fp8_e4m3", "fp8_e5m2")
 
+logger = logging.getLogger(__name__)
 
-def in_own_words(words: list[str]) -> list[str]:
-    """`words` start with the command. The value of `--model-path` becomes its first positional."""
-    end = words.index("--") if "--" in words else len(words)
-    own: list[str] = []
-    for word in words[:end]:
-        name, equals, value = word.partition("=")
-        if name in ("--kv-cache-dtype", "--model-path") and equals:
-            own += [RENAMED.get(name, name), value]
-        else:
-            own.append(RENAMED.get(name, name) + equals + value)
-    for at, (name, value) in enumerate(zip(own, own[1:], strict=False)):  # noqa: RUF007 (the list changes)
-        if name == "--kv-dtype" and value in FP8_CACHES:
-            print(f"latentserve: note: {value} means --kv-dtype fp8, the one 8-bit cache there is", file=sys.stderr)
-            own[at + 1] = "fp8"
-    if "--model-path" in own[1:-1]:
-        at = own.index("--model-path", 1)
-        own = [own[0], own[at + 1], *own[1:at], *own[at + 2 :]]
-    return own + words[end:]
+
+def aliases_of(flag: str) -> list[str]:
+    return [theirs for theirs, ours in RENAMED.items() if ours == flag]
 
 
 def add_layout_switches(parser: ArgumentParser) -> None:
@@ -51,10 +38,17 @@ def add_layout_switches(parser: ArgumentParser) -> None:
 
 
 def apply_layout_switches(args: Namespace, options: dict[str, Any]) -> None:
-    tp, dp = options.get("tp", 1), options.get("dp", 1)
+    tp = options.get("tp", 1)
+    dp = options.get("dp", 1)
     if getattr(args, "enable_dp_attention", False):
         if tp % dp:
             raise EngineError(f"with --enable-dp-attention, --tp {tp} counts all ranks, and --dp {dp} must divide it")
         options["tp"] = tp = tp // dp
     if getattr(args, "enable_expert_parallel", False):
         options.setdefault("ep", tp * dp)
+
+
+def apply_fp8_caches(options: dict[str, Any]) -> None:
+    if options.get("kv_dtype") in FP8_CACHES:
+        logger.warning("%s means --kv-dtype fp8, the one 8-bit cache there is", options["kv_dtype"])
+        options["kv_dtype"] = "fp8"

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from latentserve.errors import EngineError
-from latentserve.launch.options import Options, checked_options
+from latentserve.launch.options import Options
 from latentserve.params import SamplingParams
 
-from .aliases import add_layout_switches, apply_layout_switches
+from .aliases import FP8_CACHES, add_layout_switches, aliases_of, apply_fp8_caches, apply_layout_switches
 
 # The headings in --help. An option that is not named here goes under "engine".
 GROUPS = {
@@ -60,7 +60,9 @@ def add_engine_flags(parser: ArgumentParser, names: Collection[str] = Options.__
         field = schema[name]
         kind = next((entry for entry in field.get("anyOf", ()) if entry.get("type") != "null"), field)
         how: dict[str, Any]
-        if "enum" in kind:
+        if name == "kv_dtype":
+            how = {"choices": [*kind["enum"], *FP8_CACHES], "metavar": f"{{{','.join(kind['enum'])}}}"}
+        elif "enum" in kind:
             how = {"choices": kind["enum"], "type": str.lower if name == "log_level" else type(kind["enum"][0])}
         elif kind["type"] == "boolean":
             how = {"action": "store_true"}
@@ -68,30 +70,33 @@ def add_engine_flags(parser: ArgumentParser, names: Collection[str] = Options.__
             convert, metavar = {"integer": (int, "N"), "number": (float, "X"), "string": (str, "ADDRESS")}[kind["type"]]
             how = {"type": convert, "metavar": field.get("title", metavar)}
         group = groups[next((title for title, members in GROUPS.items() if name in members), "engine")]
-        group.add_argument(flag(name), default=SUPPRESS, help=field["description"], **how)
+        group.add_argument(flag(name), *aliases_of(flag(name)), default=SUPPRESS, help=field["description"], **how)
     if "tp" in names:
         add_layout_switches(parser)
 
 
 def engine_options(args: Namespace) -> dict[str, Any]:
     options = {name: value for name, value in vars(args).items() if name in Options.__struct_fields__}
+    apply_fp8_caches(options)
+    types = {field.name: field.type for field in msgspec.structs.fields(Options)}
     for name, value in options.items():
         try:
-            checked_options({name: value})
-        except EngineError as error:
-            rule = str(error).removeprefix("bad option: ").partition(" - at ")[0]
-            raise EngineError(f"{flag(name)} {value}: {rule}") from None
+            msgspec.convert(value, types[name])
+        except msgspec.ValidationError as error:
+            raise EngineError(f"{flag(name)} {value}: {error}") from None
     apply_layout_switches(args, options)
     return options
 
 
 def add_sampling_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
-    group.add_argument("--max-tokens", type=int, metavar="N", help="default: until the context is full")
-    group.add_argument("--temperature", type=float, default=0.0, metavar="X", help="default: 0, greedy")
+    group.add_argument(
+        "--max-tokens", type=int, metavar="N", help="the longest answer (default: the rest of the context)"
+    )
+    group.add_argument("--temperature", type=float, default=0.0, metavar="X", help="0, the default, is greedy")
     group.add_argument("--top-p", type=float, default=1.0, metavar="X", help="keep the likeliest tokens with this mass")
     group.add_argument("--top-k", type=int, default=0, metavar="N", help="keep the N likeliest tokens")
-    group.add_argument("--seed", type=int, metavar="N", help="default: a new one each time")
+    group.add_argument("--seed", type=int, metavar="N", help="the sampling seed (default: a new one each time)")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
 
 

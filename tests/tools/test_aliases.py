@@ -26,14 +26,14 @@ def understood(line):
         ("m --host localhost --port=30000", "m --http-host localhost --http-port 30000"),
     ],
 )
-def test_they_mean_our_flags(theirs, ours, capsys):
-    assert understood(f"serve {theirs}") == understood(f"serve {ours}") and not capsys.readouterr().err
+def test_they_mean_our_flags(theirs, ours, caplog):
+    assert understood(f"serve {theirs}") == understood(f"serve {ours}") and not caplog.text
 
 
 @pytest.mark.parametrize("flag", ["--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype=fp8_e4m3"])
-def test_both_fp8_caches_are_ours_with_a_notice(flag, capsys):
+def test_both_fp8_caches_are_ours_with_a_notice(flag, caplog):
     assert understood(f"serve m {flag}") == ("m", {"kv_dtype": "fp8"})
-    assert f"{flag[-8:]} means --kv-dtype fp8" in capsys.readouterr().err
+    assert f"{flag[-8:]} means --kv-dtype fp8" in caplog.text
 
 
 def test_dp_attention_needs_whole_replicas():
@@ -44,3 +44,38 @@ def test_dp_attention_needs_whole_replicas():
 def test_prompts_stay_as_they_are():
     args = parse(["generate", "--model-path", "m", "a=b", "--", "--tp-size"])
     assert (args.model, args.prompts) == ("m", ["a=b", "--tp-size"])
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("serve m --max-model 9 --max-run 3 --ch f", {"max_model_len": 9, "max_running": 3, "chat_template": "f"}),
+        ("serve --mo gather m --log-l INFO", {"model": "m", "moe_dispatch": "gather", "log_level": "info"}),
+        ("plan m --gpu-mem 80", {"gpu_memory": 80}),
+        ("verify m --l 2", {"layers": 2}),
+        ("generate a --model-path m b --seed 1 -1+2", {"model": "m", "prompts": ["a", "b", "-1+2"]}),
+        ("generate --seed 1 -- m -x", {"model": "m", "prompts": ["-x"]}),
+        ("bench --rate 2 --endpoint=ipc://a", {"command": "bench --endpoint", "endpoint": "ipc://a", "rate": 2}),
+        ("bench --runs 2 host", {"command": "bench", "model": "host"}),
+        ("bench host --model-path m", {"command": "bench host", "model": "m"}),
+    ],
+)
+def test_abbreviations_and_positionals_keep_their_meaning(line, meaning):
+    assert {name: getattr(parse(line.split()), name) for name in meaning} == meaning
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("serve --tp 2", "required: MODEL"),
+        ("bench --endpoint", "required: ADDRESS"),
+        ("serve a --model-path b", "unrecognized arguments: a"),
+        ("serve m --tensor-par 2", "unrecognized arguments: --tensor-par"),
+        ("serv m", "invalid choice: 'serv'"),
+        ("", "required: COMMAND"),
+    ],
+)
+def test_wrong_usage(line, complaint, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(line.split())
+    assert complaint in capsys.readouterr().err
