@@ -1,27 +1,31 @@
 """An engine inside a torchrun job: each of the job's processes is one of its workers."""
 
+import contextlib
+import inspect
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from latentserve.async_client import Messages, Prompt
+from latentserve._blocking import BlockingMethods
+from latentserve.async_client import AsyncClient
 from latentserve.client import Client
 from latentserve.errors import RequestError
 from latentserve.launch.console import Console
 from latentserve.launch.options import Options
 from latentserve.models.loading.checkpoint import NamedTensors
-from latentserve.params import SamplingParams
-from latentserve.protocol import ExpertLoad, Output, Stats
 
 from .calls import Calls
 from .launchers import Launcher, launcher_at
 from .place import place_in_job
 from .thread import HANDED
+
+GENERATING = {"generate", "chat", "generate_batch"}  # the methods that run steps
+RANK_0_ARGUMENTS = {"timeout", "progress"}  # other ranks' values do not count, and may differ
 
 
 def _close(launcher: Launcher, reason: str, parts: list[Calls | Client], owner: int) -> None:
@@ -31,7 +35,16 @@ def _close(launcher: Launcher, reason: str, parts: list[Calls | Client], owner: 
             part.close()
 
 
-class TorchrunEngine:
+def _comparable(name: str, value: Any) -> Any:
+    """An argument in a form whose digest the ranks can compare."""
+    if name == "folder":
+        return os.fspath(value)
+    if name == "prompts" and isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return value
+
+
+class TorchrunEngine(BlockingMethods):
     """What `Engine.from_torchrun` returns. Every rank makes every call with the same arguments, and gets the result.
 
     When a call returns, the engine has launched all its collectives, so the job's own cannot cross them.
@@ -62,25 +75,6 @@ class TorchrunEngine:
         finally:
             torch.set_num_threads(threads)  # the worker's choice would also hold for the caller's new threads
 
-    def generate(self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None) -> Output:
-        return self._generate("generate", Output, {"prompt": prompt, "params": params}, timeout=timeout)
-
-    def chat(self, messages: Messages, params: SamplingParams | None = None, *, timeout: float | None = None) -> Output:
-        return self._generate("chat", Output, {"messages": messages, "params": params}, timeout=timeout)
-
-    def generate_batch(
-        self,
-        prompts: Iterable[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
-        progress: bool = False,
-        timeout: float | None = None,
-    ) -> list[Output]:
-        if isinstance(prompts, Iterable) and not isinstance(prompts, str):
-            prompts = list(prompts)
-        arguments = {"prompts": prompts, "params": params}
-        return self._generate("generate_batch", list[Output], arguments, progress=progress, timeout=timeout)
-
     def update_weights(
         self,
         weights: str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
@@ -90,8 +84,9 @@ class TorchrunEngine:
     ) -> None:
         """From a folder, or from whole tensors by their checkpoint names: each rank copies its slices of its own."""
         if isinstance(weights, str | os.PathLike):
-            return self._ask("update_weights", None, timeout, folder=os.fspath(weights), partial=partial)
-        tensors, thread = NamedTensors(dict(weights)), self._launcher.thread
+            return self._run("update_weights", weights, partial=partial, timeout=timeout)
+        tensors = NamedTensors(dict(weights))
+        thread = self._launcher.thread
         assert thread
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # they may come from any of the caller's streams
@@ -106,36 +101,6 @@ class TorchrunEngine:
                 )
             finally:
                 thread.handed = None
-
-    def stats(self, *, timeout: float | None = None) -> Stats:
-        return self._ask("stats", Stats, timeout)
-
-    def flush_cache(self, *, timeout: float | None = None) -> None:
-        self._ask("flush_cache", None, timeout)
-
-    def pause(self, *, timeout: float | None = None) -> None:
-        self._ask("pause", None, timeout)
-
-    def resume(self, *, timeout: float | None = None) -> None:
-        self._ask("resume", None, timeout)
-
-    def sleep(self, *, timeout: float | None = None) -> None:
-        self._ask("sleep", None, timeout)
-
-    def wake(self, *, timeout: float | None = None) -> None:
-        self._ask("wake", None, timeout)
-
-    def expert_load(self, *, timeout: float | None = None) -> ExpertLoad:
-        return self._ask("expert_load", ExpertLoad, timeout)
-
-    def rebalance_experts(self, *, timeout: float | None = None) -> int:
-        return self._ask("rebalance_experts", int, timeout)
-
-    def start_profile(self, folder: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        self._ask("start_profile", None, timeout, folder=os.fspath(folder))
-
-    def stop_profile(self, *, timeout: float | None = None) -> list[str]:
-        return self._ask("stop_profile", list[str], timeout)
 
     def abort(self) -> None:
         """From another thread. Rank 0's ends the running call, and all ranks get the same partial outputs."""
@@ -152,21 +117,26 @@ class TorchrunEngine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: str, result: Any, timeout: float | None, **arguments: Any) -> Any:
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        signature = inspect.signature(getattr(AsyncClient, method))
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = {name: _comparable(name, value) for name, value in bound.arguments.items() if name != "self"}
+
         def work() -> Any:
-            return getattr(self._client, method)(**arguments, timeout=timeout)
+            with self._generating() if method in GENERATING else contextlib.nullcontext():
+                return getattr(self._client, method)(**arguments)
 
-        return self._calls.make(method, arguments, work, result)
+        shared = {name: value for name, value in arguments.items() if name not in RANK_0_ARGUMENTS}
+        return self._calls.make(method, shared, work, signature.return_annotation)
 
-    def _generate(self, method: str, result: Any, arguments: dict[str, Any], **own: Any) -> Any:
-        def work() -> Any:
-            stats = self._client.stats()
-            if stats.asleep or stats.paused:  # the call that would end the wait could never be made
-                state, cure = ("asleep", "wake") if stats.asleep else ("paused", "resume")
-                raise RequestError(f"engine: it is {state}; call {cure} first")
-            try:
-                return getattr(self._client, method)(**arguments, **own)
-            finally:
-                self._client.expert_load()  # needs no admin rights, and its answer follows the steps still in flight
-
-        return self._calls.make(method, arguments, work, result)
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        stats = self._client.stats()
+        if stats.asleep or stats.paused:  # the call that would end the wait could never be made
+            state, cure = ("asleep", "wake") if stats.asleep else ("paused", "resume")
+            raise RequestError(f"engine: it is {state}; call {cure} first")
+        try:
+            yield
+        finally:
+            self._client.expert_load()  # needs no admin rights, and its answer follows the steps still in flight

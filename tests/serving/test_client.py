@@ -1,5 +1,6 @@
 """The blocking client, and the embedded engine as one."""
 
+import inspect
 import signal
 import socketserver
 import sys
@@ -10,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from latentserve import Client, EngineError, RequestError, SamplingParams
+from latentserve import AsyncClient, Client, EngineError, RequestError, SamplingParams
 from latentserve.demo import in_words
+from latentserve.launch.nodes.embedded import TorchrunEngine
 
 from .harness import ANSWER, ENDLESS, GREEDY, PROMPT, aborting, free_endpoint, is_idle, replace, run, wait_for
 
@@ -81,12 +83,22 @@ def test_closing_aborts_open_calls_and_refuses_new_ones(engine, client):
 def test_a_client_killed_mid_stream_has_its_request_aborted(engine):
     script = f"""
 import os
-from latentserve import Client, SamplingParams
+import inspect
+from latentserve.launch.nodes.embedded import TorchrunEngine
+from latentserve import AsyncClient, Client, SamplingParams
 for _ in Client({engine.endpoint!r}).stream("1", {ENDLESS}):
     os.kill(os.getpid(), 9)
 """
     with aborting(engine):
         assert run(sys.executable, "-c", script).returncode == -signal.SIGKILL
+
+
+def test_the_blocking_clients_have_the_methods_of_the_async_one():
+    names = {name for name in vars(AsyncClient) if not name.startswith("_")}
+    for name in names:
+        theirs, ours = (inspect.signature(getattr(kind, name)) for kind in (AsyncClient, Client))
+        assert ours.parameters == theirs.parameters and not inspect.iscoroutinefunction(getattr(Client, name))
+    assert names - set(dir(TorchrunEngine)) == {"wait_ready", "stream", "stream_chat"}
 
 
 def test_a_batch_keeps_its_order_and_shows_progress_on_request(client, capsys):
@@ -144,7 +156,9 @@ def test_only_workers_load_torch(engine):
     assert loaded == {"tokenizer": False, "scheduler": False, "worker": True}
     script = f"""
 import sys
-from latentserve import AsyncClient, Client
+import inspect
+from latentserve.launch.nodes.embedded import TorchrunEngine
+from latentserve import AsyncClient, AsyncClient, Client
 from latentserve.launch.cli.main import main
 Client({engine.endpoint!r}).generate_batch(["1"], progress=True)
 sys.argv[1:] = ["generate", {engine.endpoint!r}, "7"]
