@@ -129,7 +129,10 @@ class Rows:
             row, column, page = np.array(work.pages, np.int64).reshape(-1, 3).T
             index = [int(table.storage_offset()) + row * table.shape[1] + column]
             index += [self._first_cells + admission.row * self._row_strides for admission in work.admissions]
-            values = [page, *(_row_cells(admission, self._vocab_size) for admission in work.admissions)]
+            values: list[NDArray[np.integer]] = [
+                page,
+                *(_row_cells(admission, self._vocab_size) for admission in work.admissions),
+            ]
             pairs = np.concatenate(index, dtype=np.int64).view(np.int32)
             cells = Scatter(upload.add(pairs), upload.add(np.hstack(values)))
         if adjusted := [admission for admission in work.admissions if _is_adjusted(admission)]:
