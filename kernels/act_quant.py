@@ -1,4 +1,7 @@
-"""Activation quantisation to FP8 or INT8. The Triton helpers here also end the norm, SwiGLU and expert kernels."""
+"""Activation quantisation to FP8 or INT8.
+
+The Triton helpers here are also the epilogue of the norm, SwiGLU and expert kernels.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,14 +16,14 @@ from triton.language import constexpr
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 
 LIMITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
-LEAST_PEAK = tl.constexpr(1e-10)  # keeps a scale above zero
+MIN_AMAX = tl.constexpr(1e-10)  # keeps a scale above zero
 
 
 @dataclass(frozen=True, eq=False)
 class ActQuant:
     dtype: torch.dtype
-    group: int = 0  # the columns that share a scale, a power of two; 0 for all of a token's
-    power_of_two: bool = False  # scales are rounded up to one
+    group: int = 0  # the columns that share a scale, a power of two; 0 for one scale a token
+    power_of_two: bool = False  # scales are rounded up to one (UE8M0)
     static: Tensor | None = None  # the scale is fixed: [1], or one for each expert
 
     def _key(self) -> tuple[object, ...]:
@@ -33,9 +36,6 @@ class ActQuant:
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def constants(self) -> dict[str, Any]:
-        return {"LIMIT": LIMITS[self.dtype], "GROUP": self.group, "POWER_OF_TWO": self.power_of_two}
-
     def allocate(self, like: Tensor, tokens: int, width: int) -> "QuantizedActs":
         scales = like.new_empty(ceil_div(width, self.group or width), tokens, dtype=torch.float32)
         return QuantizedActs(like.new_empty(tokens, width, dtype=self.dtype), scales)
@@ -46,15 +46,24 @@ class QuantizedActs(NamedTuple):
     scales: Tensor  # [groups, tokens]
 
 
-NO_ACT_QUANT = {"LIMIT": 0.0, "GROUP": 0, "POWER_OF_TWO": False}
+def values_and_scales(x: Tensor | QuantizedActs) -> tuple[Tensor, Tensor | None]:
+    return x if isinstance(x, QuantizedActs) else (x, None)
+
+
+def quant_constants(act_quant: ActQuant | None) -> dict[str, Any]:
+    """The constexprs of a kernel that can quantise its output."""
+    if act_quant is None:
+        return {"LIMIT": 0.0, "GROUP": 0, "POWER_OF_TWO": False}
+    return {"LIMIT": LIMITS[act_quant.dtype], "GROUP": act_quant.group, "POWER_OF_TWO": act_quant.power_of_two}
 
 
 def quantize_activations_torch(x: Tensor, act_quant: ActQuant) -> QuantizedActs:
-    (tokens, width), limit = x.shape, LIMITS[act_quant.dtype]
+    tokens, width = x.shape
+    limit = LIMITS[act_quant.dtype]
     group = act_quant.group or width
     groups = F.pad(x.float(), (0, -width % group)).view(tokens, -1, group)
     # By a tensor: on a GPU, torch divides by a number through its reciprocal, and 16-bit inputs often tie.
-    scales = groups.abs().amax(-1).clamp(min=LEAST_PEAK.value) / groups.new_full((), limit)
+    scales = groups.abs().amax(-1).clamp(min=MIN_AMAX.value) / groups.new_full((), limit)
     if act_quant.static is not None:
         scales = act_quant.static.expand_as(scales)
     elif act_quant.power_of_two:
@@ -75,7 +84,7 @@ def _blocks_and_scales(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, 
     height, width = block
     padded = F.pad(matrix, (0, -matrix.shape[1] % width, 0, -matrix.shape[0] % height))
     blocks = padded.reshape(padded.shape[0] // height, height, padded.shape[1] // width, width)
-    amax = blocks.abs().amax((1, 3)).float().clamp(min=LEAST_PEAK.value)
+    amax = blocks.abs().amax((1, 3)).float().clamp(min=MIN_AMAX.value)
     # By a tensor: a GPU divides by a number through its reciprocal, and would round ties unlike the host.
     return blocks, amax / amax.new_full((), LIMITS[torch.float8_e4m3fn])
 
@@ -103,8 +112,8 @@ def to_eight_bits(scaled: Value, dtype: constexpr, LIMIT: constexpr) -> Value:
 
 
 @triton.jit
-def scale_for(peak: Value, LIMIT: constexpr, POWER_OF_TWO: constexpr) -> Value:
-    scale = tl.div_rn(tl.maximum(peak, LEAST_PEAK), LIMIT)
+def scale_for(amax: Value, LIMIT: constexpr, POWER_OF_TWO: constexpr) -> Value:
+    scale = tl.div_rn(tl.maximum(amax, MIN_AMAX), LIMIT)
     if POWER_OF_TWO:
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     return scale
@@ -138,7 +147,8 @@ def _quantize_activations(
     X_STRIDE: constexpr, WIDTH: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
     BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
     column = first + tl.arange(0, BLOCK)
     await_inputs(PDL)
     row = tl.load(x + token * X_STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
@@ -147,10 +157,11 @@ def _quantize_activations(
 
 def quantize_activations_triton(x: Tensor, act_quant: ActQuant) -> QuantizedActs:
     tokens, width = x.shape
-    quantized, (block, warps) = act_quant.allocate(x, tokens, width), row_block(width, act_quant)
+    quantized = act_quant.allocate(x, tokens, width)
+    block, warps = row_block(width, act_quant)
     launch(
         _quantize_activations, (tokens, ceil_div(width, block)), x, *quantized, act_quant.static, tokens,
-        X_STRIDE=x.stride(0), WIDTH=width, BLOCK=block, num_warps=warps, **act_quant.constants(),
+        X_STRIDE=x.stride(0), WIDTH=width, BLOCK=block, num_warps=warps, **quant_constants(act_quant),
     )  # fmt: skip
     return quantized
 

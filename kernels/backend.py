@@ -52,7 +52,7 @@ def nvtx_range(name: str) -> AbstractContextManager[object]:
 
 @functools.cache
 def is_hopper() -> bool:
-    """Hopper or later: dependent launch, tensor descriptors, 227 KB of shared memory."""
+    """Hopper or later: PDL, TMA, 227 KB of shared memory."""
     return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability()[0] >= 9
 
 
@@ -88,7 +88,7 @@ def block_for(size: int, least: int = 16) -> int:
 
 @triton.jit
 def await_inputs(PDL: constexpr) -> None:
-    """Wait for the previous kernel's results, then let the next kernel start.
+    """Programmatic dependent launch (PDL): wait for the previous kernel's results, then let the next one start.
 
     Every program of every kernel calls this before it stores anything or returns. Ahead of the call
     it may load only weights and the step's metadata, which no neighbouring kernel writes.

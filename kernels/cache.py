@@ -27,7 +27,8 @@ class EntryShape(NamedTuple):
     def allocate(self, slots: int, dtype: torch.dtype, device: torch.device, fp8: bool = False) -> Tensor:
         width = self.main + self.tail
         if fp8:
-            width, dtype = width + -width % 16 + SCALE_BYTES.value, torch.uint8
+            width += -width % 16 + SCALE_BYTES.value
+            dtype = torch.uint8
         return torch.empty(slots, self.kv_heads, width, dtype=dtype, device=device)
 
 

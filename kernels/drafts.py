@@ -1,4 +1,4 @@
-"""The kernels between the passes of the draft layer. Each pass after the first has one token for a row.
+"""Speculative decoding: the kernels between the MTP layer's passes. Each after the first has one token a row.
 
 A row of length n has its last sample at position n. Draft j stands at n + j, so it is drawn as the sample of
 position n + j - 1, and that is also where the pass that reads it writes its KV.
@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
-from .rows import BLOCK, RowProgress, StepTokens, place_tokens, place_tokens_torch
+from .rows import BLOCK, RowProgress, StepTokens, map_slots, map_slots_torch
 from .sampling import KEPT, KEPT_COLUMN, SAMPLE_FIELDS, TOKEN, TOKEN_COLUMN
 
 
@@ -22,7 +22,8 @@ def last_kept_torch(
 
     `states` go with `samples`. `rows` are those of the `runs` runs, then of the single samples, then null.
     """
-    queries, index = progress.pending.shape[1], torch.arange(len(rows), device=rows.device)
+    queries = progress.pending.shape[1]
+    index = torch.arange(len(rows), device=rows.device)
     last = index + index.clamp(max=runs) * (queries - 1)
     last[:runs] += samples[: runs * queries, KEPT].view(runs, queries)[:, 1:].sum(1)
     return torch.where((rows > 0)[:, None], states[last * (rows > 0)], 0), progress.lengths[rows]
@@ -33,10 +34,12 @@ def _last_kept(
     states: Pointer, samples: Pointer, rows: Pointer, lengths: Pointer, out: Pointer, positions: Pointer, runs: Value,
     QUERIES: constexpr, WIDTH: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    index, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    index = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
     first = index + tl.minimum(index, runs) * (QUERIES - 1)
     await_inputs(PDL)
-    row, last = tl.load(rows + index), first
+    row = tl.load(rows + index)
+    last = first
     for query in tl.static_range(1, QUERIES):
         last += tl.load(samples + (first + query) * SAMPLE_FIELDS + KEPT_COLUMN, index < runs, 0)
     state = tl.load(states + last * WIDTH + column, column < tl.where(row > 0, WIDTH, 0), 0.0)
@@ -47,8 +50,10 @@ def _last_kept(
 def last_kept_triton(
     states: Tensor, samples: Tensor, rows: Tensor, runs: int, progress: RowProgress
 ) -> tuple[Tensor, Tensor]:
-    count, width = rows.shape[0], states.shape[1]
-    out, positions = states.new_empty(count, width), rows.new_empty(count)
+    count = rows.shape[0]
+    width = states.shape[1]
+    out = states.new_empty(count, width)
+    positions = rows.new_empty(count)
     launch(
         _last_kept, (count,), states, samples, rows, progress.lengths, out, positions, runs,
         QUERIES=progress.pending.shape[1], WIDTH=width, BLOCK=block_for(width),
@@ -59,7 +64,7 @@ def last_kept_triton(
 def append_drafts_torch(drawn: Tensor, rows: Tensor, depth: int, progress: RowProgress) -> StepTokens:
     """Keep the samples `drawn` as the rows' draft number `depth`, from 1, and lay them out for the next pass."""
     progress.pending[rows[rows > 0], depth] = drawn[rows > 0, TOKEN]
-    return place_tokens_torch(drawn[:, TOKEN], rows, progress.lengths[rows] + (depth - 1), progress)
+    return map_slots_torch(drawn[:, TOKEN], rows, progress.lengths[rows] + (depth - 1), progress)
 
 
 @triton.jit(do_not_specialize=["count", "depth"])
@@ -76,31 +81,23 @@ def _append_drafts(
     position = tl.where(row > 0, tl.load(lengths + row) + depth - 1, 0)
     tl.store(pending + row * QUERIES + depth, draft, row > 0)
     tl.store(ids + token, draft, inside)
-    place_tokens(
-        row,
-        position,
-        inside,
-        block_table,
-        limits,
-        positions + token,
-        slot_mapping + token,
-        seq_lens + token,
-        TABLE_ROW,
-        PAGE,
-    )
+    map_slots(
+        row, position, inside, block_table, limits, positions + token, slot_mapping + token, seq_lens + token,
+        TABLE_ROW, PAGE,
+    )  # fmt: skip
 
 
 def append_drafts_triton(drawn: Tensor, rows: Tensor, depth: int, progress: RowProgress) -> StepTokens:
     count = rows.shape[0]
-    ids, positions, slot_mapping, seq_lens = (rows.new_empty(count) for _ in range(4))
+    step = StepTokens.empty(rows, count)._replace(rows=rows)
     launch(
         _append_drafts, (ceil_div(count, BLOCK),),
         drawn, rows, progress.lengths, progress.pending, progress.block_table, progress.limits,
-        ids, positions, slot_mapping, seq_lens, count, depth,
+        step.ids, step.positions, step.slot_mapping, step.seq_lens, count, depth,
         QUERIES=progress.pending.shape[1], TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size,
         BLOCK=BLOCK,
     )  # fmt: skip
-    return StepTokens(ids, rows, positions, slot_mapping, seq_lens)
+    return step
 
 
 last_kept = by_device(last_kept_triton, last_kept_torch)

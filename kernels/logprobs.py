@@ -16,16 +16,17 @@ def logsumexp_torch(logits: Tensor) -> Tensor:
 @triton.jit
 def _logsumexp(logits: Pointer, out: Pointer, VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
-    peak, mass = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    lane_max = tl.full([BLOCK], -1e30, tl.float32)
+    lane_sum = tl.zeros([BLOCK], tl.float32)
     await_inputs(PDL)
     for first in range(0, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)
         logit = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
-        new_peak = tl.maximum(peak, logit)
-        mass = mass * tl.exp(peak - new_peak) + tl.exp(logit - new_peak)
-        peak = new_peak
-    top = tl.max(peak)
-    tl.store(out + row, top + tl.log(tl.sum(mass * tl.exp(peak - top))))
+        new_max = tl.maximum(lane_max, logit)
+        lane_sum = lane_sum * tl.exp(lane_max - new_max) + tl.exp(logit - new_max)
+        lane_max = new_max
+    row_max = tl.max(lane_max)
+    tl.store(out + row, row_max + tl.log(tl.sum(lane_sum * tl.exp(lane_max - row_max))))
 
 
 def logsumexp_triton(logits: Tensor) -> Tensor:

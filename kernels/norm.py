@@ -1,4 +1,4 @@
-"""Residual add, RMSNorm or LayerNorm, and the next layer's activation rounding, in one pass."""
+"""Residual add, RMSNorm or LayerNorm, and the quantisation of the next GEMM's input, in one pass."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .act_quant import NO_ACT_QUANT, ActQuant, QuantizedActs, quantize_activations_torch, store_quantized
+from .act_quant import ActQuant, QuantizedActs, quant_constants, quantize_activations_torch, store_quantized
 from .backend import Pointer, Value, await_inputs, block_for, by_device, launch
 
 
@@ -67,16 +67,15 @@ def add_norm_torch(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
-    x: Pointer, residual: Pointer, weight: Pointer, normed: Pointer, totals: Pointer, quantized: Pointer,
-    scales: Pointer,
-    static: Pointer, tokens: Value,
+    x: Pointer, residual: Pointer, weight: Pointer, normed: Pointer, new_residual: Pointer, quantized: Pointer,
+    scales: Pointer, static: Pointer, tokens: Value,
     X_STRIDE: constexpr, TERMS: constexpr, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr, SCALE: constexpr,
     LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    gain = tl.load(weight + column, inside, 0.0)
+    gamma = tl.load(weight + column, inside, 0.0)
     await_inputs(PDL)
     total = tl.zeros([BLOCK], tl.float32)
     for term in tl.static_range(TERMS):
@@ -84,12 +83,12 @@ def _add_norm(
     total *= SCALE
     if residual is not None:
         total += tl.load(residual + token * WIDTH + column, inside, 0.0).to(tl.float32)
-    stored = total.to(totals.dtype.element_ty)
-    tl.store(totals + token * WIDTH + column, stored, inside)
+    stored = total.to(new_residual.dtype.element_ty)
+    tl.store(new_residual + token * WIDTH + column, stored, inside)
     total = stored.to(tl.float32)
     if CENTERED:
         total = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
-    result = (total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gain.to(tl.float32)).to(stored.dtype)
+    result = (total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPS) * gamma.to(tl.float32)).to(stored.dtype)
     tl.store(normed + token * WIDTH + column, result, inside)
     if quantized is not None:
         store_quantized(
@@ -111,7 +110,7 @@ def add_norm_triton(
         act_quant.static if act_quant else None, tokens,
         X_STRIDE=terms.stride(0), TERMS=count, WIDTH=width, EPS=norm.eps,
         CENTERED=norm.centered, SCALE=scale, BLOCK=block, num_warps=min(16, max(1, block // 256)),
-        **(act_quant.constants() if act_quant else NO_ACT_QUANT),
+        **quant_constants(act_quant),
     )  # fmt: skip
     return Normed(values=values, quantized=quantized, act_quant=act_quant, residual=total)
 

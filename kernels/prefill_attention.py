@@ -1,4 +1,4 @@
-"""Attention of many queries over keys and values that lie side by side, with log-sum-exp.
+"""Variable-length flash attention over contiguous keys and values, with log-sum-exp.
 
 A first, causal pass covers a step's own tokens. Each later pass covers one chunk of cached prefix and
 merges into the running output by its log-sum-exp, so memory does not grow with the prefix.
@@ -16,10 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr
 
+from .attention_common import HEADS_TOGETHER, TILE_QUERIES, softmax_step
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
-
-TILE_QUERIES = 128
-HEADS_TOGETHER = 8  # heads that run at one time, so that their keys stay in the L2 cache
 
 
 class Segment(NamedTuple):
@@ -57,18 +55,21 @@ def prefill_attention_torch(
     sharing = q.shape[1] // keys.key.shape[1]
     for first_query, count, first_key, seen in tiles.tolist():
         mine = slice(first_query, first_query + count)
-        span = slice(first_key, first_key + seen + (count - 1) * causal)
+        span = slice(first_key, first_key + (seen + count - 1 if causal else seen))
         key, value = (x[span].float().repeat_interleave(sharing, 1).transpose(0, 1) for x in (keys.key, keys.value))
         if keys.rope is not None:
             key = torch.cat([key, keys.rope[span].float().expand(len(key), -1, -1)], dim=-1)
         scores = q[mine].float().transpose(0, 1) @ key.mT * softmax_scale
         if causal:
             scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu(seen), -math.inf)
-        result, total = (scores.softmax(-1) @ value).transpose(0, 1), scores.logsumexp(-1).T / math.log(2)
+        result = (scores.softmax(-1) @ value).transpose(0, 1)
+        new_lse = scores.logsumexp(-1).T / math.log(2)
         if not causal:
-            share = torch.sigmoid((total - lse[mine]) * math.log(2))[..., None]
-            result, total = torch.lerp(out[mine].float(), result, share), torch.logaddexp2(total, lse[mine])
-        out[mine], lse[mine] = result, total
+            share = torch.sigmoid((new_lse - lse[mine]) * math.log(2))[..., None]
+            result = torch.lerp(out[mine].float(), result, share)
+            new_lse = torch.logaddexp2(new_lse, lse[mine])
+        out[mine] = result
+        lse[mine] = new_lse
 
 
 @triton.jit
@@ -85,14 +86,17 @@ def _prefill_attention(
     q: Pointer, key: Pointer, rope: Pointer, value: Pointer, tiles: Pointer, out: Pointer, lse: Pointer,
     Q_TOKEN: constexpr, K_TOKEN: constexpr, K_HEAD: constexpr, ROPE_TOKEN: constexpr, V_TOKEN: constexpr,
     V_HEAD: constexpr, HEADS: constexpr, SHARING: constexpr, WIDTH: constexpr, ROPE: constexpr, V_WIDTH: constexpr,
-    SCALE: constexpr, CAUSAL: constexpr, TOGETHER: constexpr, SPLITS: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr,
+    SCALE: constexpr, CAUSAL: constexpr, TOGETHER: constexpr, PARTS: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr,
     BLOCK_W: constexpr, BLOCK_R: constexpr, BLOCK_V: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
+    """A tile is PARTS programs of BLOCK_Q queries. SCALE is softmax_scale * log2(e)."""
     head = tl.program_id(2) * TOGETHER + tl.program_id(0)
-    tiles += tl.program_id(1) // SPLITS * 4
-    skipped = tl.program_id(1) % SPLITS * BLOCK_Q
-    first_query, count = (tl.load(tiles) + skipped).to(tl.int64), tl.minimum(tl.load(tiles + 1) - skipped, BLOCK_Q)
-    first_key, seen = tl.load(tiles + 2).to(tl.int64), tl.load(tiles + 3) + skipped * CAUSAL
+    tiles += tl.program_id(1) // PARTS * 4
+    skipped = tl.program_id(1) % PARTS * BLOCK_Q
+    first_query = (tl.load(tiles) + skipped).to(tl.int64)
+    count = tl.minimum(tl.load(tiles + 1) - skipped, BLOCK_Q)
+    first_key = tl.load(tiles + 2).to(tl.int64)
+    seen = tl.load(tiles + 3) + skipped * CAUSAL
     await_inputs(PDL)
     if (head >= HEADS) | (count <= 0):
         return
@@ -106,20 +110,23 @@ def _prefill_attention(
     out += (first_query * HEADS + head) * V_WIDTH
     lse += (first_query + query) * HEADS + head
     if CAUSAL:
-        peak = tl.full([BLOCK_Q], -float("inf"), tl.float32)
-        mass = tl.zeros([BLOCK_Q], tl.float32)
-        total = tl.zeros([BLOCK_Q, BLOCK_V], tl.float32)
+        row_max = tl.full([BLOCK_Q], -float("inf"), tl.float32)
+        row_sum = tl.zeros([BLOCK_Q], tl.float32)
+        acc = tl.zeros([BLOCK_Q, BLOCK_V], tl.float32)
     else:
-        peak = tl.load(lse, live, 0.0)
-        mass = tl.full([BLOCK_Q], 1.0, tl.float32)
-        total = _load_block(out, live, HEADS * V_WIDTH, V_WIDTH, BLOCK_Q, BLOCK_V).to(tl.float32)
+        row_max = tl.load(lse, live, 0.0)
+        row_sum = tl.full([BLOCK_Q], 1.0, tl.float32)
+        acc = _load_block(out, live, HEADS * V_WIDTH, V_WIDTH, BLOCK_Q, BLOCK_V).to(tl.float32)
 
-    whole, end = seen // BLOCK_K * BLOCK_K, seen + (count - 1) * CAUSAL
+    whole = seen // BLOCK_K * BLOCK_K
+    end = seen + (count - 1) * CAUSAL
     for ragged in tl.static_range(2):  # the blocks that every query sees whole need no mask
         for first in range(whole if ragged else 0, end if ragged else whole, BLOCK_K):
             index = first + tl.arange(0, BLOCK_K)
             present = index < end if ragged else None
-            at, k_head, v_head = first_key + first, head // SHARING * K_HEAD, head // SHARING * V_HEAD
+            at = first_key + first
+            k_head = head // SHARING * K_HEAD
+            v_head = head // SHARING * V_HEAD
             k = _load_block(key + at * K_TOKEN + k_head, present, K_TOKEN, WIDTH, BLOCK_K, BLOCK_W)
             v = _load_block(value + at * V_TOKEN + v_head, present, V_TOKEN, V_WIDTH, BLOCK_K, BLOCK_V)
             if rope is not None:
@@ -129,16 +136,15 @@ def _prefill_attention(
                 scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
             if ragged:
                 scores = tl.where(index[None, :] < seen + query[:, None] * CAUSAL, scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            fade = tl.exp2(peak - new_peak)
-            weights = tl.exp2(scores * SCALE - new_peak[:, None])
-            mass = mass * fade + tl.sum(weights, 1)
-            total = tl.dot(weights.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
-            peak = new_peak
+            probs, rescale, row_max = softmax_step(scores, row_max, SCALE)
+            row_sum = row_sum * rescale + tl.sum(probs, 1)
+            acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     column = tl.arange(0, BLOCK_V)[None, :]
-    tl.store(out + query[:, None] * HEADS * V_WIDTH + column, total / mass[:, None], live[:, None] & (column < V_WIDTH))
-    tl.store(lse, peak + tl.log2(mass), live)
+    tl.store(
+        out + query[:, None] * HEADS * V_WIDTH + column, acc / row_sum[:, None], live[:, None] & (column < V_WIDTH)
+    )
+    tl.store(lse, row_max + tl.log2(row_sum), live)
 
 
 def choose_tile(element_bytes: int, width: int) -> tuple[int, int, int, int]:
@@ -162,16 +168,19 @@ def prefill_attention_triton(
 
         return pipelined_prefill(q, keys, tiles, softmax_scale, causal, out, lse)
     key, rope, value = keys
-    heads, width, v_width = q.shape[1], key.shape[2], value.shape[2]
+    heads = q.shape[1]
+    width = key.shape[2]
+    v_width = value.shape[2]
     block_q, block_k, warps, stages = choose_tile(q.element_size(), q.shape[2])
-    together, splits = min(heads, HEADS_TOGETHER), TILE_QUERIES // block_q
+    together = min(heads, HEADS_TOGETHER)
+    parts = TILE_QUERIES // block_q
     launch(
-        _prefill_attention, (together, tiles.shape[0] * splits, ceil_div(heads, together)),
+        _prefill_attention, (together, tiles.shape[0] * parts, ceil_div(heads, together)),
         q, key, rope, value, tiles, out, lse,
         Q_TOKEN=q.stride(0), K_TOKEN=key.stride(0), K_HEAD=key.stride(1),
         ROPE_TOKEN=0 if rope is None else rope.stride(0), V_TOKEN=value.stride(0), V_HEAD=value.stride(1),
         HEADS=heads, SHARING=heads // key.shape[1], WIDTH=width, ROPE=q.shape[2] - width, V_WIDTH=v_width,
-        SCALE=softmax_scale * math.log2(math.e), CAUSAL=int(causal), TOGETHER=together, SPLITS=splits,
+        SCALE=softmax_scale * math.log2(math.e), CAUSAL=int(causal), TOGETHER=together, PARTS=parts,
         BLOCK_Q=block_q, BLOCK_K=block_k, BLOCK_W=block_for(width), BLOCK_R=block_for(q.shape[2] - width),
         BLOCK_V=block_for(v_width), num_warps=warps, num_stages=stages,
     )  # fmt: skip

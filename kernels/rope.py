@@ -1,6 +1,6 @@
 """Rotary embedding fused with the cache write. Queries and keys are changed in place.
 
-`cos_sin` is [positions, cos | sin] in fp32. `slot_mapping` gives each token's place in the cache.
+`cos_sin` is [positions, cos | sin] in fp32. `slot_mapping` gives each token's cache slot.
 """
 
 import triton
@@ -81,19 +81,22 @@ def _rope_cache_latent(
     EPS: constexpr, ENTRY: constexpr, NATIVE: constexpr, BLOCK_H: constexpr, BLOCK_L: constexpr, BLOCK_R: constexpr,
     PDL: constexpr,
 ) -> None:  # fmt: skip
-    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    r, pair = tl.arange(0, BLOCK_R)[None, :], tl.arange(0, BLOCK_R // 2)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
+    r = tl.arange(0, BLOCK_R)[None, :]
+    pair = tl.arange(0, BLOCK_R // 2)[None, :]
     cos_sin += tl.load(positions + token) * ROPE + pair
-    cos, sin = tl.load(cos_sin, pair < ROPE // 2, 0.0), tl.load(cos_sin + ROPE // 2, pair < ROPE // 2, 0.0)
+    cos = tl.load(cos_sin, pair < ROPE // 2, 0.0)
+    sin = tl.load(cos_sin + ROPE // 2, pair < ROPE // 2, 0.0)
     if part == 0:
         column = tl.arange(0, BLOCK_L)
-        gain = tl.load(norm_weight + column, column < LATENT, 0.0).to(tl.float32)
+        gamma = tl.load(norm_weight + column, column < LATENT, 0.0).to(tl.float32)
         cache += tl.load(slot_mapping + token).to(tl.int64) * ENTRY
         kv += token * KV_TOKEN
         await_inputs(PDL)
         latent = tl.load(kv + column, column < LATENT, 0.0).to(tl.float32)
         key = _rotate_pairs(kv + LATENT + tl.zeros([1, 1], tl.int32), r < ROPE, cos, sin, BLOCK_R)
-        latent = latent * tl.rsqrt(tl.sum(latent * latent) / LATENT + EPS) * gain
+        latent = latent * tl.rsqrt(tl.sum(latent * latent) / LATENT + EPS) * gamma
         tl.debug_barrier()  # in place: every warp reads before any writes
         tl.store(kv + column, latent, column < LATENT)
         store_part(cache, latent, column, 0, 0, LATENT, ENTRY, NATIVE)
@@ -129,13 +132,16 @@ def _rope_cache_heads(
     TOKEN: constexpr, GROUP: constexpr, KV_HEADS: constexpr, WIDTH: constexpr, PAIRS: constexpr, INTERLEAVED: constexpr,
     ENTRY: constexpr, NATIVE: constexpr, BLOCK_G: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
     column = tl.arange(0, BLOCK)[None, :]
-    inside, turned = column < WIDTH, column < 2 * PAIRS
+    inside = column < WIDTH
+    rotary = column < 2 * PAIRS
     pair = column // 2 if INTERLEAVED else column % PAIRS
-    partner = tl.where(turned, column ^ 1 if INTERLEAVED else (column + PAIRS) % (2 * PAIRS), column)
+    partner = tl.where(rotary, column ^ 1 if INTERLEAVED else (column + PAIRS) % (2 * PAIRS), column)
     cos_sin += tl.load(positions + token) * 2 * PAIRS + pair
-    cos, sin = tl.load(cos_sin, turned, 1.0), tl.load(cos_sin + PAIRS, turned, 0.0)
+    cos = tl.load(cos_sin, rotary, 1.0)
+    sin = tl.load(cos_sin + PAIRS, rotary, 0.0)
     sin = tl.where(column < partner, -sin, sin)
     cache += (tl.load(slot_mapping + token).to(tl.int64) * KV_HEADS + kv_head) * ENTRY
     member = tl.arange(0, BLOCK_G)[:, None]

@@ -87,9 +87,11 @@ def route_torch(
     topk_weights = torch.cat([topk_weights * rule.scale, topk_weights.new_ones(tokens, local.shared)], dim=1)
 
     token = torch.arange(tokens, device=logits.device)[:, None]
-    physical, is_identity = chosen, chosen >= logits.shape[1] - rule.identity_experts
+    physical = chosen
+    is_identity = chosen >= logits.shape[1] - rule.identity_experts
     if (table := local.table) is not None:
-        first, end = table[chosen * ~is_identity], table[chosen * ~is_identity + 1]
+        first = table[chosen * ~is_identity]
+        end = table[chosen * ~is_identity + 1]
         physical = table[first + (local.copy_offset + token) % (end - first)]
     routed = torch.where(is_identity, IDENTITY.value if local.adds_identity else -1, _held(physical, local.routed))
     shared = torch.arange(len(local.routed), len(local), device=logits.device)
@@ -111,13 +113,14 @@ def assign_torch(
 
 def _listed(topk_ids: Tensor, topk_weights: Tensor, counts: Tensor, load: Tensor | None) -> Assignment:
     owners, picks = topk_ids.flatten().sort(stable=True)
-    owners, picks = owners[owners >= 0], picks[owners >= 0]
+    picks = picks[owners >= 0]
+    owners = owners[owners >= 0]
     counts += owners.bincount(minlength=len(counts))
     if load is not None:
         load += counts
     members = topk_ids.new_zeros(len(counts), len(topk_ids))
     members[owners, torch.arange(len(owners), device=picks.device) - (counts.cumsum(0) - counts)[owners]] = picks.int()
-    return Assignment(topk_ids, topk_weights, counts, members)
+    return Assignment(topk_ids=topk_ids, topk_weights=topk_weights, counts=counts, members=members)
 
 
 @triton.jit
@@ -142,13 +145,14 @@ def _route(
     GROUPS: constexpr, GROUP_SIZE: constexpr, TOP_K: constexpr, TOP_GROUPS: constexpr, BEST_TWO: constexpr,
     SIGMOID: constexpr, NORMALIZE: constexpr, SCALE: constexpr, FIRST: constexpr, HELD: constexpr, SHARED: constexpr,
     EP_RANK: constexpr, EP: constexpr, FIRST_IDENTITY: constexpr, ADDS_IDENTITY: constexpr, BLOCK_G: constexpr,
-    BLOCK_E: constexpr, BLOCK_S: constexpr, PDL: constexpr,
+    BLOCK_E: constexpr, BLOCK_P: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
-    group, member = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
+    group = tl.arange(0, BLOCK_G)
+    member = tl.arange(0, BLOCK_E)[None, :]
     exists = (group[:, None] < GROUPS) & (member < GROUP_SIZE)
     expert = group[:, None] * GROUP_SIZE + member
-    pick = tl.arange(0, BLOCK_S)
+    pick = tl.arange(0, BLOCK_P)
     real = token % block + 0 * pick < tl.load(live + token // block)
     shift = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
     await_inputs(PDL)
@@ -172,7 +176,8 @@ def _route(
             kept |= group == _first_best(tl.where(kept, -float("inf"), merit), group)
         choice = tl.where(kept[:, None], choice, -float("inf"))
 
-    chosen, weight = tl.zeros([BLOCK_S], tl.int32), tl.zeros([BLOCK_S], tl.float32)
+    chosen = tl.zeros([BLOCK_P], tl.int32)
+    weight = tl.zeros([BLOCK_P], tl.float32)
     for rank in tl.static_range(TOP_K):
         winner = _first_best(choice, expert)
         chosen = tl.where(pick == rank, winner, chosen)
@@ -181,10 +186,12 @@ def _route(
     if NORMALIZE:
         weight /= tl.sum(weight) + 1e-20
 
-    routed, used = pick < TOP_K, pick < TOP_K + SHARED
+    routed = pick < TOP_K
+    used = pick < TOP_K + SHARED
     physical = tl.where(chosen < FIRST_IDENTITY, chosen, -1)
     if table is not None:
-        first, end = tl.load(table + physical, physical >= 0, 0), tl.load(table + physical + 1, physical >= 0, 1)
+        first = tl.load(table + physical, physical >= 0, 0)
+        end = tl.load(table + physical + 1, physical >= 0, 1)
         physical = tl.load(table + first + (copy_offset + token) % (end - first), physical >= 0, -1)
     local = tl.where(routed, physical - FIRST, HELD + pick - TOP_K)
     mine = real & used & tl.where(routed, (local >= 0) & (local < HELD), token % EP + 0 * pick == EP_RANK)
@@ -204,10 +211,12 @@ def route_triton(
     counts: Tensor,
     load: Tensor | None = None,
 ) -> Assignment:
-    tokens, picks = logits.shape[0], rule.top_k + local.shared
+    tokens = logits.shape[0]
+    picks = rule.top_k + local.shared
     groups = rule.groups if rule.top_groups < rule.groups else 1
     group_size = logits.shape[1] // groups
-    topk_ids, topk_weights = counts.new_empty(tokens, picks), logits.new_empty(tokens, picks)
+    topk_ids = counts.new_empty(tokens, picks)
+    topk_weights = logits.new_empty(tokens, picks)
     members = counts.new_empty(len(local), tokens)
     launch(
         _route, (tokens,), logits, bias, live, topk_ids, topk_weights, counts, members, load, local.table, tokens,
@@ -216,10 +225,10 @@ def route_triton(
         BEST_TWO=rule.group_by_best_two, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, SCALE=rule.scale,
         FIRST=local.routed.start, HELD=len(local.routed), SHARED=local.shared, EP_RANK=local.ep_rank,
         EP=local.ep, BLOCK_G=block_for(groups, 1), BLOCK_E=block_for(group_size, 2),
-        BLOCK_S=block_for(picks, 2), FIRST_IDENTITY=logits.shape[1] - rule.identity_experts,
+        BLOCK_P=block_for(picks, 2), FIRST_IDENTITY=logits.shape[1] - rule.identity_experts,
         ADDS_IDENTITY=local.adds_identity, num_warps=1,
     )  # fmt: skip
-    return Assignment(topk_ids, topk_weights, counts, members)
+    return Assignment(topk_ids=topk_ids, topk_weights=topk_weights, counts=counts, members=members)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["load"])
@@ -245,7 +254,7 @@ def assign_triton(
         _assign, (ceil_div(tokens * picks, 128),), topk_ids, local_ids, counts, members, load, tokens,
         PICKS=picks, FIRST=held.start, HELD=len(held), BLOCK=128,
     )  # fmt: skip
-    return Assignment(local_ids, topk_weights, counts, members)
+    return Assignment(topk_ids=local_ids, topk_weights=topk_weights, counts=counts, members=members)
 
 
 route = by_device(route_triton, route_torch)

@@ -54,22 +54,27 @@ class StepTokens(NamedTuple):
         return cls(*(like.new_empty(tokens) for _ in cls._fields))
 
 
-def place_tokens_torch(ids: Tensor, rows: Tensor, positions: Tensor, progress: RowProgress) -> StepTokens:
-    ids, wanted = ids * (rows > 0), positions * (rows > 0)
+def map_slots_torch(ids: Tensor, rows: Tensor, positions: Tensor, progress: RowProgress) -> StepTokens:
+    real = rows > 0
+    ids = torch.where(real, ids, 0)
+    wanted = torch.where(real, positions, 0)
     positions = wanted if progress.limits is None else wanted.minimum(progress.limits[rows] - 1)
-    slot_mapping = (
-        progress.block_table[rows, positions // progress.page_size] * (positions == wanted) * progress.page_size
+    pages = torch.where(positions == wanted, progress.block_table[rows, positions // progress.page_size], 0)
+    return StepTokens(
+        ids=ids,
+        rows=rows,
+        positions=positions,
+        slot_mapping=pages * progress.page_size + positions % progress.page_size,
+        seq_lens=torch.where(real, positions + 1, 0),
     )
-    return StepTokens(ids, rows, positions, slot_mapping + positions % progress.page_size, (positions + 1) * (rows > 0))
 
 
 @triton.jit
-def place_tokens(
+def map_slots(
     row: Value, wanted: Value, inside: Value, block_table: Pointer, limits: Pointer, positions: Pointer,
-    slot_mapping: Pointer,
-    seq_lens: Pointer, TABLE_ROW: constexpr, PAGE: constexpr,
+    slot_mapping: Pointer, seq_lens: Pointer, TABLE_ROW: constexpr, PAGE: constexpr,
 ) -> None:  # fmt: skip
-    """Store where each token stands, which is at `wanted` unless that is past its row's limit."""
+    """Store each token's position, slot and seq_len. It stands at `wanted` unless that is past its row's limit."""
     position = wanted if limits is None else tl.minimum(wanted, tl.load(limits + row) - 1)
     page = tl.load(block_table + row * TABLE_ROW + position // PAGE, position == wanted, 0)
     tl.store(positions, position, inside)
@@ -79,12 +84,13 @@ def place_tokens(
 
 def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
     """Fill and return `step`. decode_rows [rows]; prompt [prompt tokens, (id, row, position)]."""
-    queries, tokens = progress.pending.shape[1], len(step.ids)
+    queries = progress.pending.shape[1]
+    tokens = len(step.ids)
     positions = progress.lengths[decode_rows, None] + torch.arange(queries, device=prompt.device)
     decode = [progress.pending[decode_rows].flatten(), decode_rows.repeat_interleave(queries), positions.flatten()]
     real = torch.cat([torch.stack(decode, dim=1).int(), prompt])
     ids, rows, positions = torch.cat([real, real.new_zeros(tokens - len(real), 3)]).T
-    return StepTokens(*map(Tensor.copy_, step, place_tokens_torch(ids, rows, positions, progress)))
+    return StepTokens(*map(Tensor.copy_, step, map_slots_torch(ids, rows, positions, progress)))
 
 
 @triton.jit(do_not_specialize=["decode_tokens", "prompt_tokens", "tokens"])
@@ -107,22 +113,15 @@ def _lay_out_tokens(
     inside = token < tokens
     tl.store(ids + token, token_id, inside)
     tl.store(rows + token, row, inside)
-    place_tokens(
-        row,
-        position,
-        inside,
-        block_table,
-        limits,
-        positions + token,
-        slot_mapping + token,
-        seq_lens + token,
-        TABLE_ROW,
-        PAGE,
-    )
+    map_slots(
+        row, position, inside, block_table, limits, positions + token, slot_mapping + token, seq_lens + token,
+        TABLE_ROW, PAGE,
+    )  # fmt: skip
 
 
 def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
-    queries, tokens = progress.pending.shape[1], step.ids.shape[0]
+    queries = progress.pending.shape[1]
+    tokens = step.ids.shape[0]
     launch(
         _lay_out_tokens, (ceil_div(tokens, BLOCK),),
         decode_rows, prompt, progress.lengths, progress.pending, progress.block_table, progress.limits, *step,
@@ -135,20 +134,22 @@ def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProg
 def advance_rows_torch(
     samples: Tensor, rows: Tensor, positions: Tensor, runs: int, progress: RowProgress, settings: RowSettings
 ) -> None:
-    """Confirm `runs` runs of a row's queries, then single samples. A run keeps one, and one more for each draft
+    """Verify `runs` runs of a row's queries, then single samples. A run keeps one, and one more for each draft
     that it matches, unless it has a mask: that holds for its first sample alone.
 
     Sets samples[:, KEPT], moves each row past its kept samples and counts them in its `token_counts`.
     """
     queries = progress.pending.shape[1]
     for part, size in ((slice(runs * queries), queries), (slice(runs * queries, None), 1)):
-        tokens, owners = samples[part, TOKEN].view(-1, size), rows[part][::size]
+        tokens = samples[part, TOKEN].view(-1, size)
+        owners = rows[part][::size]
         matched = progress.pending[owners, 1:size] == tokens[:, :-1]
         matched &= settings.int_params[owners, FLAGS.value, None] & MASKED.value == 0
         kept = torch.cat([(owners > 0)[:, None], matched], dim=1).int().cumprod(1).int()
         samples[part, KEPT] = kept.flatten()
         settings.token_counts.index_put_((owners[:, None], tokens), kept * GENERATED.value, accumulate=True)
-        count, real = kept.sum(1), owners > 0
+        count = kept.sum(1)
+        real = owners > 0
         progress.lengths[owners[real]] = (positions[part][::size] + count).int()[real]
         progress.pending[owners[real], 0] = tokens[real].gather(1, count[real, None] - 1)[:, 0]
 
@@ -159,10 +160,13 @@ def _advance_rows(
     int_params: Pointer, runs: Value, QUERIES: constexpr, VOCAB: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
-    first, size = index + tl.minimum(index, runs) * (QUERIES - 1), tl.where(index < runs, QUERIES, 1)
+    first = index + tl.minimum(index, runs) * (QUERIES - 1)
+    size = tl.where(index < runs, QUERIES, 1)
     await_inputs(PDL)
-    row, position = tl.load(rows + first), tl.load(positions + first)
-    keep, last = row > 0, 0
+    row = tl.load(rows + first)
+    position = tl.load(positions + first)
+    keep = row > 0
+    last = 0
     for query in tl.static_range(QUERIES):
         if query > 0:
             keep &= tl.load(pending + row * QUERIES + query, query < size, -1) == last

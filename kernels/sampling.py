@@ -65,7 +65,9 @@ ADJUSTED = tl.constexpr(1)  # a row's flag: its token counts and bias apply
 MASKED = tl.constexpr(2)  # a row's flag: its mask applies
 
 # An entry of `token_counts` is these two bits plus GENERATED times the number of times that the token was generated.
-IN_PROMPT, STOPS, GENERATED = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
+IN_PROMPT = tl.constexpr(1)
+STOPS = tl.constexpr(2)
+GENERATED = tl.constexpr(4)
 
 # Columns of a sample, all int32: the logprob is stored as its bits. Kernels can read only the constexpr forms.
 TOKEN, LOGPROB, KEPT = _SAMPLE_COLUMNS = range(3)
@@ -111,6 +113,7 @@ def sample_torch(
 
     The samples start with `runs` runs of a row's queries, in which sample j counts j drafts as generated.
     """
+    ids = torch.arange(logits.shape[1], device=rows.device)
     for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
         floats = FloatParams(*settings.float_params[row].tolist())
         ints = IntParams(*settings.int_params[row].tolist())
@@ -121,19 +124,13 @@ def sample_torch(
             if (pending := settings.pending) is not None and index < runs * pending.shape[1]:
                 count += pending[row, 1 : 1 + index % pending.shape[1]].bincount(minlength=len(count))
             seen = (count > 0) | (token_counts & IN_PROMPT.value > 0)
-            scores = torch.where(
-                seen,
-                torch.where(scores > 0, scores / floats.repetition_penalty, scores * floats.repetition_penalty),
-                scores,
-            )
-            scores = (
-                scores - floats.frequency_penalty * count - floats.presence_penalty * (count > 0) + settings.bias[row]
-            )
-            scores = scores.masked_fill(
-                (token_counts & STOPS.value > 0) & (position < ints.first_stop_position), -math.inf
-            )
+            repetition = floats.repetition_penalty
+            scores = torch.where(seen, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+            scores = scores - floats.frequency_penalty * count - floats.presence_penalty * (count > 0)
+            scores = scores + settings.bias[row]
+            if position < ints.first_stop_position:
+                scores = scores.masked_fill(token_counts & STOPS.value > 0, -math.inf)
         if settings.masks is not None and ints.flags & MASKED.value:
-            ids = torch.arange(len(scores), device=rows.device)
             scores = scores.masked_fill((settings.masks[row, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
         if floats.temperature:
             scores = scores / floats.temperature
@@ -143,9 +140,7 @@ def sample_torch(
                 mass = ranked.double().softmax(0)
                 nucleus = ranked[: int((mass.cumsum(0) < floats.top_p).sum()) + 1] if floats.top_p < 1 else ranked
                 scores = scores.masked_fill((scores < nucleus[-1]) | (scores < ranked[0] + floats.log_min_p), -math.inf)
-            scores = scores + _noise_torch(
-                ints.seed_low, ints.seed_high, position, torch.arange(len(scores), device=rows.device)
-            )
+            scores = scores + _noise_torch(ints.seed_low, ints.seed_high, position, ids)
         token = scores.argmax()
         out[index, TOKEN] = token
         out[index, LOGPROB] = logits[index].log_softmax(0)[token].view(torch.int32)
@@ -160,7 +155,8 @@ def _mix(x: Value) -> Value:
 
 @triton.jit
 def _noise(int_params: Pointer, position: Value, token: Value) -> Value:
-    low, high = tl.load(int_params + SEED_LOW).to(tl.uint32), tl.load(int_params + SEED_HIGH).to(tl.uint32)
+    low = tl.load(int_params + SEED_LOW).to(tl.uint32)
+    high = tl.load(int_params + SEED_HIGH).to(tl.uint32)
     inner = _mix(low ^ _mix(position.to(tl.uint32)))
     outer = _mix(high ^ _mix(inner ^ 0x5BD1E995))
     bits = _mix(_mix(token.to(tl.uint32) ^ inner) ^ outer)
@@ -172,39 +168,42 @@ def _noise(int_params: Pointer, position: Value, token: Value) -> Value:
 @triton.jit(do_not_specialize=["runs"])
 def _score_block(
     logits: Pointer, rows: Pointer, positions: Pointer, float_params: Pointer, int_params: Pointer,
-    token_counts: Pointer,
-    bias: Pointer, pending: Pointer, masks: Pointer, scores: Pointer, reports: Pointer, runs: Value,
+    token_counts: Pointer, bias: Pointer, pending: Pointer, masks: Pointer, scores: Pointer, reports: Pointer,
+    runs: Value,
     QUERIES: constexpr, VOCAB: constexpr, BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    sample, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    sample = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
     token = block * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCAB
     await_inputs(PDL)
-    row, position = tl.load(rows + sample).to(tl.int64), tl.load(positions + sample)
+    row = tl.load(rows + sample).to(tl.int64)
+    position = tl.load(positions + sample)
     float_params += row * FLOAT_FIELDS
     int_params += row * INT_FIELDS
     logit = tl.load(logits + sample * VOCAB + token, inside, -float("inf"))
     reports += (sample * BLOCKS + block) * REPORT_FIELDS
-    peak = tl.max(logit)
-    tl.store(reports + MAX_LOGIT, peak)
-    tl.store(reports + SUM_EXP, tl.sum(tl.exp(logit - peak)))
+    max_logit = tl.max(logit)
+    tl.store(reports + MAX_LOGIT, max_logit)
+    tl.store(reports + SUM_EXP, tl.sum(tl.exp(logit - max_logit)))
 
     score = tl.where(logit > -1e30, tl.minimum(logit, 1e30), -1e30)  # NaN must not trap the search
     flags = tl.load(int_params + FLAGS)
     if (flags & ADJUSTED) != 0:
-        mark = tl.load(token_counts + row * VOCAB + token, inside, 0)
-        count, repetition = mark // GENERATED, tl.load(float_params + REPETITION_PENALTY)
+        entry = tl.load(token_counts + row * VOCAB + token, inside, 0)
+        count = entry // GENERATED
+        repetition = tl.load(float_params + REPETITION_PENALTY)
         for query in tl.static_range(1, QUERIES):
             before = (sample // QUERIES < runs) & (query <= sample % QUERIES)
             count += (token == tl.load(pending + row * QUERIES + query, before, -1)).to(tl.int32)
-        seen = (count > 0) | ((mark & IN_PROMPT) != 0)
+        seen = (count > 0) | ((entry & IN_PROMPT) != 0)
         score = tl.where(seen, tl.where(score > 0, score / repetition, score * repetition), score)
         score -= tl.load(float_params + FREQUENCY_PENALTY) * count + tl.where(
             count > 0, tl.load(float_params + PRESENCE_PENALTY), 0.0
         )
         score += tl.load(bias + row * VOCAB + token, inside, 0.0)
         score = tl.where(
-            ((mark & STOPS) != 0) & (position < tl.load(int_params + FIRST_STOP_POSITION)), -float("inf"), score
+            ((entry & STOPS) != 0) & (position < tl.load(int_params + FIRST_STOP_POSITION)), -float("inf"), score
         )
     if masks is not None:  # noqa: SIM102 (this one is decided at compile time)
         if (flags & MASKED) != 0:
@@ -250,7 +249,8 @@ def _outside_nucleus(
     scores: Pointer, mine: Value, kth: Value, top: Value, top_p: Value, VOCAB: constexpr, BLOCK: constexpr
 ) -> Value:
     """Whether the tokens that outscore `mine` already hold top_p of the top-k's mass."""
-    ahead, kept = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    ahead = tl.zeros([BLOCK], tl.float32)
+    kept = tl.zeros([BLOCK], tl.float32)
     for first in range(0, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)
         score = tl.load(scores + token, token < VOCAB, -float("inf"))
@@ -270,7 +270,8 @@ def _best_above(
     VOCAB: constexpr,
     BLOCK: constexpr,
 ) -> Value:
-    best, winner = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    best = tl.full([BLOCK], -float("inf"), tl.float32)
+    winner = tl.zeros([BLOCK], tl.int32)
     for first in range(0, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)
         score = tl.load(scores + token, token < VOCAB, -float("inf"))
@@ -288,27 +289,28 @@ def _pick_token(
     reports: Pointer, out: Pointer,
     VOCAB: constexpr, BLOCKS: constexpr, BLOCK_B: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    sample, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_B)
+    sample = tl.program_id(0).to(tl.int64)
+    block = tl.arange(0, BLOCK_B)
     await_inputs(PDL)
-    row, position = tl.load(rows + sample), tl.load(positions + sample)
+    row = tl.load(rows + sample)
+    position = tl.load(positions + sample)
     float_params += row * FLOAT_FIELDS
     int_params += row * INT_FIELDS
     scores += sample * VOCAB
     reports += (sample * BLOCKS + block) * REPORT_FIELDS
     exists = block < BLOCKS
-    peaks, bests = (
-        tl.load(reports + MAX_LOGIT, exists, -float("inf")),
-        tl.load(reports + BEST_SCORE, exists, -float("inf")),
-    )
-    peak = tl.max(peaks)
-    logsumexp = peak + tl.log(tl.sum(tl.load(reports + SUM_EXP, exists, 0.0) * tl.exp(peaks - peak)))
+    block_maxes = tl.load(reports + MAX_LOGIT, exists, -float("inf"))
+    bests = tl.load(reports + BEST_SCORE, exists, -float("inf"))
+    max_logit = tl.max(block_maxes)
+    logsumexp = max_logit + tl.log(tl.sum(tl.load(reports + SUM_EXP, exists, 0.0) * tl.exp(block_maxes - max_logit)))
     winners = tl.load(reports + BEST_TOKEN, exists, 0.0).to(tl.int32)
     token = tl.min(tl.where(exists & (bests == tl.max(bests)), winners, VOCAB - 1))
 
     if (tl.load(float_params + TEMPERATURE) > 0) & (tl.load(int_params + TRUNCATED) != 0):
         top = tl.max(tl.load(reports + MAX_SCORE, exists, -float("inf")))
         kth = tl.min(tl.load(reports + MIN_SCORE, exists, float("inf")))
-        top_k, top_p = tl.load(int_params + TOP_K), tl.load(float_params + TOP_P)
+        top_k = tl.load(int_params + TOP_K)
+        top_p = tl.load(float_params + TOP_P)
         if top_k > 0:
             kth = _kth_score(scores, top_k, kth, top, VOCAB, BLOCK)
         floor = tl.maximum(kth, top + tl.load(float_params + LOG_MIN_P))
@@ -335,8 +337,10 @@ def sample_triton(
     samples, vocab = logits.shape
     block = min(BLOCK, block_for(vocab))
     blocks = ceil_div(vocab, block)
-    scores, reports = torch.empty_like(logits), logits.new_empty(samples, blocks, REPORT_FIELDS.value)
-    shared, pending = (logits, rows, positions, settings.float_params, settings.int_params), settings.pending
+    scores = torch.empty_like(logits)
+    reports = logits.new_empty(samples, blocks, REPORT_FIELDS.value)
+    shared = (logits, rows, positions, settings.float_params, settings.int_params)
+    pending = settings.pending
     launch(
         _score_block, (samples, blocks), *shared, settings.token_counts, settings.bias, pending, settings.masks,
         scores, reports, runs, QUERIES=1 if pending is None else pending.shape[1],

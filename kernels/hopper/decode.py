@@ -1,10 +1,11 @@
-"""`paged_attention`'s pieces for DeepSeek's latent cache in 16 bits, when 64 queries or so share their keys.
+"""`paged_attention`'s KV splits for DeepSeek's latent cache in 16 bits, when 64 queries or so share their keys.
 
-The result is too wide for one group of warps, so two take half of its columns each. The first computes the
-scores and passes their weights on; the second also loads. The queries and two blocks of keys fill the shared memory.
+The accumulator is too wide for one warpgroup, so two take half of its columns each. The first also computes the
+scores and the softmax, and hands the probs over; the second is also the TMA producer. The queries and two stages of
+keys fill the shared memory.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.experimental.gluon.language as gl
 from torch import Tensor
@@ -12,135 +13,173 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, warpgroup_mma
 
+from ..attention_common import keys_in_split, keys_skipped, softmax_step
 from ..backend import Pointer, Value, await_inputs, launch
-from ..paged_attention import keys_of_turn, keys_skipped
 from .rings import (
     PLAIN,
     Shared,
     await_empty,
     await_full,
-    bulk_load,
-    describe,
+    cp_async,
+    mma_layout,
     new_barriers,
-    product_layout,
-    scattered_load,
     signal,
     swizzled,
     sync_warps,
+    tma_descriptor,
+    tma_load,
 )
 
 BLOCK = gl.constexpr(64)  # queries, and keys
-LATENT, ROPE, HALF = gl.constexpr(512), gl.constexpr(64), gl.constexpr(256)
+LATENT = gl.constexpr(512)
+ROPE = gl.constexpr(64)
+HALF = gl.constexpr(256)  # a warpgroup's columns of the latent
+
+
+class Split(NamedTuple):
+    pages: Pointer  # its row of the block table
+    start: Value
+    end: Value
+    stripe: Value  # its first, with fixed splits
+
+
+class KeyRing(NamedTuple):
+    latents: Shared
+    ropes: Shared
+    full: Shared
+    empty: Shared
+
+
+class Handover(NamedTuple):
+    """A ring of one stage, from the first warpgroup to the second."""
+
+    probs: Shared
+    factors: Shared  # each block's rescale, and at the end 1 / row_sum
+    full: Shared
+    empty: Shared
+
+
+class Targets(NamedTuple):
+    """Where the program's results go. The pointers are at its first query."""
+
+    out: Pointer
+    partial: Pointer
+    partial_lse: Pointer
+    first_query: Value
+    live: Value  # how many queries are real
+    alone: Value  # the group has no other split, so the result goes straight to `out`
 
 
 @gluon.jit
-def _slot_of(span: Pointer, first: Value, PAGE: constexpr, STRIPED: constexpr) -> Value:
-    """Where the piece's key `first` lies in the cache."""
-    block_table, _, end, stripe = span
-    key = first + keys_skipped(first, stripe, STRIPED) if STRIPED else first
-    return gl.load(block_table + key // PAGE, first < end, 0) * PAGE + key % PAGE
+def _slot_of(split: Split, first: Value, PAGE: constexpr, FIXED_SPLITS: constexpr) -> Value:
+    """Where the split's key `first` lies in the cache."""
+    key = first + keys_skipped(first, split.stripe, FIXED_SPLITS) if FIXED_SPLITS else first
+    return gl.load(split.pages + key // PAGE, first < split.end, 0) * PAGE + key % PAGE
 
 
 @gluon.jit
-def _load_keys(keys: Shared, source: Pointer, slot: Value, left: Value, stage: Value) -> None:
-    """With fewer keys `left` than a block, the copy runs off the end of an earlier window, and fills in zeros."""
-    latents, ropes, full, _ = keys
+def _load_keys(keys: KeyRing, windows: Pointer, slot: Value, left: Value, stage: Value) -> None:
+    """With fewer keys `left` than a block, the copy runs off the end of an earlier window, and TMA fills in zeros."""
+    latent_windows, rope_windows = windows
     if left > 0:
-        gap, landed = gl.maximum(BLOCK - left, 0), full.index(stage)
+        gap = gl.maximum(BLOCK - left, 0)
+        landed = keys.full.index(stage)
         mbarrier.expect(landed, 2 * BLOCK * (LATENT + ROPE))
-        bulk_load(source[0], [slot - gap, gap, 0], landed, latents.index(stage))
-        bulk_load(source[1], [slot - gap, gap, LATENT], landed, ropes.index(stage))
+        tma_load(latent_windows, [slot - gap, gap, 0], landed, keys.latents.index(stage))
+        tma_load(rope_windows, [slot - gap, gap, LATENT], landed, keys.ropes.index(stage))
 
 
 @gluon.jit
-def _places(query: Value, first_query: Value, HEADS: constexpr, STRIPED: constexpr) -> Value:
-    """Of queries' results, from the first one's. A token's striped pieces lie together."""
+def _result_rows(query: Value, first_query: Value, HEADS: constexpr, FIXED_SPLITS: constexpr) -> Value:
+    """Counted from the first query's. A token's fixed splits lie together."""
     tokens_on = (first_query % HEADS + query) // HEADS
-    return query + tokens_on * (STRIPED - 1) * HEADS if STRIPED else query
+    return query + tokens_on * (FIXED_SPLITS - 1) * HEADS if FIXED_SPLITS else query
 
 
 @gluon.jit
-def _store_half(result: Value, targets: Pointer, COLUMN: constexpr, HEADS: constexpr, STRIPED: constexpr) -> None:
-    out, partial, _, first_query, live, alone = targets
+def _store_half(result: Value, targets: Targets, COLUMN: constexpr, HEADS: constexpr, FIXED_SPLITS: constexpr) -> None:
     query = gl.arange(0, BLOCK, gl.SliceLayout(1, result.type.layout))[:, None]
     column = COLUMN + gl.arange(0, HALF, gl.SliceLayout(0, result.type.layout))[None, :]
-    cell = _places(query, first_query, HEADS, STRIPED) * LATENT + column
-    if alone:
-        gl.store(out + cell, result.to(out.dtype.element_ty), query < live)
+    cell = _result_rows(query, targets.first_query, HEADS, FIXED_SPLITS) * LATENT + column
+    if not FIXED_SPLITS and targets.alone:
+        gl.store(targets.out + cell, result.to(targets.out.dtype.element_ty), query < targets.live)
     else:
-        gl.store(partial + cell, result, query < live)
+        gl.store(targets.partial + cell, result, query < targets.live)
 
 
 @gluon.jit
-def _score_and_mix(
-    q: Shared, keys: Shared, passed: Shared, targets: Pointer, span: Pointer, seq_lens: Pointer,
-    HEADS: constexpr, SCALE: constexpr, STRIPED: constexpr,
+def _softmax_and_first_half(
+    queries: Shared, keys: KeyRing, handover: Handover, targets: Targets, split: Split, seq_lens: Pointer,
+    HEADS: constexpr, SCALE: constexpr, FIXED_SPLITS: constexpr,
 ) -> None:  # fmt: skip
-    latents, ropes, full, empty = keys
-    passed_weights, passed_factors, given, taken = passed
-    start, end, first_query, live = span[1], span[2], targets[3], targets[4]
-    narrow: constexpr = product_layout(BLOCK)
-    wide: constexpr = product_layout(HALF)
+    q_latent, q_rope = queries
+    narrow: constexpr = mma_layout(BLOCK)
+    wide: constexpr = mma_layout(HALF)
     by_query: constexpr = gl.SliceLayout(1, narrow)
-    query, column = gl.arange(0, BLOCK, by_query), gl.arange(0, BLOCK, gl.SliceLayout(0, narrow))[None, :]
-    seq_lens = gl.load(seq_lens + (first_query + query) // HEADS, query < live, 0)[:, None]
-    if STRIPED:
-        seq_lens = keys_of_turn(seq_lens, span[3], STRIPED)
-    seq_lens = gl.minimum(seq_lens, end)
-    peak = gl.full([BLOCK], -1e30, gl.float32, by_query)  # finite: a query may see none of this piece
-    mass, total = gl.zeros([BLOCK], gl.float32, by_query), gl.zeros([BLOCK, HALF], gl.float32, wide)
-    turns = gl.cdiv(end - start, BLOCK)
+    query = gl.arange(0, BLOCK, by_query)
+    column = gl.arange(0, BLOCK, gl.SliceLayout(0, narrow))[None, :]
+    seq_len = gl.load(seq_lens + (targets.first_query + query) // HEADS, query < targets.live, 0)[:, None]
+    if FIXED_SPLITS:
+        seq_len = keys_in_split(seq_len, split.stripe, FIXED_SPLITS)
+    seq_len = gl.minimum(seq_len, split.end)
+    row_max = gl.full([BLOCK], -1e30, gl.float32, by_query)  # finite: a query may see none of this split
+    row_sum = gl.zeros([BLOCK], gl.float32, by_query)
+    acc = gl.zeros([BLOCK, HALF], gl.float32, wide)
+    turns = gl.cdiv(split.end - split.start, BLOCK)
     for turn in range(turns):
-        stage, first = await_full(full, turn), start + turn * BLOCK
-        latent, rope = latents.index(stage).reshape([BLOCK, LATENT]), ropes.index(stage).reshape([BLOCK, ROPE])
+        stage = await_full(keys.full, turn)
+        first = split.start + turn * BLOCK
+        latent = keys.latents.index(stage).reshape([BLOCK, LATENT])
+        rope = keys.ropes.index(stage).reshape([BLOCK, ROPE])
         zero = first >> 30  # not to the compiler, which would keep every address of the queries in a register
         scores = gl.zeros([BLOCK, BLOCK], gl.float32, narrow)
-        scores = warpgroup_mma(q[1].index(zero), rope.permute((1, 0)), scores, use_acc=False, is_async=True)
-        scores = warpgroup_mma(q[0].index(zero), latent.permute((1, 0)), scores)
-        if first + 2 * BLOCK > end:  # a group's queries see all but its last few keys
-            scores = gl.where(first + column < seq_lens, scores, -float("inf"))
-        new_peak = gl.maximum(peak, gl.max(scores, 1) * SCALE)
-        fade, weights = gl.exp2(peak - new_peak), gl.exp2(scores * SCALE - new_peak[:, None])
-        short = weights.to(latent.dtype)
-        await_empty(taken, turn)
-        passed_weights.store(short)
-        passed_factors.store(fade)
+        scores = warpgroup_mma(q_rope.index(zero), rope.permute((1, 0)), scores, use_acc=False, is_async=True)
+        scores = warpgroup_mma(q_latent.index(zero), latent.permute((1, 0)), scores)
+        if first + 2 * BLOCK > split.end:  # a group's queries see all but its last few keys
+            scores = gl.where(first + column < seq_len, scores, -float("inf"))
+        probs, rescale, row_max = softmax_step(scores, row_max, SCALE)
+        short_probs = probs.to(latent.dtype)
+        await_empty(handover.empty, turn)
+        handover.probs.store(short_probs)
+        handover.factors.store(rescale)
         fence_async_shared()
-        signal(given, turn)
-        mass, peak = mass * fade + gl.sum(weights, 1), new_peak
-        total *= gl.convert_layout(fade, gl.SliceLayout(1, wide))[:, None]
-        short = gl.convert_layout(short, gl.DotOperandLayout(0, wide, 2))
-        total = warpgroup_mma(short, latent.slice(0, HALF, 1), total)
-        signal(empty, turn)
-    mass = gl.maximum(mass, 1e-30)
-    await_empty(taken, turns)
-    passed_factors.store(1 / mass)
-    signal(given, turns)
-    _store_half(total * gl.convert_layout(1 / mass, gl.SliceLayout(1, wide))[:, None], targets, 0, HEADS, STRIPED)
-    gl.store(targets[2] + _places(query, first_query, HEADS, STRIPED), peak + gl.log2(mass), query < live)
+        signal(handover.full, turn)
+        row_sum = row_sum * rescale + gl.sum(probs, 1)  # after the handover, for which the other warpgroup waits
+        acc *= gl.convert_layout(rescale, gl.SliceLayout(1, wide))[:, None]
+        short_probs = gl.convert_layout(short_probs, gl.DotOperandLayout(0, wide, 2))
+        acc = warpgroup_mma(short_probs, latent.slice(0, HALF, 1), acc)
+        signal(keys.empty, turn)
+    row_sum = gl.maximum(row_sum, 1e-30)
+    await_empty(handover.empty, turns)
+    handover.factors.store(1 / row_sum)
+    signal(handover.full, turns)
+    acc *= gl.convert_layout(1 / row_sum, gl.SliceLayout(1, wide))[:, None]
+    _store_half(acc, targets, 0, HEADS, FIXED_SPLITS)
+    lse = targets.partial_lse + _result_rows(query, targets.first_query, HEADS, FIXED_SPLITS)
+    gl.store(lse, row_max + gl.log2(row_sum), query < targets.live)
 
 
 @gluon.jit
-def _mix_and_load(
-    keys: Shared, passed: Shared, targets: Pointer, span: Pointer, source: Pointer,
-    HEADS: constexpr, PAGE: constexpr, STRIPED: constexpr,
+def _second_half_and_loads(
+    keys: KeyRing, handover: Handover, targets: Targets, split: Split, windows: Pointer,
+    HEADS: constexpr, PAGE: constexpr, FIXED_SPLITS: constexpr,
 ) -> None:  # fmt: skip
-    latents, _ropes, full, empty = keys
-    passed_weights, passed_factors, given, taken = passed
-    start, end = span[1], span[2]
-    wide: constexpr = product_layout(HALF)
-    total, turns = gl.zeros([BLOCK, HALF], gl.float32, wide), gl.cdiv(end - start, BLOCK)
+    wide: constexpr = mma_layout(HALF)
+    acc = gl.zeros([BLOCK, HALF], gl.float32, wide)
+    turns = gl.cdiv(split.end - split.start, BLOCK)
     for turn in range(turns):
-        later = start + (turn + 2) * BLOCK
-        slot = _slot_of(span, later, PAGE, STRIPED)
-        await_full(given, turn)
-        total *= passed_factors.load(gl.SliceLayout(1, wide))[:, None]
-        latent = latents.index(await_full(full, turn)).reshape([BLOCK, LATENT])
-        total = warpgroup_mma(passed_weights, latent.slice(HALF, HALF, 1), total)
-        signal(taken, turn)
-        _load_keys(keys, source, slot, end - later, await_full(empty, turn))
-    await_full(given, turns)
-    _store_half(total * passed_factors.load(gl.SliceLayout(1, wide))[:, None], targets, HALF, HEADS, STRIPED)
+        later = split.start + (turn + 2) * BLOCK
+        slot = _slot_of(split, later, PAGE, FIXED_SPLITS)
+        await_full(handover.full, turn)
+        acc *= handover.factors.load(gl.SliceLayout(1, wide))[:, None]
+        latent = keys.latents.index(await_full(keys.full, turn)).reshape([BLOCK, LATENT])
+        acc = warpgroup_mma(handover.probs, latent.slice(HALF, HALF, 1), acc)
+        signal(handover.empty, turn)
+        # This warpgroup is done with the stage; the barrier opens when the first one is too.
+        _load_keys(keys, windows, slot, split.end - later, await_full(keys.empty, turn))
+    await_full(handover.full, turns)
+    acc *= handover.factors.load(gl.SliceLayout(1, wide))[:, None]
+    _store_half(acc, targets, HALF, HEADS, FIXED_SPLITS)
 
 
 @gluon.jit
@@ -148,85 +187,102 @@ def _load_queries(
     q: Pointer, first_query: Value, live: Value, TOKEN: constexpr, HEAD: constexpr, HEADS: constexpr, WIDTH: constexpr
 ) -> Shared:
     layout: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    row, column = gl.arange(0, BLOCK, gl.SliceLayout(1, layout)), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
+    row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
     q += ((first_query + row) // HEADS * TOKEN + (first_query + row) % HEADS * HEAD)[:, None] + column[None, :]
     buffer = gl.allocate_shared_memory(q.dtype.element_ty, [1, BLOCK, WIDTH], swizzled(16))
-    scattered_load(buffer.index(0), q, (row < live)[:, None])
+    cp_async(buffer.index(0), q, (row < live)[:, None])
     return buffer
 
 
 @gluon.jit
-def _attend_wide_piece(
+def _attend_wide_split(
     q: Pointer, q_rope: Pointer, latent_windows: Pointer, rope_windows: Pointer, block_table: Pointer,
     rows: Pointer, seq_lens: Pointer, splits: Pointer, partial: Pointer, partial_lse: Pointer, out: Pointer,
     Q_TOKEN: constexpr, Q_HEAD: constexpr, ROPE_TOKEN: constexpr, ROPE_HEAD: constexpr, TABLE_ROW: constexpr,
-    HEADS: constexpr, GROUP_SIZE: constexpr, PAGE: constexpr, SCALE: constexpr, STRIPED: constexpr, PDL: constexpr,
+    HEADS: constexpr, GROUP_SIZE: constexpr, PAGE: constexpr, SCALE: constexpr, FIXED_SPLITS: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
-    """The arguments are `_attend_piece`'s. Queries are counted by token and then by head."""
+    """The arguments are `_attend_split`'s. Queries are counted by token and then by head."""
     blocks: constexpr = (GROUP_SIZE * HEADS + BLOCK - 1) // BLOCK
-    piece, skipped = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK
-    if STRIPED:
-        first_token, stripe = gl.load(splits + piece // STRIPED), piece % STRIPED
-        size = gl.load(splits + piece // STRIPED + 1) - first_token
-        start, alone = 0 * size, size < 0
-        end = keys_of_turn(gl.load(seq_lens + first_token + size - 1, size > 0, 0), stripe, STRIPED)
-        place = ((first_token + skipped // HEADS).to(gl.int64) * STRIPED + stripe) * HEADS + skipped % HEADS
+    number = gl.program_id(0) // blocks
+    skipped = gl.program_id(0) % blocks * BLOCK
+    if FIXED_SPLITS:
+        first_token = gl.load(splits + number // FIXED_SPLITS)
+        stripe = number % FIXED_SPLITS
+        size = gl.load(splits + number // FIXED_SPLITS + 1) - first_token
+        start = 0 * size
+        alone = False
+        end = keys_in_split(gl.load(seq_lens + first_token + size - 1, size > 0, 0), stripe, FIXED_SPLITS)
+        index = ((first_token + skipped // HEADS).to(gl.int64) * FIXED_SPLITS + stripe) * HEADS + skipped % HEADS
     else:
-        first_token, start = gl.load(splits + 4 * piece) * GROUP_SIZE, gl.load(splits + 4 * piece + 1)
-        end, alone, size, stripe = (
-            gl.load(splits + 4 * piece + 2),
-            gl.load(splits + 4 * piece + 3) == 1,
-            GROUP_SIZE,
-            piece,
-        )
-        place = piece.to(gl.int64) * GROUP_SIZE * HEADS + skipped
-    span = block_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW, start, end, stripe
-    first_slot, second_slot = _slot_of(span, start, PAGE, STRIPED), _slot_of(span, start + BLOCK, PAGE, STRIPED)
-    first_query, live = first_token * HEADS + skipped, size * HEADS - skipped
+        first_token = gl.load(splits + 4 * number) * GROUP_SIZE
+        start = gl.load(splits + 4 * number + 1)
+        end = gl.load(splits + 4 * number + 2)
+        alone = gl.load(splits + 4 * number + 3) == 1
+        size = GROUP_SIZE
+        stripe = number  # not read
+        index = number.to(gl.int64) * GROUP_SIZE * HEADS + skipped
+    pages = block_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW
+    split = Split(pages=pages, start=start, end=end, stripe=stripe)
+    first_slot = _slot_of(split, start, PAGE, FIXED_SPLITS)
+    second_slot = _slot_of(split, start + BLOCK, PAGE, FIXED_SPLITS)
+    first_query = first_token * HEADS + skipped
+    live = size * HEADS - skipped
     dtype: constexpr = q.dtype.element_ty
-    keys = (
-        gl.allocate_shared_memory(dtype, [2, 1, BLOCK, LATENT], swizzled(16, 3)),
-        gl.allocate_shared_memory(dtype, [2, 1, BLOCK, ROPE], swizzled(16, 3)),
-        new_barriers(2, 1),
-        new_barriers(2, 1),
+    keys = KeyRing(
+        latents=gl.allocate_shared_memory(dtype, [2, 1, BLOCK, LATENT], swizzled(16, 3)),
+        ropes=gl.allocate_shared_memory(dtype, [2, 1, BLOCK, ROPE], swizzled(16, 3)),
+        full=new_barriers(2, 1),
+        empty=new_barriers(2, 1),
     )
-    passed = (
-        gl.allocate_shared_memory(dtype, [BLOCK, BLOCK], swizzled(16)),
-        gl.allocate_shared_memory(gl.float32, [BLOCK], PLAIN),
-        new_barriers(1, 1),
-        new_barriers(1, 1),
+    handover = Handover(
+        probs=gl.allocate_shared_memory(dtype, [BLOCK, BLOCK], swizzled(16)),
+        factors=gl.allocate_shared_memory(gl.float32, [BLOCK], PLAIN),
+        full=new_barriers(1, 1),
+        empty=new_barriers(1, 1),
     )
     fence_async_shared()
     sync_warps()
     await_inputs(PDL)
     if (end > 0) & (live > 0):
-        source = latent_windows, rope_windows
-        _load_keys(keys, source, first_slot, end - start, 0)
-        both = (
+        windows = latent_windows, rope_windows
+        _load_keys(keys, windows, first_slot, end - start, 0)
+        queries = (
             _load_queries(q, first_query, live, Q_TOKEN, Q_HEAD, HEADS, LATENT),
             _load_queries(q_rope, first_query, live, ROPE_TOKEN, ROPE_HEAD, HEADS, ROPE),
         )
         async_copy.commit_group()
-        _load_keys(keys, source, second_slot, end - start - BLOCK, 1)
+        _load_keys(keys, windows, second_slot, end - start - BLOCK, 1)
         async_copy.wait_group(0)
         fence_async_shared()
-        targets = out + first_query * LATENT, partial + place * LATENT, partial_lse + place, first_query, live, alone
+        targets = Targets(
+            out=out + first_query * LATENT,
+            partial=partial + index * LATENT,
+            partial_lse=partial_lse + index,
+            first_query=first_query,
+            live=live,
+            alone=alone,
+        )
         gl.warp_specialize(
             [
-                (_score_and_mix, (both, keys, passed, targets, span, seq_lens, HEADS, SCALE, STRIPED)),
-                (_mix_and_load, (keys, passed, targets, span, source, HEADS, PAGE, STRIPED)),
+                (
+                    _softmax_and_first_half,
+                    (queries, keys, handover, targets, split, seq_lens, HEADS, SCALE, FIXED_SPLITS),
+                ),
+                (_second_half_and_loads, (keys, handover, targets, split, windows, HEADS, PAGE, FIXED_SPLITS)),
             ],
             [4], [232],
         )  # fmt: skip
 
 
-def attend_wide_pieces(
+def attend_wide_splits(
     programs: int, q: Tensor, q_rope: Tensor, cache: Tensor, *tensors: Tensor, **constants: Any
 ) -> None:
     slots, _, entry = cache.shape
     # [first slot, a block of slots from there, columns]: the windows overlap.
     windows = [
-        describe(cache, [slots, BLOCK.value, entry], [entry, entry, 1], [1, BLOCK.value, part.shape[2]])
+        tma_descriptor(cache, [slots, BLOCK.value, entry], [entry, entry, 1], [1, BLOCK.value, part.shape[2]])
         for part in (q, q_rope)
     ]
-    launch(_attend_wide_piece, (programs,), q, q_rope, *windows, *tensors, num_warps=4, **constants)
+    launch(_attend_wide_split, (programs,), q, q_rope, *windows, *tensors, num_warps=4, **constants)

@@ -1,7 +1,7 @@
-"""Rings of buffers in shared memory, which one group of warps fills and others drain.
+"""Rings of buffers in shared memory, which a producer fills and consumers drain.
 
-Turn t uses buffer t % stages. Its `full` barrier opens when the data has landed, and its `empty` barrier
-when every reader has released it. Each side counts turns on its own.
+Turn t uses buffer t % stages. Its `full` mbarrier opens when the data has landed, and its `empty` one
+when every consumer has released it. Each side counts turns on its own.
 """
 
 from typing import TypeAlias
@@ -18,8 +18,8 @@ from ..backend import Value
 Shared: TypeAlias = gl.shared_memory_descriptor  # a buffer in shared memory, or a tuple of them
 
 # Triton renamed these after 3.6.
-bulk_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-scattered_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -27,17 +27,17 @@ PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 @gluon.constexpr_function
 def swizzled(bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
-    """How the tensor cores want an operand in shared memory."""
+    """How WGMMA wants an operand in shared memory."""
     return gl.NVMMASharedLayout(128, bits, rank)
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
-    """Of 64 rows of a product, in the registers of four warps."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
+def mma_layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
+    """Of 64 rows of a WGMMA accumulator, in the registers of one warpgroup."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, k])
 
 
-def describe(base: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
+def tma_descriptor(base: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
     return TensorDescriptor(base, shape, strides, block, swizzled(8 * base.element_size(), len(shape)))
 
 
@@ -59,7 +59,7 @@ def await_full(full: Shared, turn: Value) -> Value:
 
 @gluon.jit
 def await_empty(empty: Shared, turn: Value) -> Value:
-    """Returns the stage, at once in the first round."""
+    """Returns the stage, at once in the first phase."""
     stage = turn % empty.shape[0]
     mbarrier.wait(empty.index(stage), turn // empty.shape[0] & 1 ^ 1)
     return stage
@@ -67,6 +67,6 @@ def await_empty(empty: Shared, turn: Value) -> Value:
 
 @gluon.jit
 def signal(barriers: Shared, turn: Value) -> None:
-    """One arrival for all of this group's warps."""
+    """One arrival for all of this warpgroup's warps."""
     sync_warps()
     mbarrier.arrive(barriers.index(turn % barriers.shape[0]))

@@ -42,7 +42,7 @@ def check_paged(lengths, heads, kv_heads, width, rope, page_size, queries, budge
 @pytest.mark.parametrize(("heads", "kv_heads", "width", "rope"), [(3, 1, 24, 8), (6, 2, 24, 0)], ids=["mla", "gqa"])
 @pytest.mark.parametrize(("page_size", "queries", "budget"), [(4, 1, 1), (64, 1, 12), (16, 3, 12)])
 def test_paged_attention(heads, kv_heads, width, rope, page_size, queries, budget, dtype):
-    # With three queries, the first two see nothing of the last piece of 129.
+    # With three queries, the first two see nothing of the last split of 129.
     check_paged([3, 129, 0, 64, 300], heads, kv_heads, width, rope, page_size, queries, budget, dtype)
 
 
@@ -54,7 +54,7 @@ def test_paged_attention_over_an_fp8_cache(heads, kv_heads, width, rope):
     check_paged([3, 129, 0, 300], heads, kv_heads, width, rope, 64, 1, 6, HALF, fp8=True)
 
 
-def test_paged_attention_merges_more_pieces_than_one_block():
+def test_paged_attention_merges_more_splits_than_one_block():
     check_paged([64 * 35], 1, 1, 16, 8, 64, 1, 40, torch.float32)
     check_paged([64 * 12] + [1] * 5, 1, 1, 16, 8, 64, 1, 40, torch.float32)
 
@@ -90,15 +90,15 @@ def test_prefill_reads_nothing_of_a_neighbour(dtype):
 
 
 @pytest.mark.parametrize("budget", [1, 7, 264])
-def test_pieces_cover_each_context_once(budget):
+def test_splits_cover_each_context_once(budget):
     lengths = [0, 1, 64, 65, 5000, 0, 777]
     plan = paged.plan_splits_triton(ints([0] * 7), ints(lengths), ints([[0]]), 16, 1, budget)
-    pieces = plan.splits.tolist()
-    assert sum(count > 0 for *_, count in pieces) == plan.spans[:, 1].sum()
-    for group, (first, count) in enumerate(plan.spans.tolist()):
-        mine = pieces[first : first + count]
-        assert all(piece[0] == group and piece[1] < piece[2] for piece in mine)
-        assert [0] + [piece[2] for piece in mine] == [piece[1] for piece in mine] + [lengths[group]]
+    splits = plan.splits.tolist()
+    assert sum(count > 0 for *_, count in splits) == plan.group_splits[:, 1].sum()
+    for group, (first, count) in enumerate(plan.group_splits.tolist()):
+        mine = splits[first : first + count]
+        assert all(split[0] == group and split[1] < split[2] for split in mine)
+        assert [0] + [split[2] for split in mine] == [split[1] for split in mine] + [lengths[group]]
 
 
 @each_dtype

@@ -88,16 +88,16 @@ def test_nan_logits_still_choose_distinct_experts(name):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "count", "hidden", "width", "load", "dtype"),
+    ("tokens", "count", "hidden", "width", "tokens_per_expert", "dtype"),
     [
         (40, 5, 72, 40, 1, torch.float32),
         (40, 5, 72, 21, 100, torch.float32),
-        *((70, 3, 136, 72, load, HALF) for load in (0.1, 1, 10, 40, 100, 1000)),
+        *((70, 3, 136, 72, tokens_per_expert, HALF) for tokens_per_expert in (0.1, 1, 10, 40, 100, 1000)),
         *(full_size(tokens, 64, 2048, 1408, tokens * 6 / 64, HALF) for tokens in (1, 16, 128, 512, 1024, 4096)),
         full_size(2000, 300, 256, 128, 40, torch.float16),
     ],
 )
-def test_expert_gemms(tokens, count, hidden, width, load, dtype, monkeypatch):
+def test_expert_gemms(tokens, count, hidden, width, tokens_per_expert, dtype, monkeypatch):
     monkeypatch.setattr(experts, "is_hopper", lambda: True)  # so that the interpreter meets its tiles
     local = LocalExperts(range(1, count + 1), shared=1)
     logits = normal(tokens, count + 2)
@@ -113,8 +113,8 @@ def test_expert_gemms(tokens, count, hidden, width, load, dtype, monkeypatch):
     x = normal(tokens, hidden, dtype=dtype)
     gate_up = normal(len(local), 2 * width, hidden, dtype=dtype, deviation=hidden**-0.5)
     down = normal(len(local), hidden, width, dtype=dtype, deviation=width**-0.5)
-    actual = experts.run_experts_triton(x, None, gate_up, down, assignment, load)
-    expected = experts.run_experts_torch(x.float(), None, gate_up.float(), down.float(), assignment, load)
+    actual = experts.run_experts_triton(x, None, gate_up, down, assignment, tokens_per_expert)
+    expected = experts.run_experts_torch(x.float(), None, gate_up.float(), down.float(), assignment, tokens_per_expert)
     used = assignment.topk_ids >= 0
     assert_near(actual[used], expected[used], dtype)
     actual[~used] = torch.nan

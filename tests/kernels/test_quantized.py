@@ -1,4 +1,4 @@
-"""Activation rounding, the quantised GEMM in its three uses, and the FP8 cache."""
+"""Activation quantisation, the quantised GEMM in its three uses, and the FP8 cache."""
 
 import itertools
 from dataclasses import replace
@@ -27,8 +27,8 @@ def uniform(*shape, low=0.5, high=1.5):
     return torch.rand(shape, device=DEVICE) * (high - low) + low
 
 
-def assert_same_rounding(actual, expected, act_quant):
-    """A last-bit difference before rounding may move a few values to their neighbours, and no more."""
+def assert_same_quantization(actual, expected, act_quant):
+    """A last-bit difference before quantising may move a few values to their neighbours, and no more."""
     torch.testing.assert_close(actual.scales, expected.scales, rtol=1e-5, atol=0)
     assert (actual.values.float() != expected.values.float()).float().mean() < 2e-3
     assert_near(dequantize_activations(actual, act_quant), dequantize_activations(expected, act_quant), torch.bfloat16)
@@ -45,7 +45,7 @@ ACT_QUANTS = {
 
 @pytest.mark.parametrize("name", ACT_QUANTS)
 @pytest.mark.parametrize("width", [40, 2240])
-def test_rounding_alone_and_fused(name, width):
+def test_quantization_alone_and_fused(name, width):
     act_quant, x, rule = ACT_QUANTS[name](), normal(9, 2 * width), norm.Norm(normal(width), 1e-6)
     x[3] = 0
     for on_gpu, twin in (
@@ -56,7 +56,7 @@ def test_rounding_alone_and_fused(name, width):
             for run in (norm.add_norm_triton, norm.add_norm_torch)
         ),
     ):
-        assert_same_rounding(on_gpu, twin, act_quant)
+        assert_same_quantization(on_gpu, twin, act_quant)
 
 
 def test_int8_ties_go_to_even():
@@ -142,7 +142,7 @@ def test_copying_a_stack_s_tensors_copies_an_expert(kind, count):
     assert len(tensors_of(matrix)) == count
     for tensor in tensors_of(matrix):
         tensor[1] = tensor[0]
-    assert torch.equal(*(quantized_gemm.product_torch(x, matrix, expert) for expert in (0, 1)))
+    assert torch.equal(*(quantized_gemm.gemm_torch(x, matrix, expert) for expert in (0, 1)))
 
 
 @pytest.fixture(autouse=True)
@@ -154,7 +154,7 @@ def hopper_tiles(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("tokens", "dtype"), [(3, HALF), (130, HALF), (3, torch.float32)])
-def test_dense_product(kind, tokens, dtype):
+def test_dense_gemm(kind, tokens, dtype):
     matrix, x = random_matrix(kind, 1, 200, 320), normal(tokens, 336, dtype=dtype)[:, :320]
     actual, expected = (
         run(poisoned(tokens, 216, dtype=dtype)[:, 16:], x, matrix)
@@ -165,11 +165,10 @@ def test_dense_product(kind, tokens, dtype):
 
 
 @pytest.mark.parametrize(("kind", "tokens"), [("fp8-block-group", 3), ("int8-channel-token", 20), ("awq-64", 3)])
-def test_dense_product_with_split_columns(kind, tokens):
+def test_dense_gemm_with_split_k(kind, tokens):
     matrix, x = random_matrix(kind, 1, 72, 1664), normal(tokens, 1664, dtype=HALF)
-    assert (
-        quantized_gemm._count_splits(tokens, matrix, quantized_gemm.choose_tile(tokens, matrix, 1, False, False)) == 3
-    )
+    tile = quantized_gemm.choose_tile(tokens, matrix, gemms=1, fp32=False, batch_invariant=False)
+    assert quantized_gemm._choose_split_k(tokens, matrix, tile) == 3
     runs = quantized_gemm.quantized_matmul_triton, quantized_gemm.quantized_matmul_torch
     assert_near(*(run(poisoned(tokens, 88, dtype=HALF)[:, 16:], x, matrix) for run in runs))
 
@@ -177,14 +176,14 @@ def test_dense_product_with_split_columns(kind, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 40, 100, 200, 1028])
 @pytest.mark.parametrize(("rows", "columns"), [(2112, 7168), (24576, 1536)])
-def test_dense_product_at_v3_width(tokens, rows, columns):
+def test_dense_gemm_at_v3_width(tokens, rows, columns):
     matrix, x = random_matrix("fp8-block-group", 1, rows, columns), normal(tokens, columns, dtype=HALF)
     runs = quantized_gemm.quantized_matmul_triton, quantized_gemm.quantized_matmul_torch
     assert_near(*(run(poisoned(tokens, rows, dtype=HALF), x, matrix) for run in runs))
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "tokens", "hidden", "width", "load"),
+    ("first", "second", "tokens", "hidden", "width", "tokens_per_expert"),
     [
         *((kind, kind, 20, 192, 64 if "awq" in kind else 160, 4) for kind in KINDS),
         *((kind, kind, 70, 128, 256, 100) for kind in ("int8-channel-static", "awq-64")),
@@ -197,7 +196,7 @@ def test_dense_product_at_v3_width(tokens, rows, columns):
         full_size("fp8-block-ue8m0", "fp8-block-ue8m0", 300, 512, 256, 100),
     ],
 )
-def test_experts(first, second, tokens, hidden, width, load):
+def test_experts(first, second, tokens, hidden, width, tokens_per_expert):
     def stack(kind, rows, columns):
         return random_matrix(kind, 4, rows, columns) if kind else normal(4, rows, columns, dtype=HALF, deviation=0.1)
 
@@ -206,16 +205,18 @@ def test_experts(first, second, tokens, hidden, width, load):
     assignment = routing.route_torch(normal(tokens, 5), None, routing.RoutingRule(2), local, ints([tokens]), counts)
     used = assignment.topk_ids >= 0
     actual, expected = (
-        run(x, None, gate_up, down, assignment, load)[used].float()
+        run(x, None, gate_up, down, assignment, tokens_per_expert)[used].float()
         for run in (experts.run_experts_triton, experts.run_experts_torch)
     )
     if not second or down.act_quant is None:
         assert_near(actual, expected, HALF)
         return
-    # The two round the inner activations from slightly different values, so some land on neighbours.
-    # That must stay well under what the rounding does as a whole.
-    unrounded = experts.run_experts_torch(x, None, gate_up, replace(down, act_quant=None), assignment, load)[used]
-    assert (actual - expected).norm() < 0.6 * (unrounded - expected).norm()
+    # The two quantise the inner activations from slightly different values, so some land on neighbours.
+    # That must stay well under what the quantisation does as a whole.
+    unquantized = experts.run_experts_torch(
+        x, None, gate_up, replace(down, act_quant=None), assignment, tokens_per_expert
+    )[used]
+    assert (actual - expected).norm() < 0.6 * (unquantized - expected).norm()
     assert ((actual - expected).norm(dim=1) < 0.05 * expected.norm(dim=1)).all()
 
 

@@ -1,7 +1,7 @@
 """`latentserve bench kernels`: the hot kernels alone, at the benchmark's two widths, each beside its floor.
 
 A floor is the longer of two times: the bytes that must move, at the speed of a large copy or sum on this GPU, and the
-arithmetic, at the speed of a large library product.
+arithmetic, at the speed of a large cuBLAS GEMM.
 """
 
 import itertools
@@ -27,7 +27,9 @@ from latentserve.kernels.matrices import Encoding, Matrices, QuantizedMatrix
 from .checkpoints import CONFIGS
 
 TURNS = 8  # calls in one timed graph; each reads other memory, or so much that the L2 cache cannot hold it
-PAGE, BLOCK, FP8 = 64, 128, torch.float8_e4m3fn
+PAGE = 64
+BLOCK = 128
+FP8 = torch.float8_e4m3fn
 
 
 class Case(NamedTuple):
@@ -62,11 +64,14 @@ def _stack(count: int, rows: int, columns: int, fp8: bool) -> Matrices:
 
 def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
     hidden, width, count = (config[key] for key in ("hidden_size", "moe_intermediate_size", "n_routed_experts"))
-    rule, local = routing.RoutingRule(config["num_experts_per_tok"]), routing.LocalExperts(range(count))
-    gate_up, down = _stack(count, 2 * width, hidden, fp8), _stack(count, hidden, width, fp8)
+    rule = routing.RoutingRule(config["num_experts_per_tok"])
+    local = routing.LocalExperts(range(count))
+    gate_up = _stack(count, 2 * width, hidden, fp8)
+    down = _stack(count, hidden, width, fp8)
 
     def case(tokens: int) -> Case:
-        x, live = _normal(tokens, hidden), torch.tensor([tokens])
+        x = _normal(tokens, hidden)
+        live = torch.tensor([tokens])
         quantized = quantize_activations_torch(x, ActQuant(FP8, BLOCK)) if fp8 else None
         routes = [
             routing.route_torch(torch.randn(tokens, count), None, rule, local, live, torch.zeros(count).int())
@@ -74,7 +79,7 @@ def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
         ]
         busy = statistics.mean(int(route.counts.count_nonzero()) for route in routes)
         return Case(
-            f"experts, {tokens} token{'s' * (tokens > 1)}",
+            f"experts, {tokens} token{'s' if tokens > 1 else ''}",
             lambda turn: experts.run_experts(x, quantized, gate_up, down, routes[turn], tokens * rule.top_k / count),
             busy * 3 * width * hidden * (1 if fp8 else 2),
             tokens * rule.top_k * 6 * width * hidden,
@@ -85,9 +90,13 @@ def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
 
 
 def _decode_attention_case(heads: int, rows: int, length: int) -> Case:
-    shape, pages = EntryShape(1, 512, 64), rows * length // PAGE
-    cache, table = _normal(pages * PAGE, 1, 576), torch.randperm(pages).int().view(rows, -1)
-    q, q_rope, out = _normal(rows, heads, 512), _normal(rows, heads, 64), _normal(rows, heads, 512)
+    shape = EntryShape(1, 512, 64)
+    pages = rows * length // PAGE
+    cache = _normal(pages * PAGE, 1, 576)
+    table = torch.randperm(pages).int().view(rows, -1)
+    q = _normal(rows, heads, 512)
+    q_rope = _normal(rows, heads, 64)
+    out = _normal(rows, heads, 512)
     queries = torch.arange(rows).int(), torch.full((rows,), length).int()
     budget = paged_attention.split_budget(heads, shape, q.dtype)
     plan = paged_attention.plan_splits(*queries, table, PAGE, 1, budget)
@@ -100,7 +109,9 @@ def _decode_attention_case(heads: int, rows: int, length: int) -> Case:
 
 
 def _prefill_attention_case(heads: int, length: int) -> Case:
-    q, out, lse = _normal(2 * length, heads, 192), _normal(2 * length, heads, 128), torch.empty(2 * length, heads)
+    q = _normal(2 * length, heads, 192)
+    out = _normal(2 * length, heads, 128)
+    lse = torch.empty(2 * length, heads)
     key, value = _normal(2 * length, heads, 256).chunk(2, dim=2)
     keys = prefill_attention.Keys(key, _normal(2 * length, 64), value)
     segments = [prefill_attention.Segment(first, length, first, length) for first in (0, length)]
@@ -114,7 +125,9 @@ def _prefill_attention_case(heads: int, length: int) -> Case:
 
 
 def _projection_case(rows: int, columns: int, fp8: bool) -> Case:
-    x, out, stacks = _normal(1, columns), _normal(1, rows), [_stack(1, rows, columns, fp8) for _ in range(TURNS)]
+    x = _normal(1, columns)
+    out = _normal(1, rows)
+    stacks = [_stack(1, rows, columns, fp8) for _ in range(TURNS)]
 
     def run(turn: int) -> Tensor:
         stack = stacks[turn]
@@ -124,7 +137,9 @@ def _projection_case(rows: int, columns: int, fp8: bool) -> Case:
 
 
 def _norm_case(hidden: int, picks: int) -> Case:
-    x, residual, rule = _normal(8192, picks, hidden), _normal(8192, hidden), norm.Norm(_normal(hidden), 1e-6)
+    x = _normal(8192, picks, hidden)
+    residual = _normal(8192, hidden)
+    rule = norm.Norm(_normal(hidden), 1e-6)
     return Case(
         "sum and norm, 8192 tokens",
         lambda _: norm.add_norm(norm.Terms(x), residual, rule),
@@ -133,10 +148,27 @@ def _norm_case(hidden: int, picks: int) -> Case:
 
 
 def _sampling_case(vocab: int, greedy: bool) -> Case:
-    rows, logits = torch.arange(128).int(), torch.randn(TURNS, 128, vocab)
-    float_params = torch.tensor([0 if greedy else 0.8, 1 if greedy else 0.9, -math.inf, 0, 0, 1]).repeat(128, 1)
-    int_params = torch.tensor([[0, seed, 0, 0, 0, not greedy] for seed in range(128)]).int()
-    settings = sampling.RowSettings(float_params, int_params, torch.zeros(128, vocab).int(), torch.zeros(128, vocab))
+    rows = torch.arange(128).int()
+    logits = torch.randn(TURNS, 128, vocab)
+    floats = sampling.FloatParams(
+        temperature=0 if greedy else 0.8,
+        top_p=1 if greedy else 0.9,
+        log_min_p=-math.inf,
+        frequency_penalty=0,
+        presence_penalty=0,
+        repetition_penalty=1,
+    )
+    ints = sampling.IntParams(
+        top_k=0, seed_low=0, seed_high=0, first_stop_position=0, flags=0, truncated=0 if greedy else 1
+    )
+    float_params = torch.tensor([floats] * 128)
+    int_params = torch.tensor([ints._replace(seed_low=seed) for seed in range(128)]).int()
+    settings = sampling.RowSettings(
+        float_params=float_params,
+        int_params=int_params,
+        token_counts=torch.zeros(128, vocab).int(),
+        bias=torch.zeros(128, vocab),
+    )
     out = rows.new_empty(128, sampling.SAMPLE_FIELDS.value)
     return Case(
         f"sampling, 128 rows, {'greedy' if greedy else 'top-p 0.9'}",
@@ -146,7 +178,9 @@ def _sampling_case(vocab: int, greedy: bool) -> Case:
 
 
 def cases_of(config: dict[str, Any]) -> list[Case]:
-    fp8, hidden, heads = "quantization_config" in config, config["hidden_size"], config["num_attention_heads"]
+    fp8 = "quantization_config" in config
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     return [
         *_expert_cases(config, fp8),
         _decode_attention_case(heads, 128, 1024),
@@ -176,13 +210,15 @@ def _seconds(run: Callable[[int], object]) -> float:
 
 def _ceilings() -> dict[str, float]:
     """Each is for one second."""
-    source, square, one = _normal(1 << 29), _normal(8192, 8192), torch.ones(())
-    target, narrow, operations = torch.empty_like(source), square.to(FP8), 2 * 8192**3
+    source = _normal(1 << 29)
+    square = _normal(8192, 8192)
+    one = torch.ones(())
+    target = torch.empty_like(source)
+    narrow = square.to(FP8)
+    operations = 2 * 8192**3
     # In a graph `copy_` would go to the copy engines, which are a fifth slower than a kernel.
-    copying, reading = (
-        _seconds(lambda _: torch.neg(source, out=target)),
-        _seconds(lambda _: source.view(-1, 4096).sum(1)),
-    )
+    copying = _seconds(lambda _: torch.neg(source, out=target))
+    reading = _seconds(lambda _: source.view(-1, 4096).sum(1))
     rates = {"bytes": source.nbytes / min(copying / 2, reading)}
     rates["bf16"] = operations / _seconds(lambda _: square @ square.T)
     if has_e4m3():
@@ -196,11 +232,10 @@ def bench_kernels(args: Namespace) -> None:
     if not torch.cuda.is_available():
         raise EngineError("bench kernels needs a GPU")
     with torch.device("cuda"):
-        rates, results = _ceilings(), []
-        products = ", ".join(
-            f"{rates[kind] / 1e12:,.0f} TFLOP/s in {kind}" for kind in ("bf16", "fp8") if kind in rates
-        )
-        print(f"{torch.cuda.get_device_name()}: {rates['bytes'] / 1e12:.2f} TB/s, {products}")
+        rates = _ceilings()
+        results = []
+        gemms = ", ".join(f"{rates[kind] / 1e12:,.0f} TFLOP/s in {kind}" for kind in ("bf16", "fp8") if kind in rates)
+        print(f"{torch.cuda.get_device_name()}: {rates['bytes'] / 1e12:.2f} TB/s, {gemms}")
         for model, config in CONFIGS.items():
             if "quantization_config" in config and "fp8" not in rates:
                 print(f"\n{model}: skipped, since this GPU has no FP8 arithmetic")

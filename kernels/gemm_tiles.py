@@ -1,4 +1,4 @@
-"""How the grouped GEMMs cut each expert's tokens into tiles."""
+"""The tile of a GEMM, and how the grouped GEMMs cut each expert's tokens into tiles."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,20 @@ from .backend import Pointer, Value
 from .routing import Assignment
 
 
-class Tile(NamedTuple):
-    tokens: int
-    outputs: int  # rows of the weight matrix: half gate and half up in the first GEMM
-    depth: int
+class GemmTile(NamedTuple):
+    m: int  # tokens
+    n: int  # rows of the weight matrix: half gate and half up in a gated GEMM
+    k: int
     warps: int
     stages: int
-    weights_first: bool = False  # weights as the tensor cores' long operand, for few tokens
-    descriptors: bool = False  # contiguous operands come through the bulk copy engine
+    swap_ab: bool = False  # the weights are the MMA's A operand, whose side is the long one: for few tokens
+    tma: bool = False  # contiguous operands load with TMA
 
 
-def most_tiles(assignment: Assignment, tile: Tile) -> int:
+def most_tiles(assignment: Assignment, tile: GemmTile) -> int:
     """A bound that the host knows without the counts."""
     picks = assignment.topk_ids.numel()
-    return min(picks, picks // tile.tokens + assignment.counts.shape[0])
+    return min(picks, picks // tile.m + assignment.counts.shape[0])
 
 
 @triton.jit
@@ -35,7 +35,8 @@ def find_tile(
 
     Past the last tile, the expert is EXPERTS or more.
     """
-    every, m = tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_M)
+    every = tl.arange(0, BLOCK_E)
+    m = tl.arange(0, BLOCK_M)
     count = tl.load(counts + every, every < EXPERTS, 0)
     tiles = tl.cdiv(count, BLOCK_M)
     before = tl.cumsum(tiles) <= tile
