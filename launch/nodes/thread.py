@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 import zmq
 
 from latentserve.errors import EngineError
+from latentserve.launch.console import WORKER_THREAD
 from latentserve.launch.watchdog import Finding
 from latentserve.models.loading.checkpoint import Checkpoint, NamedTensors
 from latentserve.parallel.collectives import Collectives
@@ -40,7 +42,7 @@ class WorkerThread:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._context, self._ending = zmq.Context(), threading.Event()
         self._groups: list[dist.ProcessGroup] = []
-        self._thread = threading.Thread(target=self._run, name="latentserve-worker", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=WORKER_THREAD, daemon=True)
         self._thread.start()
 
     def __str__(self) -> str:
@@ -105,9 +107,8 @@ class WorkerThread:
             return self._groups[-1]
 
         world = group("world", rank, layout.world)
-        return device, Collectives.over(
-            layout, device, world, lambda: group(f"replica-{layout.replica}", layout.tp_rank, layout.tp)
-        )
+        replica = partial(group, f"replica-{layout.replica}", layout.tp_rank, layout.tp)
+        return device, Collectives.over(layout, device, world, replica, batch_invariant=settings.deterministic)
 
     def _abort_groups(self) -> None:
         groups, self._groups = self._groups, []

@@ -16,10 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels.rounding import quantize_blocks
+from latentserve.kernels.act_quant import quantize_blocks
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
-from latentserve.models.layers.mtp import DraftLayer
 from latentserve.models.loading.checkpoint import INDEX
 from latentserve.models.loading.files import read_json
 from latentserve.models.loading.quantization import read_quantization
@@ -96,6 +95,24 @@ CONFIGS: dict[str, dict[str, Any]] = {
         },
     },
 }
+# What one of eight tensor-parallel ranks holds of DeepSeek-V3, as a model of its own, cut to 30 layers: 42 GB.
+CONFIGS["v3-tp8-rank"] = CONFIGS["v3-slice-fp8"] | {
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "intermediate_size": 2304,
+    "moe_intermediate_size": 256,
+    "vocab_size": 16160,
+}
+# Too large to write, so these always run on dummy weights.
+DUMMY_ONLY: dict[str, dict[str, Any]] = {
+    "v3-fp8": {  # DeepSeek-V3, whole
+        **CONFIGS["v3-slice-fp8"],
+        "num_hidden_layers": 61,
+        "first_k_dense_replace": 3,
+        "num_nextn_predict_layers": 1,
+    },
+}
 RESIDUAL_GAIN = 0.2  # of the projections that write to the residual stream
 WRITERS = 8
 SHARD_ELEMENTS = 600_000_000
@@ -126,9 +143,7 @@ def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(stamped, indent=2))
     meta = torch.device("meta")
     weights = Weights(Layout(), meta, torch.bfloat16, read_quantization(folder, None, False, meta))
-    model = Decoder(*read_config(folder), weights, Collectives(Layout()), max_len=1)
-    if config.get("num_nextn_predict_layers"):
-        DraftLayer(model, weights)
+    Decoder(*read_config(folder), weights, Collectives(Layout()), drafts=bool(config.get("num_nextn_predict_layers")))
     shards, elements = defaultdict(list), 0
     for name, shape in weights.shapes.items():
         if not name.endswith("_scale_inv"):
