@@ -49,7 +49,8 @@ class Reader(asyncio.Protocol):
     """One connection. It only counts events as they come; `text` reads them afterwards."""
 
     def __init__(self, run: "Run") -> None:
-        self._run, self._received = run, []
+        self._run = run
+        self._received = []
         self.closed = asyncio.Event()
 
     def data_received(self, data: bytes) -> None:
@@ -71,8 +72,12 @@ class Reader(asyncio.Protocol):
 
 class Run:
     def __init__(self, router: zmq.asyncio.Socket, url: SplitResult, connections: int, tokens: int) -> None:
-        self._router, self._url, self._connections, self._tokens = router, url, connections, tokens
-        self._events, self._read = 0, asyncio.Event()
+        self._router = router
+        self._url = url
+        self._connections = connections
+        self._tokens = tokens
+        self._events = 0
+        self._read = asyncio.Event()
 
     def note_events(self, count: int) -> None:
         self._events += count
@@ -92,7 +97,8 @@ class Run:
                 lambda r=reader: r, self._url.hostname, self._url.port
             )
             (await connecting)[0].write((head + body).encode())
-        peer, requests = b"", []
+        peer = b""
+        requests = []
         while len(requests) < self._connections:
             peer, frame = await self._router.recv_multipart()
             requests.append(msgspec.msgpack.decode(frame, type=Generate))
@@ -110,7 +116,8 @@ class Run:
                 await self._read.wait()
         for reader in readers:
             await reader.closed.wait()
-        seconds, cpu = time.perf_counter() - start, sum(server.cpu_times()[:2]) - cpu
+        seconds = time.perf_counter() - start
+        cpu = sum(server.cpu_times()[:2]) - cpu
         if any(reader.text() != "".join(words) for reader in readers):
             raise SystemExit("a stream's text is not what the engine sent")
         return tuple(self._connections * self._tokens / each for each in (cpu, seconds, self._events))
@@ -125,11 +132,13 @@ async def measure(args: argparse.Namespace, settings: Settings, http: Child) -> 
         router.bind(settings.endpoint)
         http.send(Listening(settings.endpoint))
         select.select([http], [], [])
-        serving, server = http.read()[0], psutil.Process(http.pid)
+        serving = http.read()[0]
+        server = psutil.Process(http.pid)
         if not isinstance(serving, Listening):
             raise SystemExit(f"the HTTP process did not start: {serving}")
         peer, frame = await router.recv_multipart()  # it asks for the engine's sizes
-        asked, sizes = msgspec.msgpack.decode(frame, type=Request), {"vocab_size": 512, "max_model_len": 1 << 20}
+        asked = msgspec.msgpack.decode(frame, type=Request)
+        sizes = {"vocab_size": 512, "max_model_len": 1 << 20}
         layout = {"tp": 1, "ep": 1, "device": "cpu", "dtype": "float32", "processes": [], "replicas": []}
         await reply(router, peer, [Stats(id=asked.id, model="demo", **layout, **sizes)])
         print(f"{'Tokens':40} {'offered':>9} {'a second':>9} {'a CPU-s':>9} {'an event':>9}")

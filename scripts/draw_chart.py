@@ -4,7 +4,10 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-LABEL, UNIT, ROW = 190, 110, 22  # pixels: the labels' width, a bar as fast as the peer, a line's height
+# In pixels.
+LABEL = 190  # the labels' width
+UNIT = 110  # a bar as fast as the peer
+ROW = 22  # a line's height
 
 
 def speedups(page: str) -> list[tuple[str, float | None]]:
@@ -25,7 +28,8 @@ def speedups(page: str) -> list[tuple[str, float | None]]:
 
 
 def draw(lines: list[tuple[str, float | None]]) -> str:
-    width, height = LABEL + UNIT * max(speed or 0 for _, speed in lines) + 60, ROW * (len(lines) + 2)
+    width = LABEL + UNIT * max(speed or 0 for _, speed in lines) + 60
+    height = ROW * (len(lines) + 2)
     parts = [f'<rect width="{width:.0f}" height="{height}" fill="white"/>']
     for index, (name, speed) in enumerate(lines):
         y = ROW * (index + 1)

@@ -24,10 +24,13 @@ from latentserve.demo import draw_number, in_words
 from latentserve.protocol import Abort, Generate, GetStats, Reply
 
 SILENCE_SECONDS = 300
-ABORTS, LONG, DISCONNECTS = 0.1, 0.1, 0.02  # shares of the requests; the last, of a client's rounds
+ABORTS = 0.1  # a share of the requests
+LONG = 0.1  # a share of the requests
+DISCONNECTS = 0.02  # a share of a client's rounds
 KV_TOKENS = 640  # too few for all rows, so requests are preempted
 MOST_GROWTH_MIB = 10
-encode, decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(list[Reply]).decode
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.Decoder(list[Reply]).decode
 
 
 @dataclass
@@ -46,7 +49,8 @@ class Case:
         params = self.request.params
         for index in range(params.n):
             deltas = [delta for delta in self.deltas if delta.index == index]
-            text, reason = "".join(delta.text for delta in deltas), deltas[-1].finish_reason
+            text = "".join(delta.text for delta in deltas)
+            reason = deltas[-1].finish_reason
             tokens = sum(len(delta.token_ids) for delta in deltas)
             assert reason and not any(delta.finish_reason for delta in deltas[:-1]), self
             if params.ignore_eos:  # what follows the answer has no right value
@@ -75,14 +79,17 @@ def draw_case(rng: random.Random, request_id: int, numbers: list[int]) -> Case:
         params = SamplingParams(temperature=0, max_tokens=80, ignore_eos=True)
     request = Generate(request_id, str(number), params=params, stream=rng.random() < 0.6)
     if rng.random() < 0.2:
-        request.prompt, request.messages = None, [{"role": "user", "content": str(number)}]
+        request.prompt = None
+        request.messages = [{"role": "user", "content": str(number)}]
     answer = in_words(number).partition(" thousand")[0] if params.stop else in_words(number)
     return Case(request, answer, rng.randrange(1 + 4 * request.stream) if rng.random() < ABORTS else None)
 
 
 class Soak:
     def __init__(self, engine: Engine, args: argparse.Namespace) -> None:
-        self._engine, self._args, self._context = engine, args, zmq.asyncio.Context()
+        self._engine = engine
+        self._args = args
+        self._context = zmq.asyncio.Context()
         self._sent = 0
         self.endings: Counter[str] = Counter()
         self.memory: list[dict[str, float]] = []  # MiB by role, before each kill and at the end
@@ -117,10 +124,12 @@ class Soak:
     async def _round(self, socket: zmq.asyncio.Socket, rng: random.Random) -> bool:
         """A few requests at once. False: the client vanishes in the middle of them."""
         ids = range(self._sent, min(self._sent + rng.randint(1, 4), self._args.requests))
-        cases, self._sent = {each: draw_case(rng, each, self._numbers) for each in ids}, ids.stop
+        cases = {each: draw_case(rng, each, self._numbers) for each in ids}
+        self._sent = ids.stop
         for case in cases.values():
             await socket.send(encode(case.request))
-        vanishing, checked = rng.random() < DISCONNECTS, False
+        vanishing = rng.random() < DISCONNECTS
+        checked = False
         while not checked:
             for case in cases.values():
                 if case.abort_after == len(case.deltas):
@@ -147,7 +156,8 @@ class Soak:
         return replies
 
     async def _kill_workers(self) -> None:
-        rng, kills = random.Random(self._args.seed), self._args.kills
+        rng = random.Random(self._args.seed)
+        kills = self._args.kills
         for kill in range(1, kills + 1):
             while self._sent < self._args.requests * kill / (kills + 1):
                 await asyncio.sleep(0.05)
@@ -174,23 +184,28 @@ def main() -> None:
     for name, default in (("requests", 10_000), ("clients", 50), ("kills", 10), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--device", default="cpu", help="default: cpu; on cuda the two workers may share a GPU")
-    args, start = parser.parse_args(), time.monotonic()
+    args = parser.parse_args()
+    start = time.monotonic()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     sizes = {"dp": 2, "kv_tokens": KV_TOKENS, "page_size": 2, "max_restarts": args.kills}
     with Engine("demo", device=args.device, dtype="float32", share_gpu=True, quiet=True, **sizes) as engine:
         soak = Soak(engine, args)
-        before, stats = engine.stats(), asyncio.run(soak.run())
+        before = engine.stats()
+        stats = asyncio.run(soak.run())
 
     print(f"{soak.endings.total()} requests in {time.monotonic() - start:.0f} s: {dict(soak.endings)}")
     totals = ("restarts", "preemptions", "cached_tokens", "generated_tokens")
     print(", ".join(f"{name} {getattr(stats, name) - getattr(before, name)}" for name in totals))
     problems = [f"{stats.kv_tokens_in_use} KV tokens are still in use"] * bool(stats.kv_tokens_in_use)
-    problems += ["no request was preempted"] * (stats.preemptions == before.preemptions)
-    problems += [f"{stats.restarts} restarts for {args.kills} kills"] * (stats.restarts != args.kills)
+    if stats.preemptions == before.preemptions:
+        problems.append("no request was preempted")
+    if stats.restarts != args.kills:
+        problems.append(f"{stats.restarts} restarts for {args.kills} kills")
     for role in soak.memory[0]:
         sizes_mib = [sample[role] for sample in soak.memory]
         print(f"{role:>10} MiB: {' '.join(f'{size:.0f}' for size in sizes_mib)}")
-        problems += [f"the {role}'s memory grew"] * (sizes_mib[-1] - sizes_mib[0] > MOST_GROWTH_MIB)
+        if sizes_mib[-1] - sizes_mib[0] > MOST_GROWTH_MIB:
+            problems.append(f"the {role}'s memory grew")
     if problems:
         sys.exit("; ".join(problems))
     print("passed")

@@ -22,8 +22,12 @@ from transformers.models.deepseek_v3 import modeling_deepseek_v3 as v3
 
 from latentserve.demo import CHECKPOINT, draw_number, in_words
 
-BOS, EOS = "<|begin|>", "<|end|>"
-BATCH, PEAK_RATE, DRAFT_LOSS_WEIGHT, BIAS_RATE = 64, 2e-3, 0.3, 1e-3
+BOS = "<|begin|>"
+EOS = "<|end|>"
+BATCH = 64
+PEAK_RATE = 2e-3
+DRAFT_LOSS_WEIGHT = 0.3
+BIAS_RATE = 1e-3
 CONFIG: dict[str, Any] = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
@@ -90,7 +94,8 @@ class DraftLayer(v3.DeepseekV3DecoderLayer):
     def __init__(self, config: DeepseekV3Config) -> None:
         super().__init__(config, config.num_hidden_layers)
         width = config.hidden_size
-        self.enorm, self.hnorm = v3.DeepseekV3RMSNorm(width), v3.DeepseekV3RMSNorm(width)
+        self.enorm = v3.DeepseekV3RMSNorm(width)
+        self.hnorm = v3.DeepseekV3RMSNorm(width)
         self.eh_proj = nn.Linear(2 * width, width, bias=False)
         self.shared_head = nn.ModuleDict({"norm": v3.DeepseekV3RMSNorm(width)})
 
@@ -108,7 +113,8 @@ class DemoModel(nn.Module):
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for ids[:, 1:] from the model, and for ids[:, 2:] from the draft layer."""
-        body, draft = self.main.model, self.draft
+        body = self.main.model
+        draft = self.draft
         state = body(ids[:, :-1], use_cache=False).last_hidden_state
         pair = torch.cat([draft.enorm(body.embed_tokens(ids[:, 1:-1])), draft.hnorm(state[:, :-1])], dim=-1)
         angles = body.rotary_emb(pair, torch.arange(pair.shape[1])[None])
@@ -139,7 +145,8 @@ def balance_experts(router: nn.Module, _inputs: Any, outputs: tuple[Tensor, Tens
 
 def encode(tokenizer: Tokenizer, numbers: list[int]) -> tuple[Tensor, Tensor]:
     """Padded ids, and labels that are -100 outside the answers."""
-    ids, labels = [], []
+    ids = []
+    labels = []
     for number in numbers:
         prompt = tokenizer.encode(str(number)).ids
         answer = [*tokenizer.encode(in_words(number), add_special_tokens=False).ids, CONFIG["eos_token_id"]]
@@ -164,7 +171,8 @@ def report_accuracy(model: DemoModel, tokenizer: Tokenizer, count: int) -> None:
 def main(steps: int) -> None:
     torch.manual_seed(0)
     rng = random.Random(0)
-    tokenizer, model = train_tokenizer(rng), DemoModel()
+    tokenizer = train_tokenizer(rng)
+    model = DemoModel()
     for module in model.modules():
         if isinstance(module, v3.DeepseekV3TopkRouter):
             module.register_forward_hook(balance_experts)

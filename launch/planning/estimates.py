@@ -12,14 +12,15 @@ H100_MEMORY_RATE = 3.03e12  # bytes a second, as measured
 CLOSE = 1.1  # estimates this near each other are a tie
 
 
-class Link(NamedTuple):
+class Interconnect(NamedTuple):
     """Assumed, not measured."""
 
     bytes_per_second: float
     seconds: float  # for each collective
 
 
-IN_A_NODE, BETWEEN_NODES = Link(300e9, 10e-6), Link(50e9, 30e-6)
+IN_A_NODE = Interconnect(300e9, 10e-6)
+BETWEEN_NODES = Interconnect(50e9, 30e-6)
 
 
 class Cluster(NamedTuple):
@@ -52,7 +53,7 @@ class Estimate(NamedTuple):
 def working_bytes(model: ModelSizes, layout: Layout) -> int:
     """A rough figure for what the worker measures as it starts, with the default limits.
 
-    CUDA's own memory and the graphs; logits, marks and biases for 512 rows; a full step's activations.
+    CUDA's own memory and the graphs; logits, token counts and biases for 512 rows; a full step's activations.
     """
     step_tokens = max(8192, 2048 * layout.dp)
     activations = 24 * step_tokens * model.config.hidden_size * model.element_bytes
@@ -68,9 +69,12 @@ def _experts_read(sizes: RankSizes, held: int, groups: int, tokens: int) -> floa
 
 def _exchanges(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> list[tuple[int, int, float]]:
     """(ranks, collectives, bytes that a rank sends), in rings: for a replica's group and for all ranks."""
-    tp, world, halves = layout.tp, layout.world, 2 if layout.dp > 1 else 1  # a gather and a scatter, or one all-reduce
+    tp = layout.tp
+    world = layout.world
+    halves = 2 if layout.dp > 1 else 1  # an all-gather and a reduce-scatter, or one all-reduce
     states = (rows + -rows % tp if layout.dp > 1 else rows) * model.config.hidden_size * model.element_bytes
-    blocks, logits = sizes.attentions + 1, rows * model.config.vocab_size * 4  # the two ends make one more block
+    blocks = sizes.attentions + 1  # the embedding and the head make one more
+    logits = rows * model.config.vocab_size * 4
     exchanges = [
         (tp, blocks * halves + 1, (2 * blocks * states + logits) * (tp - 1) / tp),
         (world, sizes.attentions * halves, 2 * sizes.attentions * states * layout.dp * (world - 1) / world),
@@ -80,25 +84,35 @@ def _exchanges(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -
 
 def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Workload) -> Estimate:
     """The step's time is that of moving its bytes, with no overlap. Arithmetic and launches are left out."""
-    sizes, rows = model.of(layout), -(-workload.requests // layout.dp)
+    sizes = model.of(layout)
+    rows = -(-workload.requests // layout.dp)
     kv_tokens = max(0, int(cluster.gpu_bytes - sizes.weights - working_bytes(model, layout)) // sizes.kv_per_token)
     share = _experts_read(sizes, len(layout.experts(model.config.routed_experts)), layout.ep, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
     read += rows * workload.context * sizes.kv_per_token
-    seconds, exchanges = read / cluster.memory_rate, _exchanges(model, sizes, layout, rows)
+    seconds = read / cluster.memory_rate
+    exchanges = _exchanges(model, sizes, layout, rows)
     for ranks, collectives, sent in exchanges:
         one_node = layout.world <= cluster.gpus_per_node or cluster.gpus_per_node % ranks == 0
         link = IN_A_NODE if one_node else BETWEEN_NODES
         seconds += collectives * link.seconds + sent / link.bytes_per_second
-    fits, holds = (kv_tokens >= requests * workload.context for requests in (1, rows))
-    sent = round(sum(sent for _, _, sent in exchanges))
-    return Estimate(layout, sizes.weights, sizes.kv_per_token, kv_tokens, fits, holds, int(read), sent, seconds)
+    return Estimate(
+        layout=layout,
+        weight_bytes=sizes.weights,
+        kv_bytes_per_token=sizes.kv_per_token,
+        kv_tokens=kv_tokens,
+        fits=kv_tokens >= workload.context,
+        holds_workload=kv_tokens >= rows * workload.context,
+        read_bytes=int(read),
+        sent_bytes=round(sum(sent for _, _, sent in exchanges)),
+        step_seconds=seconds,
+    )
 
 
 def best_of(estimates: list[Estimate]) -> Estimate | None:
     """The fastest that holds the workload; failing that, the one with the most cache.
 
-    A tie goes to more expert groups: wide slices of experts make better products, which bytes do not show.
+    A tie goes to more expert groups: wide slices of experts make better GEMMs, which bytes do not show.
     """
     costs = {each: each.step_seconds for each in estimates if each.holds_workload} or {
         each: 1 / (each.kv_tokens * each.layout.dp) for each in estimates if each.fits

@@ -10,10 +10,12 @@ from rich.text import Text
 from latentserve.protocol import ExpertLoad
 
 STEPS = (0.5, 1.5, 2, 3, 5)  # between the shades, in times an even share
-SHADES, ASCII_SHADES = "·▁▂▃▅█", ".:=+#@"  # they tell the same without colour
+SHADES = "·▁▂▃▅█"  # they tell the same without colour
+ASCII_SHADES = ".:=+#@"
 STYLES = ("dim", "blue", "green", "yellow", "red", "bold bright_red")
 LABEL = 6  # columns for a row's layers
-LEAST_ROWS, MOST_ROWS = 4, 32
+LEAST_ROWS = 4
+MOST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class HeatMap:
 
         columns = max(1, options.max_width - LABEL)
         rows = min(max(options.size.height - self.lines_above - 3, LEAST_ROWS), MOST_ROWS)
-        down, across = -(-layers // rows), -(-experts // columns)
+        down = -(-layers // rows)  # layers in a cell
+        across = -(-experts // columns)  # experts in a cell
         cells = np.maximum.reduceat(np.maximum.reduceat(shares, range(0, layers, down)), range(0, experts, across), 1)
         width = min(4, columns // cells.shape[1])
         shades = list(zip(ASCII_SHADES if options.ascii_only else SHADES, STYLES, strict=True))
@@ -53,4 +56,4 @@ class HeatMap:
         legend = Text(" " * LABEL)
         for styled, step in zip(shades, (0, *STEPS), strict=True):
             legend += Text.assemble(styled, (f" {step:g}+  ", "dim"))
-        yield legend + Text("x an even share" + ", at most" * (down * across > 1), "dim")
+        yield legend + Text("x an even share, at most" if down * across > 1 else "x an even share", "dim")

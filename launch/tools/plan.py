@@ -32,11 +32,14 @@ from latentserve.models.loading.files import find_model
 
 from .lone_config import config_folder
 
-USUAL_GPUS, USUAL_GIB = 8, 80.0  # where there is no GPU to ask
+# Where there is no GPU to ask.
+USUAL_GPUS = 8
+USUAL_GIB = 80.0
 
 
 def plan(args: Namespace, options: dict[str, Any]) -> None:
-    checked, seen = checked_options(options), torch.cuda.device_count()
+    checked = checked_options(options)
+    seen = torch.cuda.device_count()
     gpus = args.gpus or seen or USUAL_GPUS
     gib = args.gpu_memory or (torch.cuda.get_device_properties(0).total_memory / GIB if seen else USUAL_GIB)
     rate = args.memory_rate * 1e12 if args.memory_rate else H100_MEMORY_RATE
@@ -46,7 +49,8 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
     estimates = [estimate(model, layout, cluster, workload) for layout in model.config.layouts(gpus)]
     if not estimates:
         raise EngineError(f"--gpus {gpus}: the model cannot be split over so many; its narrowest MLP is the limit")
-    best, nodes = best_of(estimates), cluster.nodes_for(gpus)
+    best = best_of(estimates)
+    nodes = cluster.nodes_for(gpus)
     command = None
     if best:
         given = "".join(f" {flag(option)} {value}" for option, value in options.items())
@@ -75,7 +79,8 @@ def _read(model: str, options: Options) -> tuple[ModelSizes, str]:
 
     def sizes(folder: Path) -> ModelSizes:
         dtype = "bfloat16" if options.dtype == "auto" else options.dtype
-        fp8_cache, drafts = options.kv_dtype == "fp8", bool(options.draft_tokens)
+        fp8_cache = options.kv_dtype == "fp8"
+        drafts = bool(options.draft_tokens)
         return ModelSizes(folder, dtype, quantize=bool(options.quantize), fp8_cache=fp8_cache, drafts=drafts)
 
     if not path.is_file():
@@ -114,7 +119,9 @@ def _table(estimates: list[Estimate], best: Estimate | None) -> Table:
             table.add_row(*cells, *"----", "does not fit", style="dim")
             continue
         cells += [f"{each.kv_tokens * layout.dp:,}", f"{each.read_bytes / 1e9:,.1f}", f"{each.sent_bytes / 1e6:,.0f}"]
-        remarks = ["best"] * (each is best) + ["too little KV"] * (not each.holds_workload)
+        remarks = ["best"] if each is best else []
+        if not each.holds_workload:
+            remarks.append("too little KV")
         style = "bold green" if each is best else None
         table.add_row(*cells, f"{each.step_seconds * 1e3:,.1f}", ", ".join(remarks), style=style)
     return table
@@ -138,9 +145,8 @@ def _verdict(model: ModelSizes, cluster: Cluster, workload: Workload, gpus: int,
         more = f"It would fit on {fewest.world} of these GPUs" if fewest else "It needs larger GPUs"
         if fewest and fewest.world > cluster.gpus_per_node:
             more += f", on {cluster.nodes_for(fewest.world)} nodes"
-        return f"No layout fits with room for one request. {more}." + " --quantize fp8 halves the weights." * (
-            not model.quantized
-        )
+        hint = "" if model.quantized else " --quantize fp8 halves the weights."
+        return f"No layout fits with room for one request. {more}.{hint}"
     verdict = f"Best: {best.layout}."
     if not best.holds_workload:
         verdict += " No layout holds all those requests at once, and this one holds the most."

@@ -23,7 +23,8 @@ from .heat_map import HeatMap
 
 ANSWER_SECONDS = 10
 STALLED_SECONDS = 5  # no step is as long, unless it is a large one on the CPU
-EXPERTS_SECONDS, EXPERTS_WAIT_SECONDS = 5, 2  # between two questions, and for an answer
+EXPERTS_SECONDS = 5  # between two questions about the experts' load
+EXPERTS_WAIT_SECONDS = 2  # for the answer
 BAR = 20
 
 
@@ -34,8 +35,8 @@ class Rates(NamedTuple):
     prompt_tokens_per_second: float
     generated_tokens_per_second: float
     steps_per_second: float
-    first_token_ms: float | None  # the mean
-    inter_token_ms: float | None
+    first_token_ms: float | None  # mean TTFT
+    inter_token_ms: float | None  # mean ITL
 
 
 class Reading(NamedTuple):
@@ -48,13 +49,19 @@ def rates_between(before: Stats, after: Stats, seconds: float) -> Rates:
     def gained(counter: str) -> float:
         return max(0, getattr(after, counter) - getattr(before, counter))
 
-    first_token = inter_token = None
+    ttft = itl = None
     if gained("first_tokens"):
-        first_token = gained("first_token_seconds") / gained("first_tokens") * 1e3
+        ttft = gained("first_token_seconds") / gained("first_tokens") * 1e3
     if before.running and after.running and gained("steps") and gained("decoded_tokens"):  # idle time is no step's
-        inter_token = seconds / gained("steps") * gained("decode_steps") / gained("decoded_tokens") * 1e3
-    prompt, generated, steps = (gained(counter) / seconds for counter in ("prompt_tokens", "generated_tokens", "steps"))
-    return Rates(seconds, prompt, generated, steps, first_token, inter_token)
+        itl = seconds / gained("steps") * gained("decode_steps") / gained("decoded_tokens") * 1e3
+    return Rates(
+        seconds=seconds,
+        prompt_tokens_per_second=gained("prompt_tokens") / seconds,
+        generated_tokens_per_second=gained("generated_tokens") / seconds,
+        steps_per_second=gained("steps") / seconds,
+        first_token_ms=ttft,
+        inter_token_ms=itl,
+    )
 
 
 def status(args: Namespace) -> None:
@@ -71,7 +78,9 @@ def status(args: Namespace) -> None:
                     live.update(_view(reading, args.endpoint, console), refresh=True)
         else:
             for reading in readings:
-                console.print(_view(reading, args.endpoint, console), *["\n"] * args.watch, end="")
+                console.print(_view(reading, args.endpoint, console), end="")
+                if args.watch:
+                    console.line()
 
 
 def _ask(client: Client) -> tuple[Stats, float]:
@@ -93,7 +102,8 @@ def _ask_experts(client: Client, stats: Stats) -> ExpertLoad | None:
 def _readings(client: Client, interval: float, watch: bool) -> Iterator[Reading | EngineError]:
     """One, or without end. A watch outlives the server that it first saw, and goes on with the next."""
     last: tuple[Stats, float] | None = _ask(client)
-    experts, asked = None, -math.inf
+    experts = None
+    asked = -math.inf  # when, for the experts' load
     while True:
         time.sleep(interval)
         try:
@@ -101,11 +111,13 @@ def _readings(client: Client, interval: float, watch: bool) -> Iterator[Reading 
         except EngineError as error:
             if not watch:
                 raise
-            last, asked = None, -math.inf
+            last = None
+            asked = -math.inf
             yield error
             continue
         if now - asked >= EXPERTS_SECONDS:
-            experts, asked = _ask_experts(client, stats), now
+            experts = _ask_experts(client, stats)
+            asked = now
         if last:
             yield Reading(stats, rates_between(last[0], stats, now - last[1]), experts)
         if not watch:
@@ -138,9 +150,10 @@ def _view(reading: Reading | EngineError, endpoint: str, console: Console) -> Re
     stats, rates, experts = reading
     state = _state(stats)
     colour = {"busy": "green", "idle": "green", "stalled": "red"}.get(state, "yellow")
-    state += f" for {stats.stalled_seconds:,.0f} s" * (state == "stalled")
-    latencies = ("to the first token", rates.first_token_ms), ("between tokens", rates.inter_token_ms)
-    drafts = f"; drafts give {stats.mean_accepted_length:.2f} tokens a step" * (stats.mean_accepted_length > 1)
+    if state == "stalled":
+        state += f" for {stats.stalled_seconds:,.0f} s"
+    latencies = ("to the first token (TTFT)", rates.first_token_ms), ("between tokens (ITL)", rates.inter_token_ms)
+    drafts = f"; drafts give {stats.mean_accepted_length:.2f} tokens a step" if stats.mean_accepted_length > 1 else ""
     rows = {
         "model": f"{stats.model}, {stats.dtype} on {stats.device}, context {stats.max_model_len:,}",
         "layout": f"tp {stats.tp} x dp {len(stats.replicas)}, ep {stats.ep}{drafts}",
@@ -171,11 +184,13 @@ def _replicas(stats: Stats) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for title in ("replica", "running", "waiting", "KV in use, cached", "", "of", "hits", "preempted"):
         table.add_column(title, justify="left" if "KV" in title else "right", no_wrap=True)
-    loads: list[tuple[object, Load]] = [*enumerate(stats.replicas), *[("all", stats)] * (len(stats.replicas) > 1)]
+    loads: list[tuple[object, Load]] = list(enumerate(stats.replicas))
+    if len(stats.replicas) > 1:
+        loads.append(("all", stats))
     for name, load in loads:
         size = max(load.kv_tokens, 1)
         used, kept = (
-            max(round(BAR * tokens / size), tokens > 0)  # a little is not nothing
+            max(round(BAR * tokens / size), min(tokens, 1))  # a little is not nothing
             for tokens in (load.kv_tokens_in_use, load.kv_tokens_in_use + load.kv_tokens_cached)
         )
         table.add_row(

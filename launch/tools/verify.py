@@ -1,5 +1,6 @@
 """`latentserve verify`: a layout's logprobs against a reference's, for the same tokens."""
 
+import dataclasses
 import json
 import math
 import re
@@ -23,21 +24,17 @@ from latentserve.models.families.registry import read_config
 from latentserve.models.loading.checkpoint import INDEX, Checkpoint
 from latentserve.models.loading.files import WEIGHT_FILES, find_model, read_json
 from latentserve.models.loading.quantization import read_quantization
+from latentserve.parallel.layout import Layout
 from latentserve.params import SamplingParams
 
 # From a few tokens to more than one chunk, in odd lengths, and enough of them for every replica to have work.
-PROMPT_LENGTHS, PROMPTS_PER_REPLICA, NEW_TOKENS = (5, 23, 67, 150, 301, 601), 2, 24
+PROMPT_LENGTHS = (5, 23, 67, 150, 301, 601)
+PROMPTS_PER_REPLICA = 2
+NEW_TOKENS = 24
 LAYER = re.compile(r"\.(?:layers|blocks)\.(\d+)\.")
 LEFT_OUT = "left-out.safetensors"
-UNDER_TEST = {
-    "tp",
-    "dp",
-    "ep",
-    "moe_dispatch",
-    "dense_tp",
-    "redundant_experts",
-    "draft_tokens",
-}  # not for the reference
+# The options that the reference runs without.
+UNDER_TEST = {field.name for field in dataclasses.fields(Layout) if field.name != "rank"} | {"draft_tokens"}
 
 
 class Tolerance(NamedTuple):
@@ -46,7 +43,9 @@ class Tolerance(NamedTuple):
 
 
 # Coarser numbers send a few tokens to other experts, which moves those as far as a fault would, and the mean little.
-FLOAT32, SIXTEEN_BITS, QUANTIZED = Tolerance(1e-3, 1e-3), Tolerance(math.inf, 0.25), Tolerance(math.inf, 0.75)
+FLOAT32 = Tolerance(largest=1e-3, mean=1e-3)
+SIXTEEN_BITS = Tolerance(largest=math.inf, mean=0.25)
+QUANTIZED = Tolerance(largest=math.inf, mean=0.75)
 
 
 class Scored(NamedTuple):
@@ -112,11 +111,12 @@ def cut_model(model: str, layers: int, cut: Path) -> Path:
 def _run_layout(model: str, options: dict[str, Any]) -> list[Scored]:
     """Random tokens reach every expert and every slice of the vocabulary, and sampling keeps the answers varied."""
     with Engine(model, **options) as engine:
-        stats, chance = engine.stats(), np.random.default_rng(0)
+        stats = engine.stats()
+        rng = np.random.default_rng(0)
         new_tokens = min(NEW_TOKENS, stats.max_model_len // 2)
         rounds = -(-PROMPTS_PER_REPLICA * len(stats.replicas) // len(PROMPT_LENGTHS))
         lengths = [min(length, stats.max_model_len - new_tokens) for length in PROMPT_LENGTHS * rounds]
-        prompts = [chance.integers(stats.vocab_size, size=length).tolist() for length in lengths]
+        prompts = [rng.integers(stats.vocab_size, size=length).tolist() for length in lengths]
         params = [
             SamplingParams(max_tokens=new_tokens, ignore_eos=True, seed=seed, logprobs=0, prompt_logprobs=0)
             for seed in range(len(prompts))

@@ -45,7 +45,8 @@ def read_jobs(path: str, defaults: SamplingParams) -> tuple[list[Job], dict[int,
     """The good lines, and by their numbers what is wrong with the others. Blank lines are neither."""
     content = _as_utf8(path)
     _refuse_one_document(path, content)
-    jobs, problems = [], {}
+    jobs = []
+    problems = {}
     for number, line in enumerate(content.splitlines(), 1):  # of bytes, so that U+2028 in a prompt ends no line
         try:
             if text := line.decode().lstrip("\ufeff").strip():  # joined files have a mark for each part
@@ -106,4 +107,4 @@ def _job(number: int, value: Any, defaults: SamplingParams) -> Job:
     own = {name: value for name, value in fields.items() if name in known and value is not None}
     params = msgspec.convert(msgspec.structs.asdict(defaults) | own, SamplingParams, strict=False)
     extra = {name: value for name, value in fields.items() if name not in (*known, *_Text.__struct_fields__)}
-    return Job(number, text.prompt, text.messages, params, extra)
+    return Job(line=number, prompt=text.prompt, messages=text.messages, params=params, extra=extra)

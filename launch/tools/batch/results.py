@@ -52,7 +52,9 @@ class ResultFile:
     """Opening it finds the jobs that are `left`. It changes nothing in a file that is not these jobs' results."""
 
     def __init__(self, path: Path, jobs: list[Job], model: str) -> None:
-        self.path, self._jobs, self._model = path, jobs, model
+        self.path = path
+        self._jobs = jobs
+        self._model = model
         self._file: BinaryIO = path.open("a+b", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -94,7 +96,8 @@ class ResultFile:
     def _read(self) -> dict[int, bytes]:
         """The results by the line of their job. The end of the file is made ready for the next one."""
         self._file.seek(0)
-        content, lines_of = self._file.read(), defaultdict[str, deque[int]](deque)
+        content = self._file.read()
+        lines_of = defaultdict[str, deque[int]](deque)
         done: dict[int, bytes] = {}
         for job in self._jobs:
             lines_of[_digest(job)].append(job.line)

@@ -26,7 +26,9 @@ BUSY_SECONDS = 0.2
 
 class _Batch:
     def __init__(self, source: str, lines: int, model: str, write: Callable[[bytes], object]) -> None:
-        self._source, self._model, self._write = source, model, write
+        self._source = source
+        self._model = model
+        self._write = write
         self.failed = self.answered = self.tokens = 0
         console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         rate = TextColumn("{task.fields[rate]:,.0f} tokens/s")
@@ -39,16 +41,17 @@ class _Batch:
         self._bar.console.print(f"{self._source}, line {line}: {reason}")
 
     def summary(self, path: Path, wanted: int) -> str:
-        rest = "; the same command does the rest" * (self.answered < wanted)
+        rest = "; the same command does the rest" if self.answered < wanted else ""
         return f"wrote {self.answered:,} results ({self.tokens:,} tokens) to {path}{rest}"
 
     async def run(self, endpoint: str, jobs: list[Job], shows_bar: bool) -> None:
         self._bar.start_task(self._task)
         self._bar.update(self._task, completed=(self._bar.tasks[0].total or 0) - len(jobs))
         async with AsyncClient(endpoint) as client:
-            places, pending = OPEN_PER_REPLICA * len((await client.stats()).replicas), deque(jobs)
+            concurrency = OPEN_PER_REPLICA * len((await client.stats()).replicas)
+            pending = deque(jobs)
             lanes: set[asyncio.Task[None]] = set()
-            lanes |= {asyncio.create_task(self._lane(client, pending, lanes)) for _ in jobs[:places]}
+            lanes |= {asyncio.create_task(self._lane(client, pending, lanes)) for _ in jobs[:concurrency]}
             try:
                 with self._bar if shows_bar else ExitStack():
                     await asyncio.gather(*lanes)
@@ -89,7 +92,8 @@ def run_batch(source: str, output: str | None, params: SamplingParams, model: st
         name = os.path.realpath(name) if os.path.isfile(os.path.join(name, "config.json")) else name
         try:
             results, write = _open_output(output, jobs, name, cleanup)
-            left, batch = results.left if results else jobs, _Batch(source, len(jobs), name, write)
+            left = results.left if results else jobs
+            batch = _Batch(source, len(jobs), name, write)
             for line, problem in problems.items():
                 batch.fail(line, problem)
             if len(left) < len(jobs):

@@ -21,8 +21,10 @@ from latentserve.parallel.layout import Layout
 from .report import Report, checked_rows
 from .stand_ins import BusyScheduler, cpu_seconds, text_streams
 
-RUNNING, STEPS = 256, 256
-FEW, MANY = 1_000, 10_000
+RUNNING = 256
+STEPS = 256
+FEW = 1_000
+MANY = 10_000
 STREAM_TOKENS = 512
 IDLE_SECONDS = 3
 
@@ -111,7 +113,8 @@ def bench_host(args: Namespace) -> None:
         gc.freeze()
         gc.set_threshold(50_000, 50, 1000)
         for name in names:
-            values, (summary, limit, higher_is_better) = getattr(rows, name)(), TARGETS[name]
+            values = getattr(rows, name)()
+            summary, limit, higher_is_better = TARGETS[name]
             met = (statistics.median(values) >= limit) == higher_is_better
             target = f"{'over' if higher_is_better else 'under'} {limit:,g}"
             report.record(name, values, f"{summary:<18}{'met' if met else 'MISSED':>6}: {target}")

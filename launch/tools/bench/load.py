@@ -21,7 +21,8 @@ from latentserve.protocol import Stats
 from .report import Report
 
 GREEDY = SamplingParams(temperature=0)
-DEFAULT_REQUESTS, DEFAULT_OUTPUT = 256, range(100, 1025)
+DEFAULT_REQUESTS = 256
+DEFAULT_OUTPUT = range(100, 1025)
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Timeline:
     refusal: str | None = None
 
     def token_gaps(self) -> list[float]:
-        """One for each token after a sample's first delta. The tokens of a delta share the wait for it evenly."""
+        """ITL: one for each token after a sample's first delta. The tokens of a delta share the wait for it evenly."""
         gaps: list[float] = []
         last: dict[int, float] = {}
         for now, sample, tokens in self.deltas:
@@ -75,25 +76,25 @@ def figures(timelines: list[Timeline]) -> list[tuple[str, float, str]]:
         "inter_token": [gap for timeline in timelines for gap in timeline.token_gaps()],
         "request": [timeline.end - timeline.start for timeline in timelines],
     }
-    for (name, values), summary in zip(waits.items(), ("to the first", "for each later", "to the last"), strict=True):
+    for (name, values), summary in zip(waits.items(), ("TTFT", "ITL", "end-to-end latency"), strict=True):
         for percent in (50, 99) if values else ():
-            rows.append((f"{name}_p{percent}_ms", float(np.percentile(values, percent)) * 1e3, f"ms {summary} token"))
+            rows.append((f"{name}_p{percent}_ms", float(np.percentile(values, percent)) * 1e3, summary))
     return rows
 
 
 async def _load(args: Namespace) -> list[Timeline]:
-    chance = random.Random(args.seed)
-    jobs = _from_file(args, chance) if args.input else []
+    rng = random.Random(args.seed)
+    jobs = _from_file(args, rng) if args.input else []
     async with AsyncClient(args.endpoint) as client:
         stats = await client.stats()
-        jobs = jobs or _random_jobs(args, stats, chance)
-        pauses = [chance.expovariate(args.rate) if args.rate else 0.0 for _ in jobs[1:]]
+        jobs = jobs or _random_jobs(args, stats, rng)
+        pauses = [rng.expovariate(args.rate) if args.rate else 0.0 for _ in jobs[1:]]
         arrivals = itertools.accumulate(pauses, initial=time.perf_counter())
-        places = asyncio.Semaphore(args.concurrency or len(jobs))
+        slots = asyncio.Semaphore(args.concurrency or len(jobs))
 
         async def run(job: Job, arrival: float) -> Timeline:
             await asyncio.sleep(arrival - time.perf_counter())
-            async with places:
+            async with slots:
                 # At a rate, a request's clock starts when it is due, so that a late sender hides no waiting.
                 timeline = await _follow(client, job, Timeline(arrival if args.rate else time.perf_counter()))
             bar.update()
@@ -110,7 +111,8 @@ async def _follow(client: AsyncClient, job: Job, timeline: Timeline) -> Timeline
             if delta.token_ids:
                 timeline.deltas.append((timeline.end, delta.index, len(delta.token_ids)))
             if delta.prompt_tokens:
-                timeline.prompt_tokens, timeline.cached_tokens = delta.prompt_tokens, delta.cached_tokens
+                timeline.prompt_tokens = delta.prompt_tokens
+                timeline.cached_tokens = delta.cached_tokens
     except RequestError as error:
         timeline.refusal = f"line {job.line}: {error}" if job.line else str(error)
     return timeline
@@ -120,27 +122,34 @@ def _exactly(params: SamplingParams, tokens: int) -> SamplingParams:
     return msgspec.structs.replace(params, max_tokens=tokens, ignore_eos=True, stop=None, stop_token_ids=None)
 
 
-def _from_file(args: Namespace, chance: random.Random) -> list[Job]:
+def _from_file(args: Namespace, rng: random.Random) -> list[Job]:
     jobs, problems = read_jobs(args.input, GREEDY)
     for line, problem in problems.items():  # part of a workload would give figures for another one
         raise RequestError(f"{args.input}, line {line}: {problem}")
     jobs = list(itertools.islice(itertools.cycle(jobs), args.requests or len(jobs)))
     if args.output_tokens:
-        return [job._replace(params=_exactly(job.params, chance.choice(args.output_tokens))) for job in jobs]
+        return [job._replace(params=_exactly(job.params, rng.choice(args.output_tokens))) for job in jobs]
     return jobs
 
 
-def _random_jobs(args: Namespace, stats: Stats, chance: random.Random) -> list[Job]:
+def _random_jobs(args: Namespace, stats: Stats, rng: random.Random) -> list[Job]:
     """The seed fixes the lengths. The tokens are new each time, so that a second run finds nothing cached."""
-    prompts, outputs = args.prompt_tokens, args.output_tokens or DEFAULT_OUTPUT
+    prompts = args.prompt_tokens
+    outputs = args.output_tokens or DEFAULT_OUTPUT
     if prompts[-1] + outputs[-1] > stats.max_model_len:
         raise RequestError(
             f"--prompt-tokens {prompts[-1]} and --output-tokens {outputs[-1]} are more than "
             f"the server's context of {stats.max_model_len}"
         )
     tokens = np.random.default_rng()
-    lengths = [(chance.choice(prompts), chance.choice(outputs)) for _ in range(args.requests or DEFAULT_REQUESTS)]
+    lengths = [(rng.choice(prompts), rng.choice(outputs)) for _ in range(args.requests or DEFAULT_REQUESTS)]
     return [
-        Job(0, tokens.integers(stats.vocab_size, size=prompt).tolist(), None, _exactly(GREEDY, output), {})
+        Job(
+            line=0,
+            prompt=tokens.integers(stats.vocab_size, size=prompt).tolist(),
+            messages=None,
+            params=_exactly(GREEDY, output),
+            extra={},
+        )
         for prompt, output in lengths
     ]

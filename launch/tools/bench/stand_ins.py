@@ -26,10 +26,10 @@ WARM_UP_STEPS = 150  # by then all rows are taken, and requests have begun to en
 SILENCE_MS = 60_000
 
 
-def answer(plan: Plan, replica: int, vocab_size: int, chance: np.random.Generator) -> bytes:
+def answer(plan: Plan, replica: int, vocab_size: int, rng: np.random.Generator) -> bytes:
     """A worker's result, with random tokens."""
     samples = len(plan.work.decode_rows) // 4 + sum(chunk.sample for chunk in plan.work.chunks)
-    tokens = chance.integers(vocab_size, size=samples, dtype=np.int32).tobytes()
+    tokens = rng.integers(vocab_size, size=samples, dtype=np.int32).tobytes()
     return msgspec.msgpack.encode(Result(plan.header.step, replica, tokens, Scores(bytes(4 * samples)), Scores()))
 
 
@@ -37,13 +37,16 @@ class BusyScheduler:
     """A scheduler in this process with all rows taken. A new request arrives for each that ends."""
 
     def __init__(self, settings: Settings, waiting: int = 0, prefixes: int = 0) -> None:
-        self._settings, self._chance, self._submitted = settings, np.random.default_rng(0), 0
+        self._settings = settings
+        self._rng = np.random.default_rng(0)
+        self._submitted = 0
         # With prefixes the pool is about full, so that new pages evict old ones.
-        row_tokens = LENGTHS[1] * (1 if prefixes else 2)
+        row_tokens = LENGTHS[1] if prefixes else 2 * LENGTHS[1]
         pages = settings.max_running * settings.pages_for(row_tokens) + prefixes * settings.pages_for(PREFIX_TOKENS)
         self.scheduler = Scheduler(settings, pages)
         self._results: deque[list[bytes]] = deque()  # of the steps in flight
-        self._encode, self._decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Result).decode
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(Result).decode
         for _ in range(prefixes):
             self._submit(PREFIX_TOKENS, 1)
             self._step()
@@ -61,7 +64,9 @@ class BusyScheduler:
 
     def _step(self) -> tuple[float, list[Progress]]:
         """The scheduler loop's work for a step, less its sockets."""
-        frames, updates, steps = self._results.popleft() if self._results else [], [], []
+        frames = self._results.popleft() if self._results else []
+        updates = []
+        steps = []
         start = time.thread_time()
         for frame in frames:
             updates += self.scheduler.commit(self._decode(frame))
@@ -73,15 +78,15 @@ class BusyScheduler:
         seconds = time.thread_time() - start
         for plans in steps:
             vocab_size = self._settings.vocab_size
-            self._results.append([answer(plan, at, vocab_size, self._chance) for at, plan in enumerate(plans)])
+            self._results.append([answer(plan, at, vocab_size, self._rng) for at, plan in enumerate(plans)])
         return seconds, updates
 
     def _arrive(self, requests: int) -> None:
         for _ in range(requests):
-            self._submit(*self._chance.integers(*LENGTHS, size=2).tolist())
+            self._submit(*self._rng.integers(*LENGTHS, size=2).tolist())
 
     def _submit(self, prompt_tokens: int, max_tokens: int) -> None:
-        prompt = self._chance.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
+        prompt = self._rng.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
         self._submitted += 1
         self.scheduler.submit(Submit(self._submitted, prompt, SamplingParams(max_tokens=max_tokens)))
 
@@ -90,17 +95,24 @@ class TextStreams:
     """A tokenizer process and a scheduler process. This process is their worker and their client."""
 
     def __init__(self, settings: Settings, tokenizer: psutil.Process, worker: zmq.Socket, client: zmq.Socket) -> None:
-        self._settings, self._tokenizer, self._worker, self._client = settings, tokenizer, worker, client
-        self._chance = np.random.default_rng(0)
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._worker = worker
+        self._client = client
+        self._rng = np.random.default_rng(0)
 
     def rates(self, streams: int, length: int) -> tuple[float, float]:
         """Tokens for each second of the tokenizer process's CPU time, and for each second on the clock."""
-        decode_plan, decode_replies = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Decoder(list[Reply]).decode
+        decode_plan = msgspec.msgpack.Decoder(Plan).decode
+        decode_replies = msgspec.msgpack.Decoder(list[Reply]).decode
         poller = zmq.Poller()
         poller.register(self._worker, zmq.POLLIN)
         poller.register(self._client, zmq.POLLIN)
-        params, tokens, characters = SamplingParams(max_tokens=length, ignore_eos=True), 0, 0
-        cpu, start = cpu_seconds(self._tokenizer), time.perf_counter()
+        params = SamplingParams(max_tokens=length, ignore_eos=True)
+        tokens = 0
+        characters = 0
+        cpu = cpu_seconds(self._tokenizer)
+        start = time.perf_counter()
         for request in range(streams):
             self._client.send(msgspec.msgpack.encode(Generate(request, f"{request}", params=params, stream=True)))
         while tokens < streams * length:
@@ -108,11 +120,12 @@ class TextStreams:
             if not ready:
                 raise EngineError("the tokenizer or the scheduler has stopped answering")
             if self._worker in ready:
-                self._worker.send(answer(decode_plan(self._worker.recv()), 0, self._settings.vocab_size, self._chance))
+                self._worker.send(answer(decode_plan(self._worker.recv()), 0, self._settings.vocab_size, self._rng))
             for reply in decode_replies(self._client.recv()) if self._client in ready else ():
                 if not isinstance(reply, Delta):
                     raise EngineError(f"cannot stream text from {self._settings.model}: {reply}")
-                tokens, characters = tokens + len(reply.token_ids), characters + len(reply.text)
+                tokens += len(reply.token_ids)
+                characters += len(reply.text)
         seconds = time.perf_counter() - start
         if not characters:
             raise EngineError("the streams had no text")
