@@ -52,10 +52,13 @@ def own_root_logger(handler: logging.Handler, level: str) -> None:
     logging.basicConfig(handlers=[handler], level=max(number, logging.WARNING), force=True)
     logging.captureWarnings(True)
     logger = logging.getLogger(PACKAGE)
-    sys.excepthook = lambda *error: logger.error("uncaught error", exc_info=error)
-    threading.excepthook = lambda hook: (
-        hook.exc_type is SystemExit or logger.error("uncaught error in a thread", exc_info=hook.exc_value)
-    )
+
+    def log_uncaught(error: BaseException | None) -> None:
+        if not isinstance(error, SystemExit):
+            logger.error("uncaught error", exc_info=error)
+
+    sys.excepthook = lambda _kind, error, _traceback: log_uncaught(error)
+    threading.excepthook = lambda hook: log_uncaught(hook.exc_value)
 
 
 def log_to_launcher(role: str, rank: int, level: str) -> None:
