@@ -47,12 +47,12 @@ def _encode(message: Any, name: str = "request") -> bytes:
     except (RequestError, TypeError, ValueError, OverflowError, RecursionError) as error:
         for field in getattr(message, "__struct_fields__", ()):
             _encode(getattr(message, field), field)  # raises for the field at fault
-        raise RequestError(f"{name}: {error}", getattr(error, "code", "invalid")) from None
+        raise RequestError(str(error), getattr(error, "code", "invalid"), field=name) from None
 
 
 def check_timeout(timeout: float | None) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 <= timeout <= 1e9):
-        raise RequestError(f"timeout: {timeout!r} is not a number of seconds from 0 to a billion")
+        raise RequestError(f"{timeout!r} is not a number of seconds from 0 to a billion", field="timeout")
 
 
 def _timed_out(timeout: float | None) -> TimeoutError:
@@ -138,7 +138,7 @@ class Connection:
                     if reply is None:
                         raise _timed_out(timeout)
                     if isinstance(reply, Refused):
-                        raise RequestError(reply.reason, reply.code)
+                        raise reply.as_error()
                     if isinstance(reply, Failed):
                         raise EngineError(reply.reason)
                 yield reply

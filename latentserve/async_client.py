@@ -87,11 +87,11 @@ class AsyncClient:
         """
         check_timeout(timeout)
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise RequestError("prompts: give a list of prompts, or call generate")
+            raise RequestError("give a list of prompts, or call generate", field="prompts")
         prompts = list(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
-            raise RequestError(f"params: {len(each)} were given for {len(prompts)} prompts")
+            raise RequestError(f"{len(each)} were given for {len(prompts)} prompts", field="params")
         bar = None
         if progress:
             from tqdm import tqdm
@@ -113,7 +113,8 @@ class AsyncClient:
                     )
                 except RequestError as error:
                     if error.code != "busy" or lanes == 1:
-                        raise RequestError(f"{error} (number {index} of the batch)", error.code) from None
+                        reason = f"{error.reason} (number {index} of the batch)"
+                        raise RequestError(reason, error.code, field=error.field) from None
                     unsent.append(index)
                     break
                 if bar is not None:
@@ -215,10 +216,10 @@ class AsyncClient:
         self, params: SamplingParams | None, timeout: float | None, **fields: Any
     ) -> AsyncGenerator[Delta, None]:
         if not isinstance(params, SamplingParams | None):
-            raise RequestError(f"params: expected SamplingParams, got {type(params).__name__}")
+            raise RequestError(f"expected SamplingParams, got {type(params).__name__}", field="params")
         for field, value in fields.items():
             if value is None:  # the server could not tell which of the two was meant
-                raise RequestError(f"{field}: is empty")
+                raise RequestError("is empty", field=field)
         return self._exchange(
             lambda request_id: Generate(request_id, params=params or SamplingParams(), **fields), timeout
         )

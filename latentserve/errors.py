@@ -8,11 +8,16 @@ ErrorCode = Literal["invalid", "too_large", "busy", "unavailable", "failed"]
 
 
 class RequestError(Exception):
-    """One request was refused or has failed. The message starts with the field or limit; the engine goes on."""
+    """One request was refused or has failed. The message starts with the field or limit; the engine goes on.
 
-    def __init__(self, message: str, code: ErrorCode = "invalid") -> None:
-        super().__init__(message)
+    `field` names that field or limit, if there is one, and `reason` is the rest of the message.
+    """
+
+    def __init__(self, message: str, code: ErrorCode = "invalid", *, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
         self.code = code
+        self.field = field
+        self.reason = message
 
 
 class EngineError(Exception):

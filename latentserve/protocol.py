@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from .errors import EngineError, ErrorCode
+from .errors import EngineError, ErrorCode, RequestError
 from .params import SamplingParams
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5757"
@@ -137,6 +137,15 @@ class Refused(Message):
 
     reason: str
     code: ErrorCode = "invalid"
+    field: str | None = None  # the field or limit at fault, with which `reason` starts
+
+    @classmethod
+    def of(cls, request_id: int, error: RequestError) -> "Refused":
+        return cls(request_id, str(error), code=error.code, field=error.field)
+
+    def as_error(self) -> RequestError:
+        reason = self.reason.removeprefix(f"{self.field}: ") if self.field else self.reason
+        return RequestError(reason, self.code, field=self.field)
 
 
 class Failed(Message):

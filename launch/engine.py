@@ -63,7 +63,7 @@ class Engine(Client):
             return super().update_weights(folder, partial=partial, timeout=timeout)
         tensors = dict(folder)
         if problem := NamedTensors(tensors).problem():
-            raise RequestError(f"weights: {problem}")
+            raise RequestError(problem, field="weights")
         with tempfile.TemporaryDirectory(dir=self._supervisor.settings.private_dir) as scratch:
             copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
             save_file(copies, f"{scratch}/tensors.safetensors")

@@ -32,7 +32,9 @@ def _digest(value: Any) -> bytes:
 def _error(answer: Answer) -> Exception:
     if answer.kind == "engine":
         return EngineError(answer.error)
-    return TimeoutError(answer.error) if answer.kind == "timeout" else RequestError(str(answer.error), answer.kind)
+    if answer.kind == "timeout":
+        return TimeoutError(answer.error)
+    return RequestError(str(answer.error), answer.kind, field=answer.field)
 
 
 class Calls:
@@ -84,14 +86,13 @@ class Calls:
             if time.monotonic() > deadline:
                 raise self._late(listed("rank", missing), call)
             calls |= {rank: message for rank, message in self._link.read(wait=True) if isinstance(message, Call)}
-        if problem := next(filter(None, (_difference(call, calls[rank], rank) for rank in sorted(calls))), None):
-            answer = Answer(error=problem)
-        else:
+        answer = next(filter(None, (_difference(call, calls[rank], rank) for rank in sorted(calls))), None)
+        if answer is None:
             self._link.send(Answer())
             try:
                 answer = Answer(msgspec.msgpack.encode(work()))
             except RequestError as error:
-                answer = Answer(error=str(error), kind=error.code)
+                answer = Answer(error=error.reason, kind=error.code, field=error.field)
             except TimeoutError as error:
                 answer = Answer(error=str(error), kind="timeout")
         self._link.send(answer)
@@ -130,9 +131,11 @@ class Calls:
         )
 
 
-def _difference(first: Call, other: Call, rank: int) -> str | None:
+def _difference(first: Call, other: Call, rank: int) -> Answer | None:
     if other.method != first.method:
-        return f"call: rank 0 called {first.method}, and rank {rank} called {other.method}"
-    differing = (name for name, digest in first.digests.items() if other.digests.get(name) != digest)
-    name = next(differing, None)
-    return name and f"{name}: rank {rank} gave other {name} to {first.method} than rank 0; all ranks must give the same"
+        return Answer(error=f"rank 0 called {first.method}, and rank {rank} called {other.method}", field="call")
+    for name, digest in first.digests.items():
+        if other.digests.get(name) != digest:
+            reason = f"rank {rank} gave other {name} to {first.method} than rank 0; all ranks must give the same"
+            return Answer(error=reason, field=name)
+    return None

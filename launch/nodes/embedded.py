@@ -135,7 +135,7 @@ class TorchrunEngine(BlockingMethods):
         stats = self._client.stats()
         if stats.asleep or stats.paused:  # the call that would end the wait could never be made
             state, cure = ("asleep", "wake") if stats.asleep else ("paused", "resume")
-            raise RequestError(f"engine: it is {state}; call {cure} first")
+            raise RequestError(f"it is {state}; call {cure} first", field="engine")
         try:
             yield
         finally:

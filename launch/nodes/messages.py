@@ -74,6 +74,7 @@ class Answer(_Message):
     value: bytes = b""
     error: str | None = None
     kind: ErrorCode | Literal["engine", "timeout"] = "invalid"
+    field: str | None = None  # of a `RequestError`, whose `reason` is then in `error`
 
 
 Message = (

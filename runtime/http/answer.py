@@ -110,8 +110,8 @@ class Answer(Response):
             try:
                 deltas = await feed.take()  # even a stream's status waits, so that a refusal is an HTTP error
             except RequestError as error:
-                field, colon, reason = str(error).partition(": ")
-                raise RequestError(self._plan.aliases.get(field, field) + colon + reason, error.code) from None
+                field = error.field and self._plan.aliases.get(error.field, error.field)
+                raise RequestError(error.reason, error.code, field=field) from None
             if self._body.stream:
                 return await self._stream(deltas, feed, send)
         scored = sum(len(delta.logprobs or ()) + len(delta.prompt_logprobs or ()) for delta in deltas)

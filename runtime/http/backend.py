@@ -75,16 +75,16 @@ class Backend:
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name):
-            raise ApiError(404, f"model: {name!r:.200} is not served here; {self.name!r} is", "model_not_found")
+            raise ApiError(404, f"{name!r:.200} is not served here; {self.name!r} is", "model_not_found", field="model")
 
     def check_characters(self, field: str, count: int) -> None:
         """Spares the cost of encoding a text that cannot fit."""
         if count > MAX_CHARACTERS_PER_TOKEN * max(self.context, 1024):
-            raise RequestError(f"{field}: is far longer than the context of {self.context} tokens", "too_large")
+            raise RequestError(f"is far longer than the context of {self.context} tokens", "too_large", field=field)
 
     def check_ids(self, field: str, ids: list[int]) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise RequestError(f"{field}: holds a token id outside the vocabulary of {self.vocab_size}")
+            raise RequestError(f"holds a token id outside the vocabulary of {self.vocab_size}", field=field)
 
     def generate(self, jobs: list[Job], origin: Origin, stream: bool) -> Feed:
         return Feed(self._lanes, self.metrics, jobs, origin, stream)

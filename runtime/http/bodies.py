@@ -87,7 +87,7 @@ class Generation(Body, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.stream_options and self.stream_options.include_obfuscation:
-            raise RequestError("stream_options.include_obfuscation: only false is supported")
+            raise RequestError("only false is supported", field="stream_options.include_obfuscation")
 
 
 class CompletionBody(Generation, kw_only=True):
@@ -172,17 +172,18 @@ def parse(content: bytes, kind: type[T]) -> T:
     fields = {name: value for name, value in given.items() if value is not None and name not in LABELS}
     for name in fields.keys() & NEUTRAL.keys():
         if fields.pop(name) not in NEUTRAL[name]:
-            raise RequestError(f"{name}: only {msgspec.json.encode(NEUTRAL[name][0]).decode()} is supported")
+            raise RequestError(f"only {msgspec.json.encode(NEUTRAL[name][0]).decode()} is supported", field=name)
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise RequestError(_led_by_field(str(error))) from None
+        raise _refusal(str(error)) from None
 
 
-def _led_by_field(complaint: str) -> str:
+def _refusal(complaint: str) -> RequestError:
+    """msgspec gives the field only within its text."""
     reason, _, path = complaint.partition(" - at `$.")
     path = path.removesuffix("`")
     if named := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", reason, re.DOTALL):
         path = f"{path}.{named[2]}" if path else named[2]
         reason = "is required" if named[1] == "missing required" else "is not supported"
-    return f"{path or 'body':.100}: {reason:.200}"
+    return RequestError(reason[:200], field=path[:100] or "body")

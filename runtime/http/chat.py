@@ -49,23 +49,25 @@ class _Choice:
 def _offered_tools(prompter: Prompter, body: ChatBody) -> list[Tool]:
     choice, tools = body.tool_choice, [] if body.tool_choice == "none" else body.tools
     if choice == "required" and not tools:
-        raise RequestError("tool_choice: a call is required, and there are no tools")
+        raise RequestError("a call is required, and there are no tools", field="tool_choice")
     if isinstance(choice, Tool) and all(tool.function.name != choice.function.name for tool in tools):
-        raise RequestError(f"tool_choice: {choice.function.name!r:.100} is not among the tools")
+        raise RequestError(f"{choice.function.name!r:.100} is not among the tools", field="tool_choice")
     if tools and prompter.call_format is None:
         known = ", ".join(each.name for each in CALL_FORMATS)
-        raise RequestError(f"tools: this model writes its calls in none of the formats that are supported: {known}")
+        raise RequestError(
+            f"this model writes its calls in none of the formats that are supported: {known}", field="tools"
+        )
     return tools
 
 
 def plan_chat(backend: Backend, prompter: Prompter, body: ChatBody) -> Plan:
     if not 1 <= body.n <= MAX_SAMPLES:
-        raise RequestError(f"n: {body.n} is outside the range 1 to {MAX_SAMPLES}")
+        raise RequestError(f"{body.n} is outside the range 1 to {MAX_SAMPLES}", field="n")
     if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs: needs logprobs to be true")
+        raise RequestError("needs logprobs to be true", field="top_logprobs")
     tools = _offered_tools(prompter, body)
     if tools and body.regex is not None:
-        raise RequestError("regex: cannot be given together with tools")
+        raise RequestError("cannot be given together with tools", field="regex")
     prompt = prompter.encode(body, tools)
     calls = prompter.call_format if tools else None
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []

@@ -40,17 +40,17 @@ class _Choice:
 def _prompts(given: str | list[Any]) -> list[str | list[int]]:
     kinds = set(map(type, given)) if isinstance(given, list) else {int}
     if int in kinds and len(kinds) > 1:
-        raise RequestError("prompt: give a text, a list of token ids, or a list of these")
+        raise RequestError("give a text, a list of token ids, or a list of these", field="prompt")
     prompts = [given] if int in kinds else list(given)
     if not prompts or not all(prompts):
-        raise RequestError("prompt: is empty")
+        raise RequestError("is empty", field="prompt")
     return prompts
 
 
 def plan_completion(backend: Backend, body: CompletionBody) -> Plan:
     codec, prompts = backend.codec, _prompts(body.prompt)
     if not 1 <= len(prompts) * body.n <= MAX_SAMPLES:
-        raise RequestError(f"n: a request has 1 to {MAX_SAMPLES} samples, and this has {len(prompts) * body.n}")
+        raise RequestError(f"a request has 1 to {MAX_SAMPLES} samples, and this has {len(prompts) * body.n}", field="n")
     defaults = backend.defaults | {"max_tokens": DEFAULT_MAX_TOKENS}
     scored = body.logprobs if body.echo else None
     settled = {"logprobs": body.logprobs, "prompt_logprobs": scored, "json_schema": response_schema(body)}

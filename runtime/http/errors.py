@@ -1,6 +1,5 @@
 """Failures, as OpenAI's statuses and error bodies."""
 
-import re
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -14,9 +13,11 @@ TYPE_OF_STATUS = {401: "authentication_error", 429: "rate_limit_error", 500: "se
 class ApiError(Exception):
     """As in a `RequestError`, the message starts with the field at fault, if there is one."""
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
+    def __init__(self, status: int, message: str, code: str | None = None, *, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.status = status
+        self.code = code
+        self.field = field
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -24,7 +25,7 @@ class ApiError(Exception):
             case ApiError():
                 return error
             case RequestError():
-                return cls(STATUS_OF_CODE[error.code], str(error), error.code)
+                return cls(STATUS_OF_CODE[error.code], error.reason, error.code, field=error.field)
             case EngineError():  # the rest of its message, a traceback, is for the operator
                 return cls(503, str(error).partition("\n")[0].removesuffix(":"), "unavailable")
             case HTTPException():
@@ -33,6 +34,5 @@ class ApiError(Exception):
 
     @property
     def body(self) -> dict[str, Any]:
-        field = re.match(r"([\w.\[\]]+): ", str(self))
         kind = TYPE_OF_STATUS.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": field and field[1], "code": self.code}}
+        return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}

@@ -23,7 +23,7 @@ from .answer import Json
 from .bodies import ChatBody, FunctionCall, Message, TokenizeBody, Tool, ToolCall
 
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}  # these have fields of their own
-NO_TOOLS = "tools: this model's chat template does not show tools; serve it with --chat-template"
+NO_TOOLS = "this model's chat template does not show tools; serve it with --chat-template"
 PROBE = Message("assistant", tool_calls=[ToolCall(FunctionCall("probe", '{"probe_key": 1}'), "functions.probe:0")])
 
 
@@ -39,7 +39,7 @@ def _text(message: Message, field: str) -> str | None:
         return message.content
     for part in message.content:
         if part.type != "text" or part.text is None:
-            raise RequestError(f"{field}.content: only parts of text are supported, not {part.type!r:.50}")
+            raise RequestError(f"only parts of text are supported, not {part.type!r:.50}", field=f"{field}.content")
     return "\n".join(part.text or "" for part in message.content)
 
 
@@ -50,19 +50,19 @@ def _arguments(given: str | Json, decoded: bool, field: str) -> str | Json:
         return msgspec.json.decode(given or "{}", type=dict) if decoded else given
     except (msgspec.DecodeError, RecursionError):
         raise RequestError(
-            f"{field}.tool_calls: this model's template needs arguments that are a JSON object"
+            "this model's template needs arguments that are a JSON object", field=f"{field}.tool_calls"
         ) from None
 
 
 def _for_template(message: Message, field: str, style: CallStyle | None) -> list[Json]:
     text = _text(message, field)
     if text is None and message.role != "assistant":
-        raise RequestError(f"{field}.content: is required")
+        raise RequestError("is required", field=f"{field}.content")
     turn: Json = {"role": "system" if message.role == "developer" else message.role, "content": text or ""}
     turn |= {key: value for key in ("name", "reasoning_content", "tool_call_id") if (value := getattr(message, key))}
     if message.tool_calls:
         if style is None:
-            raise RequestError(f"{field}.tool_calls: this model's chat template does not show tool calls")
+            raise RequestError("this model's chat template does not show tool calls", field=f"{field}.tool_calls")
         calls = msgspec.to_builtins(message.tool_calls)
         for call in calls:
             call["function"]["arguments"] = _arguments(call["function"]["arguments"], style.decoded, field)
@@ -91,7 +91,7 @@ class Prompter:
 
     def encode(self, body: ChatBody | TokenizeBody, tools: list[Tool]) -> list[int]:
         if not body.messages:
-            raise RequestError("messages: is empty")
+            raise RequestError("is empty", field="messages")
         if not self._codec.has_tokenizer:
             return self._codec.encode_chat([])  # refuses, with the reason
         style = self._call_style if any(message.tool_calls for message in body.messages) else None
@@ -103,14 +103,16 @@ class Prompter:
         for name, value in body.chat_template_kwargs.items():
             if name not in known - OWN_VARIABLES:
                 others = ", ".join(sorted(known - OWN_VARIABLES)) or "none"
-                raise RequestError(f"chat_template_kwargs: the template does not read {name!r:.50}; it reads: {others}")
+                raise RequestError(
+                    f"the template does not read {name!r:.50}; it reads: {others}", field="chat_template_kwargs"
+                )
             variables[name] = value
         if tools and "tools" in known:
             variables["tools"] = msgspec.to_builtins(tools)
         elif tools and self.call_format is DEEPSEEK:
             messages = self._with_tools_described(messages, tools)
         elif tools:
-            raise RequestError(NO_TOOLS)
+            raise RequestError(NO_TOOLS, field="tools")
         return self._codec.encode_chat(messages, variables)
 
     def opens_thinking(self, prompt: list[int]) -> bool:
@@ -140,7 +142,7 @@ class Prompter:
         """DeepSeek's templates leave it to the system prompt to list the tools and to show a call."""
         shown = self._shown_call(self._call_style) if self._call_style else ""
         if DEEPSEEK.section is None or DEEPSEEK.section.open not in shown:
-            raise RequestError(NO_TOOLS)
+            raise RequestError(NO_TOOLS, field="tools")
         example = shown[shown.index(DEEPSEEK.section.open) :].partition(DEEPSEEK.section.close)
         call = "".join(example[:2]).replace('{"probe_key": 1}', "ARGUMENTS").replace("probe", "NAME")
         parts = ["## Tools\nThese tools can be called:"]

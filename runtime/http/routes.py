@@ -126,12 +126,12 @@ class Routes:
         codec = self._backend.codec
         if body.prompt is None:
             if body.messages is None:
-                raise RequestError("prompt: give a prompt or messages")
+                raise RequestError("give a prompt or messages", field="prompt")
             if body.add_special_tokens:
-                raise RequestError("add_special_tokens: a chat template writes its own")
+                raise RequestError("a chat template writes its own", field="add_special_tokens")
             ids = self._prompter.encode(body, body.tools)
         elif body.messages is not None or body.tools or body.chat_template_kwargs:
-            raise RequestError("prompt: give a prompt or the fields of a chat, not both")
+            raise RequestError("give a prompt or the fields of a chat, not both", field="prompt")
         else:
             ids = codec.encode(body.prompt, body.add_special_tokens is not False)
         texts = {"token_strs": [token_text(codec, token) for token in ids]} if body.return_token_strs else {}

@@ -50,5 +50,5 @@ def sampling_params(body: Generation, defaults: dict[str, Any], room: int, **set
     try:
         fields["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
     except ValueError:
-        raise RequestError("logit_bias: its keys must be token ids") from None
+        raise RequestError("its keys must be token ids", field="logit_bias") from None
     return SamplingParams(**fields)

@@ -34,7 +34,7 @@ def _call_rule(function: Function, spelling: Spelling, forced: bool) -> str:
     """What stands between a call's tags. A tool that is not strict is held only to what can be enforced."""
     schema = {"type": "object"} | (function.parameters or NO_ARGUMENTS if function.strict or forced else {})
     if schema["type"] != "object":
-        raise RequestError(f"tools: the parameters of {function.name!r:.100} must be of type object")
+        raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
     before, counted, after = spelling.head.partition("{index}")
     head = [_literal(before.replace("{name}", function.name)), "/[0-9]{1,4}/" if counted else "", _literal(after)]
     arguments = _json_rule(schema, lenient=not function.strict, coerce_one_of=not function.strict)

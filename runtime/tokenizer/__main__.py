@@ -168,8 +168,8 @@ class Server:
             outbox.retry()
         while True:
             for client in outbox.past_limit():  # also of the requests that it has only just sent
-                reason = f"backlog: this client has left more than {MAX_BACKLOG_BYTES / 2**20:g} MiB of replies unread"
-                frontend.refuse_all(client, RequestError(reason, "too_large"))
+                reason = f"this client has left more than {MAX_BACKLOG_BYTES / 2**20:g} MiB of replies unread"
+                frontend.refuse_all(client, RequestError(reason, "too_large", field="backlog"))
             if not frontend.to_clients:
                 break
             while frontend.to_clients:

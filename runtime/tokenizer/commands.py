@@ -5,12 +5,18 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from latentserve.errors import RequestError
+from latentserve.errors import ErrorCode, RequestError
 from latentserve.protocol import Done, GetExpertLoad, Refused, WorkerCommand
 from latentserve.runtime.messages import Command, Outcome
 from latentserve.runtime.settings import Settings
 
 MOST_ASKERS = 1024
+
+
+def error_from_engine(text: str, code: ErrorCode) -> RequestError:
+    """The scheduler and the workers send an error as one text, `FIELD: REASON`."""
+    field, colon, reason = text.partition(": ")
+    return RequestError(reason, code, field=field) if colon and field.isidentifier() else RequestError(text, code)
 
 
 @dataclass
@@ -35,7 +41,7 @@ class Commands:
             raise RequestError("this needs a server started with --allow-admin")
         if is_load and (sent := self._sent.get(self._load_command)):
             if len(sent.askers) >= MOST_ASKERS:
-                raise RequestError(f"engine: {MOST_ASKERS} requests wait for the experts' load already", "busy")
+                raise RequestError(f"{MOST_ASKERS} requests wait for the experts' load already", "busy", field="engine")
             sent.askers.append((client, action.id))
             return []
         command = Command(next(self._ids), action)
@@ -52,8 +58,8 @@ class Commands:
         del self._sent[outcome.id]
         sent.outcomes.sort(key=lambda each: each.rank)
         reply: Done | Refused
-        if refusals := [Refused(0, each.refusal, each.code) for each in sent.outcomes if each.refusal]:
-            reply = refusals[0]
+        if errors := [error_from_engine(each.refusal, each.code) for each in sent.outcomes if each.refusal]:
+            reply = Refused.of(0, errors[0])
         else:
             results = [each.done for each in sent.outcomes if each.done]
             reply = replace(results[0], files=[file for result in results for file in result.files])

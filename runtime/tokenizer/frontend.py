@@ -17,7 +17,7 @@ from latentserve.runtime.lifeline import Ready
 from latentserve.runtime.messages import Allow, AskLoad, Cancel, Command, LoadReport, Outcome, Progress, Submit
 from latentserve.runtime.settings import Settings
 
-from .commands import Commands
+from .commands import Commands, error_from_engine
 from .grammars import Grammar, Grammars, has_grammar
 from .masks import Guide, MaskMaker, Masks
 from .quota import Quota
@@ -91,7 +91,7 @@ class Frontend:
                 case _:
                     self.to_scheduler += self._commands.open(client, request)
         except RequestError as error:
-            self.to_clients[client].append(Refused(request.id, str(error), error.code))
+            self.to_clients[client].append(Refused.of(request.id, error))
 
     def from_scheduler(self, update: Progress | LoadReport | Outcome) -> None:
         if isinstance(update, Progress):
@@ -99,7 +99,7 @@ class Frontend:
                 return
             sample, entry = found
             if update.failure:
-                return self._refuse(entry, RequestError(update.failure, "failed"))
+                return self._refuse(entry, error_from_engine(update.failure, "failed"))
             if not sample.generated and update.tokens:
                 self._first_tokens += 1
                 self._first_token_seconds += time.monotonic() - entry.arrived
@@ -129,9 +129,9 @@ class Frontend:
 
     def _open(self, client: bytes, request: Generate, size: int) -> None:
         if request.id in self.requests.get(client, ()):
-            raise RequestError(f"id: request {request.id} is still open")
+            raise RequestError(f"request {request.id} is still open", field="id")
         if self.draining:
-            raise RequestError("engine: it is shutting down, and takes no new requests", "unavailable")
+            raise RequestError("it is shutting down, and takes no new requests", "unavailable", field="engine")
         check_samples(request.params.n, self._settings.max_queue)
         self._sample_quota.check(client, request.params.n)
         self._sample_quota.add(client, request.params.n)
@@ -215,7 +215,7 @@ class Frontend:
             self._close(entry)
 
     def _refuse(self, entry: _Open, error: RequestError) -> None:
-        self.to_clients[entry.client].append(Refused(entry.id, str(error), error.code))
+        self.to_clients[entry.client].append(Refused.of(entry.id, error))
         self._close(entry)
 
     def _close(self, entry: _Open) -> None:

@@ -76,20 +76,20 @@ class Grammars:
         """New grammars are compiled one at a time, beside the loop."""
         field, *others = (name for name in FIELDS if getattr(params, name) is not None)
         if others:
-            raise RequestError(f"{field}: cannot be given together with {others[0]}")
+            raise RequestError(f"cannot be given together with {others[0]}", field=field)
         if params.ignore_eos:
-            raise RequestError("ignore_eos: structured output ends with the EOS token, so it cannot be ignored")
+            raise RequestError("structured output ends with the EOS token, so it cannot be ignored", field="ignore_eos")
         given = getattr(params, field)
         try:
             source = given.encode() if isinstance(given, str) else msgspec.json.encode(given)
         except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"{field}: is not JSON: {error}") from None
+            raise RequestError(f"is not JSON: {error}", field=field) from None
         if len(source) > MAX_SOURCE_BYTES:
-            raise RequestError(f"{field}: is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large")
+            raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=field)
         found = self._known.get((field, source))
         found = found or await asyncio.get_running_loop().run_in_executor(self._thread, self._learn, field, source)
         if isinstance(found, str):
-            raise RequestError(f"{field}: {found}")
+            raise RequestError(found, field=field)
         return found
 
     def _learn(self, field: str, source: bytes) -> Grammar | str:

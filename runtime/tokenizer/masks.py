@@ -80,7 +80,7 @@ class MaskMaker:
             guide.generated += 1
             if guide.matcher.is_error():
                 reason = f"cannot be followed after {guide.generated} tokens: {complaint(guide.matcher)}"
-                masks[sample_id] = RequestError(f"{guide.grammar.field}: {reason}", "failed")
+                masks[sample_id] = RequestError(reason, "failed", field=guide.grammar.field)
             else:
                 masks[sample_id] = guide.with_min_tokens(mask.tobytes())
         return masks

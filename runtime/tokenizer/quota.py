@@ -21,9 +21,10 @@ class Quota:
         allowed = max(0, self._limit - (self._total - held + 1) // 2)
         if held + amount > allowed:
             raise RequestError(
-                f"queue: it is full; this client holds {held} of the {allowed} {self._unit} that it may have now, "
+                f"it is full; this client holds {held} of the {allowed} {self._unit} that it may have now, "
                 f"and asks for {amount} more",
                 "busy",
+                field="queue",
             )
 
     def add(self, client: bytes, amount: int) -> None:

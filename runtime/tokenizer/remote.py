@@ -26,7 +26,7 @@ def _refusing(field: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # a panic in tiktoken is no Exception
-        raise RequestError(f"{field}: the tokenizer failed: {error!r:.200}") from None
+        raise RequestError(f"the tokenizer failed: {error!r:.200}", field=field) from None
 
 
 class RemoteTokenizer:

@@ -99,7 +99,7 @@ def _running_template() -> Iterator[None]:
     except RequestError:
         raise
     except Exception as error:  # a template is a program, and may raise anything
-        raise RequestError(f"messages: the chat template failed: {error}") from None
+        raise RequestError(f"the chat template failed: {error}", field="messages") from None
 
 
 class TextCodec:
@@ -225,7 +225,7 @@ class TextCodec:
     def _require_tokenizer(self, field: str) -> Tokenizer | RemoteTokenizer:
         if self._tokenizer is None:
             unless = " unless it is served with --trust-remote-code" if self._config.remote_class else ""
-            raise RequestError(f"{field}: this model has no tokenizer{unless}; send a prompt of token ids")
+            raise RequestError(f"this model has no tokenizer{unless}; send a prompt of token ids", field=field)
         return self._tokenizer
 
     def _special_id(self, name: str) -> int | None:
@@ -249,6 +249,6 @@ class TextCodec:
             return self._given_template
         if not self._own_source:
             raise RequestError(
-                "messages: this model has no chat template; send a prompt, or serve with --chat-template"
+                "this model has no chat template; send a prompt, or serve with --chat-template", field="messages"
             )
         return ChatTemplate(self._own_source)

@@ -29,75 +29,86 @@ class _Envelope(msgspec.Struct):
 
 def _check_range(field: str, value: float | None, low: float, high: float) -> None:
     if value is not None and not low <= value <= high:  # NaN fails too
-        raise RequestError(f"{field}: {value} is outside the range {low} to {high}")
+        raise RequestError(f"{value} is outside the range {low} to {high}", field=field)
 
 
 def _check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < vocab_size:
-            raise RequestError(f"{field}: token id {token} is outside the vocabulary of {vocab_size}")
+            raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size}", field=field)
 
 
 def read_request(frame: bytes) -> Request | Refused:
     """The request in a client's frame, or the reply to a frame that holds none."""
-    refusal = Refused(-1, f"frame: it is larger than the {MAX_FRAME_BYTES >> 20} MiB that it may have", "too_large")
-    if len(frame) <= MAX_FRAME_BYTES:
+    if len(frame) > MAX_FRAME_BYTES:
+        refusal = RequestError(
+            f"it is larger than the {MAX_FRAME_BYTES >> 20} MiB that it may have", "too_large", field="frame"
+        )
+    else:
         try:
             if (request := _decode_request(frame)).version == VERSION:
                 return request
+            refusal = _other_version(request.version)
         except _UNREADABLE as error:
-            refusal = Refused(-1, _unreadable_reason(error))
+            refusal = _unreadable(error)
     try:
         envelope = msgspec.msgpack.decode(frame, type=_Envelope)
     except _UNREADABLE:
-        return refusal
-    if envelope.version != VERSION:
-        reason = f"version: the client speaks protocol {envelope.version} and this server {VERSION}; update the older"
-        return Refused(envelope.id, reason)
-    return Refused(envelope.id, refusal.reason, refusal.code)
+        return Refused.of(-1, refusal)
+    return Refused.of(envelope.id, refusal if envelope.version == VERSION else _other_version(envelope.version))
+
+
+def _other_version(version: int) -> RequestError:
+    return RequestError(
+        f"the client speaks protocol {version} and this server {VERSION}; update the older", field="version"
+    )
 
 
 def check_samples(n: int, max_queue: int) -> None:
     _check_range("n", n, 1, MAX_SAMPLES)
     if n > max_queue:
-        raise RequestError(f"n: {n} is more than the server's --max-queue of {max_queue}", "too_large")
+        raise RequestError(f"{n} is more than the server's --max-queue of {max_queue}", "too_large", field="n")
 
 
 def check_volume(params: SamplingParams, prompt_tokens: int) -> None:
     if (volume := prompt_tokens * params.n * (params.prompt_logprobs or 1)) > MAX_REQUEST_VOLUME:
         raise RequestError(
-            f"{'prompt_logprobs' if params.prompt_logprobs else 'n'}: prompt tokens x n x prompt_logprobs is {volume}, "
-            f"and may be {MAX_REQUEST_VOLUME} at most",
+            f"prompt tokens x n x prompt_logprobs is {volume}, and may be {MAX_REQUEST_VOLUME} at most",
             "too_large",
+            field="prompt_logprobs" if params.prompt_logprobs else "n",
         )
 
 
-def _unreadable_reason(error: Exception) -> str:
+def _unreadable(error: Exception) -> RequestError:
     """msgspec's complaint, led by the field's name as every other refusal is."""
     named = re.search(r"unknown field `(.{1,80}?)`|`\$\.(?:params\.)?(\w+)", str(error))
-    return f"{named[1] or named[2] if named else 'malformed request'}: {str(error)[:500]}"
+    if not named:
+        return RequestError(f"malformed request: {str(error)[:500]}")
+    return RequestError(str(error)[:500], field=named[1] or named[2])
 
 
 def prompt_ids(request: Generate, codec: TextCodec, vocab_size: int, max_model_len: int) -> list[int]:
     field, given = ("prompt", request.prompt) if request.messages is None else ("messages", request.messages)
     if request.prompt is not None and request.messages is not None:
-        raise RequestError("prompt: give a prompt or messages, not both")
+        raise RequestError("give a prompt or messages, not both", field="prompt")
     if not given:
-        raise RequestError(f"{field}: is empty")
+        raise RequestError("is empty", field=field)
     if not isinstance(request.prompt, list) and len(str(given)) > MAX_CHARACTERS_PER_TOKEN * max(max_model_len, 1024):
-        raise RequestError(f"{field}: is far longer than the context of {max_model_len} tokens", "too_large")
+        raise RequestError(f"is far longer than the context of {max_model_len} tokens", "too_large", field=field)
     if request.messages is not None:
         for index, message in enumerate(request.messages):
             has_body = isinstance(message.get("content"), str) or message.get("tool_calls")
             if not isinstance(message.get("role"), str) or not has_body:
-                raise RequestError(f"messages: number {index} needs a `role` and a `content`, both strings")
+                raise RequestError(f"number {index} needs a `role` and a `content`, both strings", field="messages")
         ids = codec.encode_chat(request.messages)
     else:
         ids = codec.encode(request.prompt) if isinstance(request.prompt, str) else request.prompt or []
     if not ids:
-        raise RequestError(f"{field}: has no tokens")
+        raise RequestError("has no tokens", field=field)
     if len(ids) > max_model_len:
-        raise RequestError(f"{field}: its {len(ids)} tokens are more than the context of {max_model_len}", "too_large")
+        raise RequestError(
+            f"its {len(ids)} tokens are more than the context of {max_model_len}", "too_large", field=field
+        )
     _check_ids(field, ids, vocab_size)
     return ids
 
@@ -108,10 +119,12 @@ def settled_params(params: SamplingParams, codec: TextCodec, vocab_size: int, ro
     `room` is what the prompt leaves of the context.
     """
     if params.max_tokens is None and not room:
-        raise RequestError("prompt: it fills the context and leaves no room for an answer")
+        raise RequestError("it fills the context and leaves no room for an answer", field="prompt")
     max_tokens = room if params.max_tokens is None else params.max_tokens
     if max_tokens > room:
-        raise RequestError(f"max_tokens: {max_tokens} is more than the {room} that the prompt leaves of the context")
+        raise RequestError(
+            f"{max_tokens} is more than the {room} that the prompt leaves of the context", field="max_tokens"
+        )
     most_logprobs = min(MAX_TOP_LOGPROBS, vocab_size)
     for field, low, high in (
         ("max_tokens", 0, room),
@@ -129,21 +142,21 @@ def settled_params(params: SamplingParams, codec: TextCodec, vocab_size: int, ro
     ):
         _check_range(field, getattr(params, field), low, high)
     if params.top_p == 0:
-        raise RequestError("top_p: must be above 0")
+        raise RequestError("must be above 0", field="top_p")
     _check_ids("logit_bias", params.logit_bias or (), vocab_size)
     for bias in (params.logit_bias or {}).values():
         _check_range("logit_bias", bias, -100, 100)
 
     stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
     if len(stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-        raise RequestError(f"stop: give at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
+        raise RequestError(f"give at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", field="stop")
     if stops and not codec.has_tokenizer:
-        raise RequestError("stop: this model has no tokenizer; use stop_token_ids")
+        raise RequestError("this model has no tokenizer; use stop_token_ids", field="stop")
     stop_ids = set(params.stop_token_ids or ())
     _check_ids("stop_token_ids", stop_ids, vocab_size)
     if not params.ignore_eos:
         stop_ids |= {token for token in codec.eos_ids if 0 <= token < vocab_size}
     if params.min_tokens and len(stop_ids) == vocab_size:
-        raise RequestError("min_tokens: every token is a stop token")
+        raise RequestError("every token is a stop token", field="min_tokens")
     settled = {"max_tokens": max_tokens, "stop": stops, "stop_token_ids": sorted(stop_ids)}
     return msgspec.structs.replace(params, **settled, json_schema=None, regex=None, grammar=None)

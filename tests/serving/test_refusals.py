@@ -72,7 +72,7 @@ def assert_refused(raw, field, **fields):
     raw({"type": "Generate", "id": 7, **fields})
     [reply] = raw()
     assert (reply["type"], reply["id"]) == ("Refused", 7), fields
-    assert reply["reason"].startswith(f"{field}: "), reply
+    assert reply["reason"].startswith(f"{field}: ") and reply["field"] == field, reply
 
 
 @pytest.mark.parametrize("field", SamplingParams.__struct_fields__)
@@ -80,8 +80,9 @@ def test_bad_params(engine, raw, bystander, field):
     for value in BAD_PARAMS[field]:
         assert_refused(raw, field, prompt=PROMPT, params={field: value})
     for value in BAD_PARAMS[field] + UNSENDABLE:
-        with pytest.raises(RequestError, match=f"^{field}: "):
+        with pytest.raises(RequestError, match=f"^{field}: ") as refusal:
             engine.generate(PROMPT, SamplingParams(**{field: value}))
+        assert refusal.value.field == field and not refusal.value.reason.startswith(f"{field}: ")
 
 
 def test_bad_prompts_and_messages(engine, bystander):
@@ -98,12 +99,15 @@ def test_bad_arguments(engine):
         ("params", lambda: engine.generate(PROMPT, {"max_tokens": 1})),
         ("params", lambda: engine.generate_batch([PROMPT], [GREEDY] * 2)),
         ("prompt_logprobs", lambda: engine.generate([5] * 2000, SamplingParams(n=100, prompt_logprobs=100))),
+        ("prompt", lambda: engine.generate_batch([PROMPT, ""], GREEDY)),
+        ("profile", engine.stop_profile),
         ("prompts", lambda: engine.generate_batch(PROMPT)),
         ("prompts", lambda: engine.generate_batch(None)),
         ("min_tokens", lambda: engine.generate(PROMPT, SamplingParams(min_tokens=1, stop_token_ids=list(range(512))))),
     ]:
-        with pytest.raises(RequestError, match=f"^{field}: "):
+        with pytest.raises(RequestError, match=f"^{field}: ") as refusal:
             call()
+        assert refusal.value.field == field
 
 
 def test_the_limits_themselves_are_served(engine):
