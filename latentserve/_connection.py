@@ -80,11 +80,13 @@ class Connection:
 
     def __init__(self, endpoint: str, secret: str) -> None:
         check_endpoint(endpoint)
-        self._endpoint, self.loop = endpoint, asyncio.get_running_loop()
+        self._endpoint = endpoint
+        self.loop = asyncio.get_running_loop()
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
-        self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS
+        self._socket.heartbeat_ivl = HEARTBEAT_MS
+        self._socket.heartbeat_timeout = HEARTBEAT_TIMEOUT_MS
         self.handshakes = Handshakes(guard_caller(self._socket, endpoint, secret))
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | HANDSHAKE_FAILURES
         self._monitor = self._socket.get_monitor_socket(events)
@@ -125,16 +127,18 @@ class Connection:
         frame = _encode(request)
         inbox = self._inboxes[request.id] = asyncio.Queue()
         timer = None if deadline is None else self.loop.call_at(deadline, self._time_out, request.id)
-        finished, settled = 0, False
+        finished = 0
+        is_over = False
         try:
             self._socket.send(frame)  # done at once: the queue has no limit
-            while not settled:
+            while not is_over:
                 reply = await inbox.get()
                 if isinstance(reply, Delta) and isinstance(request, Generate):
-                    finished += reply.finish_reason is not None
-                    settled = finished == request.params.n
+                    if reply.finish_reason is not None:
+                        finished += 1
+                    is_over = finished == request.params.n
                 else:
-                    settled = True
+                    is_over = True
                     if reply is None:
                         raise _timed_out(timeout)
                     if isinstance(reply, Refused):
@@ -146,7 +150,7 @@ class Connection:
             del self._inboxes[request.id]
             if timer:
                 timer.cancel()
-            if not settled:
+            if not is_over:
                 self._abort(request.id)
 
     def abort_all(self) -> None:

@@ -54,7 +54,8 @@ def check_exposure(host: str, insecure: bool) -> None:
 def guard_listener(socket: Any) -> None:
     """For the addresses that it binds from now on, which must be TCP."""
     if secret := read_secret():
-        socket.curve_secretkey, socket.curve_server = _private_key(secret), True
+        socket.curve_secretkey = _private_key(secret)
+        socket.curve_server = True
 
 
 def guard_caller(socket: Any, endpoint: str, secret: str | None = None) -> bool:
@@ -70,7 +71,8 @@ class Handshakes:
     """Tells from a caller's monitor events that the listener has another secret."""
 
     def __init__(self, encrypted: bool) -> None:
-        self._encrypted, self._hang_ups = encrypted, 0
+        self._encrypted = encrypted
+        self._hang_ups = 0
 
     @property
     def hint(self) -> str:

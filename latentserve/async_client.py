@@ -98,8 +98,10 @@ class AsyncClient:
 
             bar = tqdm(total=len(prompts), unit="prompt")
 
-        unsent, outputs = deque(range(len(prompts))), {}
-        lanes, aborts = min(len(prompts), BATCH_LANES), self._aborts
+        unsent = deque(range(len(prompts)))
+        outputs = {}
+        lanes = min(len(prompts), BATCH_LANES)
+        aborts = self._aborts
 
         async def run_lane() -> None:
             """Sends prompts one after another. A full queue closes the lane, unless it is the last."""
@@ -181,7 +183,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Abort open requests and release the socket."""
-        connection, self._connection, self._closed = self._connection, None, True
+        self._closed = True
+        connection, self._connection = self._connection, None
         if connection:
             await connection.close()
 

@@ -15,7 +15,8 @@ from .params import SamplingParams
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5757"
 VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
-HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS = 1_000, 6_000  # ZeroMQ's own thread sends and answers them, however busy Python is
+HEARTBEAT_MS = 1_000  # ZeroMQ's own thread sends and answers them, however busy Python is
+HEARTBEAT_TIMEOUT_MS = 6_000
 
 FinishReason = Literal["stop", "length", "abort"]
 TopLogprobs = dict[int, float]  # token id: logprob, best first

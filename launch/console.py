@@ -16,7 +16,9 @@ from .options import Options
 
 BAR = 20
 WORKER_THREAD = "latentserve-worker"  # the name of an embedded engine's
-CLEAR_LINE, DIM, PLAIN = "\r\033[K", "\033[2m", "\033[0m"
+CLEAR_LINE = "\r\033[K"
+DIM = "\033[2m"
+PLAIN = "\033[0m"
 COLOURS = {"WARNING": "\033[33m", "ERROR": "\033[31m", "CRITICAL": "\033[31m"}
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,6 @@ from latentserve.client import Client
 from latentserve.errors import EngineError, RequestError
 from latentserve.models.loading.checkpoint import NamedTensors
 
-from .console import Console
 from .nodes.embedded import TorchrunEngine
 from .options import Options, checked_options
 from .supervisor import Supervisor
@@ -35,9 +34,8 @@ class Engine(Client):
     """
 
     def __init__(self, model: str | os.PathLike[str], *, quiet: bool = False, **options: Any) -> None:
-        checked = _checked(options, quiet)
-        self._supervisor = Supervisor(Console(checked))
-        endpoint = self._supervisor.start(os.fspath(model), checked)
+        self._supervisor = Supervisor(_checked(options, quiet))
+        endpoint = self._supervisor.start(os.fspath(model))
         self.http_url = self._supervisor.http_url  # with `http_port`
         self._stop_engine = weakref.finalize(self, self._supervisor.stop)
         super().__init__(self._supervisor.settings.owner_address)

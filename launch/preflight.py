@@ -13,7 +13,7 @@ from latentserve.models.loading.files import SMALL_FILES, WEIGHT_FILES, find_mod
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
-from latentserve.runtime.settings import HttpSettings, Node, Settings
+from latentserve.runtime.settings import HttpSettings, NodeSettings, Settings
 from latentserve.runtime.worker.assembly import assemble, assemble_draft_layer
 
 from .options import HTTP_HOST, Options
@@ -24,7 +24,7 @@ GRAPH_ROWS = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 3
 GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 2049, 256)]
 
 
-def resolve_settings(model: str, options: Options, private_dir: Path, node: Node | None = None) -> Settings:
+def resolve_settings(model: str, options: Options, private_dir: Path, node: NodeSettings | None = None) -> Settings:
     """Fill in the defaults from the model's config and the machine."""
     folder = find_model(model, SMALL_FILES)
     _, config = read_config(folder)

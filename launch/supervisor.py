@@ -56,8 +56,16 @@ class Supervisor:
 
     _cause_seconds = 0.2  # for the cause of a traceback to show
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    # `start` sets these, in this order. A follower has only the first. All other state is set in `__init__`.
+    settings: Settings
+    _tokenizer: Child
+    _stamps: dict[str, tuple[int, int, int]]  # of the checkpoint's files
+    _scheduler: Child
+    _ready: Ready  # of the latest workers that got warm
+
+    def __init__(self, options: Options, rank: int = 0) -> None:
+        self._options = options
+        self._console = Console(options, rank)
         self._children: list[Child] = []
         parent = tempfile.gettempdir()
         self.folder = Path(
@@ -66,18 +74,19 @@ class Supervisor:
         self._changing = threading.RLock()  # held to start or end processes
         self._owner = os.getpid()
         self._watchdog: Watchdog | None = None
-        self._next_tick, self._weights_changed = 0.0, False
-        self._drained, self.stopped = threading.Event(), threading.Event()
+        self._next_tick = 0.0
+        self._weights_changed = False
+        self._drained = threading.Event()
+        self.stopped = threading.Event()
         self.stop_reason: str | None = None
         self.http_url: str | None = None
         # A fork of the user's process must not keep the children from noticing that this one has died.
         close = weakref.WeakMethod(self._close_links)
         os.register_at_fork(after_in_child=lambda: (method := close()) and method())
 
-    def start(self, model: str, options: Options) -> str:
+    def start(self, model: str) -> str:
         """Returns the endpoint. On any failure, nothing is left running."""
         try:
-            self._options = options
             return self._start(model)
         except BaseException as error:
             self.stop(str(error) if isinstance(error, EngineError) else "the engine was stopped while it was starting")
@@ -85,11 +94,11 @@ class Supervisor:
                 raise EngineError(self.stop_reason) from None
             raise
 
-    def _settle(self, model: str) -> Settings:
+    def _resolve_settings(self, model: str) -> Settings:
         return resolve_settings(model, self._options, self.folder)
 
     def _start(self, model: str) -> str:
-        settings = self.settings = self._settle(model)
+        settings = self.settings = self._resolve_settings(model)
         if settings.trust_remote_code and find_model(model, CODE_FILES) != Path(settings.folder):
             raise EngineError(f"{model} changed while it was downloading; start again")
         self._tokenizer = self._spawn("tokenizer")
@@ -171,10 +180,12 @@ class Supervisor:
 
     def _restart_workers(self, failure: str) -> None:
         """Raises a plain `EngineError` if the engine has to end instead."""
-        restarts, most = self.settings.restarts + 1, self._options.max_restarts
+        restarts = self.settings.restarts + 1
+        most = self._options.max_restarts
         if self.stop_reason or restarts > most:
             raise EngineError(f"{failure}\nNo restart is left of --max-restarts {most}." if most else failure)
-        began, old = time.monotonic(), self._workers()
+        began = time.monotonic()
+        old = self._workers()
         if undead := self._end(old):
             raise EngineError(f"{failure}\nNo restart: {undead[0]} is still there {EXIT_SECONDS} s after SIGKILL.")
         # Only with the workers dead is it certain that no update is about to begin.
@@ -195,7 +206,8 @@ class Supervisor:
         self._check_checkpoint()
         self._announce()
         self._scheduler.send(self._ready)
-        seconds, tokens = time.monotonic() - began, self._ready.kv_tokens
+        seconds = time.monotonic() - began
+        tokens = self._ready.kv_tokens
         self._console.warn(f"the workers are back after {seconds:.1f} s, with {tokens:,} KV tokens a replica")
 
     def _check_checkpoint(self) -> None:
@@ -258,7 +270,8 @@ class Supervisor:
             thread.join()
 
     def _wait_for(self, wanted: type[T], starting: list[Child]) -> T:
-        quiet, limit = 0.0, self._options.start_timeout
+        quiet = 0.0
+        limit = self._options.start_timeout
         while quiet <= limit:
             tick = self._next_tick
             for event in self._turn():
@@ -266,7 +279,8 @@ class Supervisor:
                     return event
                 if isinstance(event, Phase):
                     quiet = 0.0
-            quiet += TICK_SECONDS * (tick != self._next_tick)
+            if tick != self._next_tick:
+                quiet += TICK_SECONDS
         stall = f"start-up has made no progress for --start-timeout, {limit:g} s"
         raise _WorkerFailure(self._report_stall(stall, starting))
 
@@ -304,7 +318,8 @@ class Supervisor:
                 case Pulse() if self._watchdog and isinstance(child, Child):
                     stall = self._watchdog.note(child, event) or stall
                 case Phase():
-                    child.phases += event.done == 1
+                    if event.done == 1:
+                        child.phases += 1
                     if child.role == "worker":  # other launchers log their own workers' phases
                         self._console.phase(event, child.rank)
                 case Drained():

@@ -24,7 +24,8 @@ class Watchdog:
     def __init__(self, step_timeout: float) -> None:
         self._step_timeout = step_timeout
         self._silence: dict[Child, float] = {}  # of those with a ping to answer
-        self._awaited, self._waited = Pulse(), 0.0
+        self._awaited = Pulse()
+        self._waited = 0.0
 
     def tick(self, children: list[Child]) -> str | None:
         """Pings the children. Returns the report on one that has stopped answering."""
@@ -77,13 +78,24 @@ def examine(children: list[Child]) -> list[Finding]:
     marks = {child: tuple(step_marks(child.settings, child.pid)) for child in children}
     stopped = [child for child in children if _is_stopped(child)]
     stacks = _stacks([child for child in children if child not in stopped]) | _stacks(stopped)
-    return [Finding(str(each), each.rank, each in stopped, each.phases, marks[each], stacks[each]) for each in children]
+    return [
+        Finding(
+            name=str(each),
+            rank=each.rank,
+            stopped=each in stopped,
+            phases=each.phases,
+            marks=marks[each],
+            stack=stacks[each],
+        )
+        for each in children
+    ]
 
 
 def describe_stall(what: str, findings: list[Finding]) -> str:
     """A line with those that are behind, then each one's state and stacks."""
     least = min(each.progress for each in findings)
-    behind, alone = [each.name for each in findings if each.progress == least], len(findings) == 1
+    behind = [each.name for each in findings if each.progress == least]
+    alone = len(findings) == 1
     if alone or len(behind) < len(findings):
         stopped = any(each.stopped for each in findings)
         state = "stopped by a signal" if stopped else "stuck" if alone else "behind the others"

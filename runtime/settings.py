@@ -15,7 +15,7 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     model_name: str
 
 
-class Node(msgspec.Struct, frozen=True, kw_only=True):
+class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     """For an engine with several launchers: what differs between them."""
 
     workers: int  # of all launchers that use this machine's GPUs
@@ -60,7 +60,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     http: HttpSettings | None = None
     insecure: bool = False
     log_level: str = "info"
-    node: Node | None = None
+    node: NodeSettings | None = None
 
     @property
     def queries(self) -> int:

@@ -29,7 +29,8 @@ def demo(args: Namespace, options: dict[str, Any]) -> None:
     options = {"dp": 2} | options
     if torch.cuda.device_count() < options["dp"] * options.get("tp", 1) and not options.get("share_gpu"):
         options.setdefault("device", "cpu")
-    rng, greedy = random.Random(), SamplingParams(temperature=0, max_tokens=40)
+    rng = random.Random()
+    greedy = SamplingParams(temperature=0, max_tokens=40)
     width = max(shutil.get_terminal_size().columns - NUMBER_COLUMNS, 20) if sys.stdout.isatty() else sys.maxsize
     with latentserve.Engine("demo", **options) as engine:
         print("\nThe demo model writes numbers out in words.\n")
@@ -76,7 +77,8 @@ def chat(args: Namespace, options: dict[str, Any]) -> None:
             try:
                 question = {"role": "user", "content": _typed(lambda: input("> " if interactive else ""))}
             except EOFError:
-                print(end="\n" * interactive)
+                if interactive:
+                    print()
                 return
             except KeyboardInterrupt:  # one that comes just too late for an answer must not end the conversation
                 if not interactive:
@@ -119,7 +121,8 @@ def _wrapped(deltas: Iterable[Delta], width: int) -> Iterator[Delta]:
         text += delta.text
         lines = textwrap.wrap(text if delta.finish_reason else text.rpartition(" ")[0], width, break_on_hyphens=False)
         wrapped = ("\n" + " " * NUMBER_COLUMNS).join(lines)
-        delta.text, shown = wrapped.removeprefix(shown), wrapped
+        delta.text = wrapped.removeprefix(shown)
+        shown = wrapped
         yield delta
 
 
@@ -130,7 +133,8 @@ def _show(deltas: Iterable[Delta]) -> str:
             print(delta.text, end="", flush=True)
             text += delta.text
     except (EngineError, KeyboardInterrupt):
-        print(end="\n" * bool(text), flush=True)  # the reason gets a line of its own
+        if text:
+            print(flush=True)  # the reason gets a line of its own
         raise
     print()
     return text

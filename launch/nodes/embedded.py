@@ -15,13 +15,12 @@ from latentserve._blocking import BlockingMethods
 from latentserve.async_client import AsyncClient
 from latentserve.client import Client
 from latentserve.errors import RequestError
-from latentserve.launch.console import Console
 from latentserve.launch.options import Options
 from latentserve.models.loading.checkpoint import NamedTensors
 
 from .calls import Calls
-from .launchers import Launcher, launcher_at
-from .place import place_in_job
+from .launchers import Launcher, launcher_for
+from .member import member_of_job
 from .thread import HANDED
 
 GENERATING = {"generate", "chat", "generate_batch"}  # the methods that run steps
@@ -52,19 +51,20 @@ class TorchrunEngine(BlockingMethods):
 
     def __init__(self, model: str, options: Options, group: dist.ProcessGroup | None) -> None:
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        place = place_in_job(options, group, chosen or None)
-        self.rank, self.world_size = place.index, place.count
+        member = member_of_job(options, group, chosen or None)
+        self.rank = member.index
+        self.world_size = member.count
         if options.share_gpu:  # NCCL takes ranks with different host ids for different machines
             os.environ.setdefault("NCCL_HOSTID", f"pid{os.getpid()}")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-        self._launcher = launcher_at(place, Console(options, self.rank), embedded=True)
+        self._launcher = launcher_for(member, options, embedded=True)
         parts: list[Calls | Client] = []
-        self._close = weakref.finalize(self, _close, self._launcher, f"{place} closed the engine", parts, os.getpid())
+        self._close = weakref.finalize(self, _close, self._launcher, f"{member} closed the engine", parts, os.getpid())
         threads = torch.get_num_threads()
         try:
-            self.endpoint = self._launcher.start(model, options) or None  # this and the next: on rank 0
+            self.endpoint = self._launcher.start(model) or None  # this and the next: on rank 0
             self.http_url = self._launcher.http_url
-            self._calls = Calls(self._launcher, place, options)
+            self._calls = Calls(self._launcher, member, options)
             parts.append(self._calls)
             if self.rank == 0:
                 self._client = Client(self._launcher.settings.owner_address)

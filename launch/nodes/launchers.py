@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from latentserve._secret import is_loopback
 from latentserve.errors import EngineError
 from latentserve.launch.child import Child, Source
-from latentserve.launch.console import Console
+from latentserve.launch.options import Options
 from latentserve.launch.preflight import check_weights, resolve_settings
 from latentserve.launch.supervisor import Supervisor
 from latentserve.launch.watchdog import STACK_SECONDS, Finding, describe_stall, examine
@@ -30,9 +30,9 @@ from latentserve.protocol import HEARTBEAT_TIMEOUT_MS, ProcessInfo
 from latentserve.runtime.lifeline import Drain, Event, Fatal, Listening, Phase, Ready
 from latentserve.runtime.settings import Settings
 
-from .links import POLL_SECONDS, Link, listed
-from .messages import Examine, Findings, Lost, Message, Prepared, Settled, Spawned, Welcome
-from .place import Place, interface_towards, resolve
+from .links import POLL_SECONDS, LauncherLink, listed
+from .member import Member, interface_towards, resolve
+from .messages import Examine, Findings, Lost, Message, Prepared, Resolved, Spawned, Welcome
 from .thread import WorkerThread
 
 VERDICT_SECONDS = 3  # for the head to say which failure came first
@@ -67,17 +67,18 @@ def _is_echo(event: Event) -> TypeGuard[Fatal]:
 class Launcher(Supervisor):
     """With `embedded`, its one worker is a thread of this process."""
 
-    def __init__(self, console: Console, place: Place, embedded: bool) -> None:
-        super().__init__(console)
-        self._place, self._embedded = place, embedded
-        self._link: Link | None = None
+    def __init__(self, member: Member, options: Options, embedded: bool) -> None:
+        super().__init__(options, member.index)
+        self._member = member
+        self._embedded = embedded
+        self._link: LauncherLink | None = None
         self.thread: WorkerThread | None = None
 
-    def _settle_here(self, model: str, link: Link) -> Settings:
+    def _resolve_on_node(self, model: str, link: LauncherLink) -> Settings:
         """On the head's machine its name may stand for loopback, which is not what other nodes can reach."""
-        host = self._place.host and resolve(self._place.host)
-        is_local = not host or self._place.index == 0 or is_loopback(host)
-        node = replace(self._place.node, interface=interface_towards(link.called if is_local else host))
+        host = self._member.host and resolve(self._member.host)
+        is_local = not host or self._member.index == 0 or is_loopback(host)
+        node = replace(self._member.node, interface=interface_towards(link.called if is_local else host))
         return resolve_settings(model, self._options, self.folder, node)
 
     def _set_node(self, **changes: str | None) -> None:
@@ -86,11 +87,11 @@ class Launcher(Supervisor):
 
     def _spawn_own(self) -> list[Child]:
         if not self._embedded:
-            return [self._spawn("worker", rank) for rank in self._place.ranks]
+            return [self._spawn("worker", rank) for rank in self._member.ranks]
         with self._changing:
             if self.stop_reason:
                 raise EngineError(self.stop_reason)
-            self.thread = WorkerThread(self.settings, self._place.ranks.start)
+            self.thread = WorkerThread(self.settings, self._member.ranks.start)
         return []
 
     def _processes(self) -> list[ProcessInfo]:
@@ -113,8 +114,8 @@ class Launcher(Supervisor):
             self._link.send(message)
 
     def _loss_of(self, index: int) -> str:
-        cut = f", or the link has been silent for {HEARTBEAT_TIMEOUT_MS / 1000:g} s" if self._place.host else ""
-        return f"{self._place} lost {self._place.noun} {index}: its process has died{cut}"
+        cut = f", or the link has been silent for {HEARTBEAT_TIMEOUT_MS / 1000:g} s" if self._member.host else ""
+        return f"{self._member} lost {self._member.noun} {index}: its process has died{cut}"
 
     def _end_all(self, reason: str) -> None:
         self._tell(Fatal(reason))  # before the workers' deaths make other errors
@@ -130,21 +131,22 @@ class Launcher(Supervisor):
 class Head(Launcher):
     _cause_seconds = 1.0
 
-    def __init__(self, console: Console, place: Place, embedded: bool = False) -> None:
-        super().__init__(console, place, embedded)
-        self._peers = {index: _Peer(f"{place.noun} {index}") for index in range(1, place.count)}
-        self._unprepared, self._remote = set(self._peers), dict[int, list[ProcessInfo]]()
+    def __init__(self, member: Member, options: Options, embedded: bool) -> None:
+        super().__init__(member, options, embedded)
+        self._peers = {index: _Peer(f"{member.noun} {index}") for index in range(1, member.count)}
+        self._unprepared = set(self._peers)
+        self._remote = dict[int, list[ProcessInfo]]()
         self._starting = set(self._peers)
         self._store: dist.TCPStore | None = None
         self._leaving = False
 
-    def _settle(self, model: str) -> Settings:
-        self._link = hub = self._place.listen("launchers", self.folder, self._options)
-        if self._place.port:
-            self._console.info(f"waiting at {hub.endpoint} for {listed(self._place.noun, self._peers)}")
+    def _resolve_settings(self, model: str) -> Settings:
+        self._link = hub = self._member.listen("launchers", self.folder, self._options)
+        if self._member.port:
+            self._console.info(f"waiting at {hub.endpoint} for {listed(self._member.noun, self._peers)}")
         hub.meet(self._options.start_timeout, self._console.warn)
-        self.settings = self._settle_here(model, hub)
-        self._set_node(listen_host=self._place.listen_host(self._options.insecure))
+        self.settings = self._resolve_on_node(model, hub)
+        self._set_node(listen_host=self._member.listen_host(self._options.insecure))
         return self.settings
 
     def _spawn_workers(self) -> list[Child]:
@@ -152,7 +154,8 @@ class Head(Launcher):
         if self.settings.node and (host := self.settings.node.listen_host):
             steps = self._wait_for(Listening, [self._scheduler]).endpoint
             listener = socket.create_server((host, 0), backlog=4096)  # the store alone would take all interfaces
-            port, host = listener.getsockname()[1], host.replace("0.0.0.0", "127.0.0.1")
+            port = listener.getsockname()[1]
+            host = host.replace("0.0.0.0", "127.0.0.1")
             self._store = dist.TCPStore(
                 host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
@@ -183,10 +186,10 @@ class Head(Launcher):
                     events.append((peer, Fatal(self._loss_of(index), at=0)))
                 case Phase():
                     events.append((peer, message))
-                case Settled(facts):
+                case Resolved(facts):
                     for name, ours in _facts(self.settings).items():
                         if facts.get(name) != ours:
-                            raise EngineError(f"{peer} has {name} {facts.get(name)}, and {self._place} has {ours}")
+                            raise EngineError(f"{peer} has {name} {facts.get(name)}, and {self._member} has {ours}")
                 case Prepared():
                     self._unprepared.discard(index)
                 case Ready():
@@ -210,7 +213,8 @@ class Head(Launcher):
         if any(child.role != "worker" for child in children):
             return super()._report_stall(what, children)
         self._tell(Examine())
-        findings, silent = self._examine_own(), set(self._peers)
+        findings = self._examine_own()
+        silent = set(self._peers)
         deadline = time.monotonic() + 2 * STACK_SECONDS + VERDICT_SECONDS
         while silent and self._link and time.monotonic() < deadline:
             for index, message in self._link.read(wait=True):
@@ -218,7 +222,7 @@ class Head(Launcher):
                     findings += message.workers
                     silent.discard(index)
         report = describe_stall(what, sorted(findings, key=lambda finding: finding.rank))
-        return f"{listed(self._place.noun, silent)} did not answer: {what}\n\n{report}" if silent else report
+        return f"{listed(self._member.noun, silent)} did not answer: {what}\n\n{report}" if silent else report
 
     def _end_all(self, reason: str) -> None:
         super()._end_all(reason)
@@ -226,8 +230,8 @@ class Head(Launcher):
 
 
 class Follower(Launcher):
-    def __init__(self, console: Console, place: Place, embedded: bool = False) -> None:
-        super().__init__(console, place, embedded)
+    def __init__(self, member: Member, options: Options, embedded: bool) -> None:
+        super().__init__(member, options, embedded)
         self._welcome: Welcome | None = None
         self._warm: Ready | None = None
 
@@ -237,27 +241,29 @@ class Follower(Launcher):
         self.stopped.wait(self._options.drain_timeout + VERDICT_SECONDS)
 
     def _start(self, model: str) -> str:
-        place = self._place
-        self._link = spoke = place.call("launchers", self._options)
-        if place.port:
-            self._console.info(f"{place} is calling {place.noun} 0 at {spoke.endpoint}")
-        spoke.meet(place.arrival(), self._options.start_timeout)
-        self.settings = self._settle_here(model, spoke)
-        self._tell(Settled(_facts(self.settings)))
+        member = self._member
+        self._link = spoke = member.call("launchers", self._options)
+        if member.port:
+            self._console.info(f"{member} is calling {member.noun} 0 at {spoke.endpoint}")
+        spoke.meet(member.arrival(), self._options.start_timeout)
+        self.settings = self._resolve_on_node(model, spoke)
+        self._tell(Resolved(_facts(self.settings)))
         with self._watching():
             check_weights(self.settings)
         self._tell(Prepared())
         while not self._welcome:  # the head has the time limits
             self._read(POLL_SECONDS)
         self.settings = replace(self.settings, allow_admin=self._welcome.allow_admin)
-        steps, rendezvous = map(place.reach, (self._welcome.steps_address, self._welcome.rendezvous))
+        steps, rendezvous = map(member.reach, (self._welcome.steps_address, self._welcome.rendezvous))
         self._set_node(steps_address=steps, rendezvous=rendezvous)
         self._spawn_own()
         self._tell(Spawned(self._processes()))
         while not self._warm:
             self._read(POLL_SECONDS)
-        if place.port:
-            self._console.info(f"{place} is ready with {listed('worker', place.ranks)}; clients go to {place.noun} 0")
+        if member.port:
+            self._console.info(
+                f"{member} is ready with {listed('worker', member.ranks)}; clients go to {member.noun} 0"
+            )
         threading.Thread(target=self._watch, name="latentserve-supervisor", daemon=True).start()
         self._tell(self._warm)
         return ""
@@ -266,22 +272,23 @@ class Follower(Launcher):
         failures = []
         for source, event in self._collect_own(timeout):
             if isinstance(event, Phase):
-                source.phases += event.done == 1
+                if event.done == 1:
+                    source.phases += 1
                 self._console.phase(event, source.rank)
                 self._tell(event)
             elif isinstance(event, Fatal):
                 failures.append(event if event.expected else replace(event, reason=f"{source} failed:\n{event.reason}"))
-        self._obey()
+        self._handle_messages()
         if failures:
             self._tell(failure := min(failures, key=lambda each: each.at))
             deadline = time.monotonic() + VERDICT_SECONDS
             while time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
-                self._obey()
+                self._handle_messages()
             raise EngineError(failure.reason)
         return []
 
-    def _obey(self) -> None:
+    def _handle_messages(self) -> None:
         for index, message in self._hear():
             match message:
                 case Fatal(reason):
@@ -296,5 +303,5 @@ class Follower(Launcher):
                     self._tell(Findings(self._examine_own()))
 
 
-def launcher_at(place: Place, console: Console, embedded: bool = False) -> Launcher:
-    return (Follower if place.index else Head)(console, place, embedded)
+def launcher_for(member: Member, options: Options, *, embedded: bool = False) -> Launcher:
+    return (Follower if member.index else Head)(member, options, embedded)

@@ -24,15 +24,18 @@ LINGER_MS = 5000  # for the last messages; it takes that long only if the link i
 
 def listed(noun: str, indices: Iterable[int]) -> str:
     numbers = sorted(indices)
-    more = f" and {len(numbers) - 8} more" * (len(numbers) > 8)
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}"
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    plural = "s" if len(numbers) > 1 else ""
+    return f"{noun}{plural} {', '.join(map(str, numbers[:8]))}{more}"
 
 
-class Link:
+class LauncherLink:
     """Any thread may use it. Once closed, it is silent."""
 
     def __init__(self, kind: int, events: int, noun: str) -> None:
-        self._noun, self._lock, self._context = noun, threading.RLock(), zmq.Context()
+        self._noun = noun
+        self._lock = threading.RLock()
+        self._context = zmq.Context()
         self._socket = lossless_socket(self._context, kind)
         self._monitor = self._socket.get_monitor_socket(events)
         self._decode = msgspec.msgpack.Decoder(Message).decode
@@ -49,7 +52,7 @@ class Link:
         """Messages with their launchers' indices. It waits for a moment at most."""
         with self._lock:
             if self._socket.closed:
-                time.sleep(POLL_SECONDS * wait)
+                time.sleep(POLL_SECONDS if wait else 0)
                 return []
             early, self._early = self._early, []
             if wait and not early:
@@ -66,7 +69,8 @@ class Link:
     def _beat(self, endpoint: str) -> None:
         """On one machine a death closes the socket, and a process may be paused by a debugger."""
         if endpoint.startswith("tcp://"):
-            self._socket.heartbeat_ivl, self._socket.heartbeat_timeout = HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS
+            self._socket.heartbeat_ivl = HEARTBEAT_MS
+            self._socket.heartbeat_timeout = HEARTBEAT_TIMEOUT_MS
 
     def _events(self) -> list[int]:
         events = []
@@ -84,11 +88,14 @@ class Link:
         raise NotImplementedError
 
 
-class Hub(Link):
+class Hub(LauncherLink):
     def __init__(self, address: str, noun: str, count: int) -> None:
         super().__init__(zmq.ROUTER, HANDSHAKE_FAILURES, noun)
-        self._count, self._peers = count, dict[bytes, int]()
-        self._next_probe, self._refusals, self._met = 0.0, 0, False
+        self._count = count
+        self._peers = dict[bytes, int]()
+        self._next_probe = 0.0
+        self._refusals = 0
+        self._met = False
         self._socket.router_mandatory = True
         self._beat(address)
         try:
@@ -101,7 +108,8 @@ class Hub(Link):
         self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def meet(self, patience: float, warn: Callable[[str], None]) -> None:
-        deadline, turned_away = time.monotonic() + patience, ""
+        deadline = time.monotonic() + patience
+        turned_away = ""
         while missing := set(range(1, self._count)) - set(self._peers.values()):
             if time.monotonic() > deadline:
                 late = f"did not come to {self.endpoint} within --start-timeout, {patience:g} s"
@@ -127,7 +135,8 @@ class Hub(Link):
 
     def _receive(self) -> list[tuple[int, Message]]:
         self._refusals += len(self._events())
-        gone, messages = [], []
+        gone = []
+        messages = []
         if time.monotonic() > self._next_probe:  # only a send finds out that a peer has gone
             self._next_probe = time.monotonic() + PROBE_SECONDS
             gone = [peer for peer in self._peers if not self._send_to(peer, b"")]
@@ -142,7 +151,8 @@ class Hub(Link):
         return messages + [(self._peers.pop(peer), Lost()) for peer in gone]
 
     def _admit(self, peer: bytes, arrival: Arrive) -> None:
-        noun, index = self._noun, arrival.index
+        noun = self._noun
+        index = arrival.index
         if self._met or index in self._peers.values():
             problem = f"two launchers say that they are {noun} {index}"
         elif arrival.count != self._count:
@@ -160,10 +170,12 @@ class Hub(Link):
         return True  # what is owed to one that has gone is dropped at once
 
 
-class Spoke(Link):
+class Spoke(LauncherLink):
     def __init__(self, endpoint: str, noun: str) -> None:
         super().__init__(zmq.DEALER, HANDSHAKE_FAILURES | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED, noun)
-        self.endpoint, self._connected, self._lost = endpoint, False, False
+        self.endpoint = endpoint
+        self._connected = False
+        self._lost = False
         self._handshakes = Handshakes(guard_caller(self._socket, endpoint))
         self._beat(endpoint)
         self._socket.connect(endpoint)
@@ -171,7 +183,8 @@ class Spoke(Link):
     def meet(self, arrival: Arrive, patience: float) -> None:
         """Once the head has answered, it is the head's patience that counts."""
         self.send(arrival)
-        deadline, head = time.monotonic() + patience, f"{self._noun} 0"
+        deadline = time.monotonic() + patience
+        head = f"{self._noun} 0"
         while not (messages := self.read(wait=True)):
             if not self._connected and time.monotonic() > deadline:
                 late = f"{head} did not answer at {self.endpoint} within --start-timeout, {patience:g} s"
@@ -186,12 +199,15 @@ class Spoke(Link):
             self._socket.send(frame, zmq.NOBLOCK)
 
     def _receive(self) -> list[tuple[int, Message]]:
-        was_lost, messages = self._lost, []
+        was_lost = self._lost
+        messages = []
         for event in self._events():
             if self._handshakes.is_refusal(event) and not self._connected:
                 raise EngineError(f"{self._noun} 0 at {self.endpoint} refused the handshake: {MISMATCH}")
-            self._connected |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            self._lost |= self._connected and event == zmq.EVENT_DISCONNECTED
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._connected = True
+            elif event == zmq.EVENT_DISCONNECTED and self._connected:
+                self._lost = True
         while readable(self._socket):
             if frame := self._socket.recv():
                 try:

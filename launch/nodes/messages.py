@@ -28,7 +28,7 @@ class Met(_Message):
     called: str | None  # the last node's
 
 
-class Settled(_Message):
+class Resolved(_Message):
     facts: dict[str, Any]  # that must be the same everywhere
 
 
@@ -68,7 +68,7 @@ class Call(_Message):
     digests: dict[str, bytes]  # by argument
 
 
-class Answer(_Message):
+class CallReply(_Message):
     """A call gets two: once all ranks have made it, and with its result. An error is the last."""
 
     value: bytes = b""
@@ -78,6 +78,6 @@ class Answer(_Message):
 
 
 Message = (
-    Arrive | Met | Settled | Prepared | Welcome | Spawned | Examine | Findings | Lost | Call | Answer
+    Arrive | Met | Resolved | Prepared | Welcome | Spawned | Examine | Findings | Lost | Call | CallReply
     | Phase | Ready | Drain | Fatal
 )  # fmt: skip

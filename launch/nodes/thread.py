@@ -35,11 +35,14 @@ class WorkerThread:
     role = "worker"
 
     def __init__(self, settings: Settings, rank: int) -> None:
-        self._settings, self.rank, self.phases = settings, rank, 0
+        self._settings = settings
+        self.rank = rank
+        self.phases = 0
         self.info = ProcessInfo("worker", rank, os.getpid())
         self.handed: NamedTensors | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._context, self._ending = zmq.Context(), threading.Event()
+        self._context = zmq.Context()
+        self._ending = threading.Event()
         self._groups: list[dist.ProcessGroup] = []
         self._thread = threading.Thread(target=self._run, name=WORKER_THREAD, daemon=True)
         self._thread.start()
@@ -53,7 +56,8 @@ class WorkerThread:
     def examine(self) -> Finding:
         frame = sys._current_frames().get(self._thread.ident or 0)
         stack = "".join(reversed(traceback.format_stack(frame))).rstrip() if frame else ""
-        return Finding(str(self), self.rank, False, self.phases, tuple(step_marks(self._settings, os.getpid())), stack)
+        marks = tuple(step_marks(self._settings, os.getpid()))
+        return Finding(name=str(self), rank=self.rank, stopped=False, phases=self.phases, marks=marks, stack=stack)
 
     def end(self) -> None:
         """A thread cannot be killed. One that is stuck outside a collective is left behind, and holds up no exit."""

@@ -54,7 +54,7 @@ def _listen(http: HttpSettings) -> socket.socket:
         raise EngineError(f"HTTP cannot listen at {http.host}:{http.port}: {reason}") from None
 
 
-class _Server(uvicorn.Server):
+class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the supervisor decides when this process ends
@@ -67,9 +67,11 @@ def _wait_for_end(lifeline: Lifeline, loop: asyncio.AbstractEventLoop) -> None:
 
 
 async def serve(lifeline: Lifeline) -> None:
-    settings, http = lifeline.settings, lifeline.settings.http
+    settings = lifeline.settings
+    http = lifeline.settings.http
     assert http
-    key, listener = _api_key(http), _listen(http)
+    key = _api_key(http)
+    listener = _listen(http)
     host, port, *_ = listener.getsockname()
     if key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("HTTP listens at %s with no API key: whoever reaches it can use the model", host)
@@ -97,7 +99,7 @@ async def serve(lifeline: Lifeline) -> None:
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    server = _Server(config)
+    server = _Uvicorn(config)
     sys.setswitchinterval(0.0005)  # a chat template on another thread must not hold up the streams
     gc.freeze()
     gc.set_threshold(50_000)  # a step's deltas are all alive at once, and would each be walked

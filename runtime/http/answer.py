@@ -57,7 +57,8 @@ class Kind(NamedTuple):
 
 class _Usage:
     def __init__(self, jobs: list[Job]) -> None:
-        self._prompt, self._samples = sum(len(job.prompt) for job in jobs), jobs[0].params.n
+        self._prompt = sum(len(job.prompt) for job in jobs)
+        self._samples = jobs[0].params.n
         self._cached = self._generated = 0
 
     def add(self, delta: Delta) -> None:
@@ -74,7 +75,7 @@ class _Usage:
         }
 
 
-class Plan(NamedTuple):
+class AnswerPlan(NamedTuple):
     """What a route makes of its body."""
 
     kind: Kind
@@ -84,8 +85,11 @@ class Plan(NamedTuple):
 
 
 class Answer(Response):
-    def __init__(self, backend: Backend, body: Generation, plan: Plan, origin: Origin) -> None:
-        self._backend, self._body, self._plan, self._origin = backend, body, plan, origin
+    def __init__(self, backend: Backend, body: Generation, plan: AnswerPlan, origin: Origin) -> None:
+        self._backend = backend
+        self._body = body
+        self._plan = plan
+        self._origin = origin
         self._usage = _Usage(plan.jobs)
         self._head = {
             "id": f"{plan.kind.id_prefix}-{uuid.uuid4().hex}",

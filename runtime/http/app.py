@@ -27,7 +27,8 @@ async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
 
 class App:
     def __init__(self, backend: Backend, api_key: str | None) -> None:
-        self._backend, self._key = backend, api_key
+        self._backend = backend
+        self._key = api_key
         self._routes = Routes(backend).table
         self._router = Router(self._routes, redirect_slashes=False, default=_no_route)
 

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 STATS_SECONDS = 5  # for the engine to answer a probe or a scrape
 READY_SECONDS = 0.8  # less than a probe usually waits
-IMBALANCE_SECONDS, IMBALANCE_WAIT_SECONDS = 5, 0.5  # between two questions, and a scrape's wait for the answer
+IMBALANCE_SECONDS = 5  # between two questions
+IMBALANCE_WAIT_SECONDS = 0.5  # a scrape's wait for the answer
 INLINE_BYTES = 2048  # up to here, tokenising costs about as much as handing it to a thread
 
 
@@ -31,9 +32,13 @@ async def off_loop(size: int, work: Callable[..., T], *arguments: Any) -> T:
 
 class Backend:
     def __init__(self, lanes: Lanes, codec: TextCodec, name: str, defaults: dict[str, Any]) -> None:
-        self._lanes, self._client = lanes, lanes.first
-        self.codec, self.name, self.defaults = codec, name, defaults
-        self.metrics, self.created = Metrics(), int(time.time())
+        self._lanes = lanes
+        self._client = lanes.first
+        self.codec = codec
+        self.name = name
+        self.defaults = defaults
+        self.metrics = Metrics()
+        self.created = int(time.time())
         self.context = self.vocab_size = 0  # known once it is ready
         self._imbalance: float | None = None
         self._measuring: asyncio.Task[None] | None = None
@@ -56,7 +61,8 @@ class Backend:
 
     async def _ask_stats(self, timeout: float | None) -> Stats:
         stats = await self._client.stats(timeout=timeout)
-        self.context, self.vocab_size = stats.max_model_len, stats.vocab_size
+        self.context = stats.max_model_len
+        self.vocab_size = stats.vocab_size
         return stats
 
     async def expert_imbalance(self, stats: Stats) -> float | None:

@@ -113,7 +113,7 @@ class ToolCall(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-class Message(msgspec.Struct):
+class ChatMessage(msgspec.Struct):
     """Other keys pass: clients send our answers back with keys of their own."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -139,7 +139,7 @@ class Tool(msgspec.Struct):
 
 
 class ChatBody(Generation, kw_only=True):
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: list[Tool] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -153,7 +153,7 @@ class ChatBody(Generation, kw_only=True):
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
     tools: list[Tool] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from latentserve.runtime.tokenizer.markers import CALL_FORMATS
 from latentserve.runtime.tokenizer.text import TextCodec
 from latentserve.runtime.tokenizer.validation import MAX_SAMPLES
 
-from .answer import Json, Kind, Plan
+from .answer import AnswerPlan, Json, Kind
 from .backend import Backend
 from .bodies import ChatBody, Tool
 from .feed import Job
@@ -21,7 +21,9 @@ KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 class _Choice:
     def __init__(self, codec: TextCodec, markup: Markup | None) -> None:
-        self._codec, self._markup, self._begun = codec, markup, False
+        self._codec = codec
+        self._markup = markup
+        self._begun = False
 
     def chunk(self, delta: Delta) -> Json:
         reason: str | None = delta.finish_reason
@@ -33,7 +35,8 @@ class _Choice:
             gained = self._markup.finish(delta.text, stopped=reason == "stop")
             reason = "tool_calls" if reason == "stop" and self._markup.ends_with_calls else reason
         if not self._begun:
-            self._begun, gained = True, {"role": "assistant", **gained}
+            self._begun = True
+            gained = {"role": "assistant", **gained}
         logprobs = None if delta.logprobs is None else chat_logprobs(self._codec, delta)
         return {"index": delta.index, "delta": gained, "logprobs": logprobs, "finish_reason": reason}
 
@@ -47,7 +50,8 @@ class _Choice:
 
 
 def _offered_tools(prompter: Prompter, body: ChatBody) -> list[Tool]:
-    choice, tools = body.tool_choice, [] if body.tool_choice == "none" else body.tools
+    choice = body.tool_choice
+    tools = [] if body.tool_choice == "none" else body.tools
     if choice == "required" and not tools:
         raise RequestError("a call is required, and there are no tools", field="tool_choice")
     if isinstance(choice, Tool) and all(tool.function.name != choice.function.name for tool in tools):
@@ -60,7 +64,7 @@ def _offered_tools(prompter: Prompter, body: ChatBody) -> list[Tool]:
     return tools
 
 
-def plan_chat(backend: Backend, prompter: Prompter, body: ChatBody) -> Plan:
+def plan_chat(backend: Backend, prompter: Prompter, body: ChatBody) -> AnswerPlan:
     if not 1 <= body.n <= MAX_SAMPLES:
         raise RequestError(f"{body.n} is outside the range 1 to {MAX_SAMPLES}", field="n")
     if body.top_logprobs and not body.logprobs:
@@ -71,10 +75,12 @@ def plan_chat(backend: Backend, prompter: Prompter, body: ChatBody) -> Plan:
     prompt = prompter.encode(body, tools)
     calls = prompter.call_format if tools else None
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
-    schema, grammar = response_schema(body), None
+    schema = response_schema(body)
+    grammar = None
     prescribed = schema is not None or body.regex is not None or body.tool_choice not in ("auto", "none")
     if calls and (prescribed or any(tool.function.strict for tool in tools)):
-        schema, grammar = None, call_grammar(body, calls, prompter.spelling(calls))
+        schema = None
+        grammar = call_grammar(body, calls, prompter.spelling(calls))
     params = sampling_params(
         body,
         backend.defaults,
@@ -94,4 +100,4 @@ def plan_chat(backend: Backend, prompter: Prompter, body: ChatBody) -> Plan:
     aliases = {"prompt": "messages", "logprobs": "top_logprobs", "json_schema": "response_format", "grammar": "tools"}
     if body.max_completion_tokens is not None:
         aliases["max_tokens"] = "max_completion_tokens"
-    return Plan(KIND, [Job(prompt, params)], choices, aliases)
+    return AnswerPlan(kind=KIND, jobs=[Job(prompt, params)], choices=choices, aliases=aliases)

@@ -7,7 +7,7 @@ from latentserve.protocol import Delta
 from latentserve.runtime.tokenizer.text import TextCodec
 from latentserve.runtime.tokenizer.validation import MAX_SAMPLES
 
-from .answer import Json, Kind, Plan
+from .answer import AnswerPlan, Json, Kind
 from .backend import Backend
 from .bodies import CompletionBody
 from .feed import Job
@@ -47,23 +47,28 @@ def _prompts(given: str | list[Any]) -> list[str | list[int]]:
     return prompts
 
 
-def plan_completion(backend: Backend, body: CompletionBody) -> Plan:
-    codec, prompts = backend.codec, _prompts(body.prompt)
+def plan_completion(backend: Backend, body: CompletionBody) -> AnswerPlan:
+    codec = backend.codec
+    prompts = _prompts(body.prompt)
     if not 1 <= len(prompts) * body.n <= MAX_SAMPLES:
         raise RequestError(f"a request has 1 to {MAX_SAMPLES} samples, and this has {len(prompts) * body.n}", field="n")
     defaults = backend.defaults | {"max_tokens": DEFAULT_MAX_TOKENS}
     scored = body.logprobs if body.echo else None
-    settled = {"logprobs": body.logprobs, "prompt_logprobs": scored, "json_schema": response_schema(body)}
-    jobs, choices = [], []
+    overrides = {"logprobs": body.logprobs, "prompt_logprobs": scored, "json_schema": response_schema(body)}
+    jobs = []
+    choices = []
     for prompt in prompts:
         if isinstance(prompt, str):
             backend.check_characters("prompt", len(prompt))
-            text, ids = prompt, codec.encode(prompt, body.add_special_tokens)
+            text = prompt
+            ids = codec.encode(prompt, body.add_special_tokens)
         else:
             backend.check_ids("prompt", prompt)
-            text, ids = codec.decode(prompt) if body.echo and codec.has_tokenizer else "", prompt
-        jobs.append(Job(ids, sampling_params(body, defaults, backend.context - len(ids), **settled)))
+            text = codec.decode(prompt) if body.echo and codec.has_tokenizer else ""
+            ids = prompt
+        jobs.append(Job(ids, sampling_params(body, defaults, backend.context - len(ids), **overrides)))
         choices += [
             _Choice(codec, (text, ids) if body.echo else None, body.logprobs is not None) for _ in range(body.n)
         ]
-    return Plan(KIND, jobs, choices, aliases={"prompt_logprobs": "logprobs", "json_schema": "response_format"})
+    aliases = {"prompt_logprobs": "logprobs", "json_schema": "response_format"}
+    return AnswerPlan(kind=KIND, jobs=jobs, choices=choices, aliases=aliases)

@@ -35,7 +35,10 @@ class Feed:
     """A delta's `index` counts through all the jobs' samples. `close` aborts those that are still open."""
 
     def __init__(self, lanes: Lanes, metrics: Metrics, jobs: list[Job], origin: Origin, stream: bool) -> None:
-        self._lanes, self._metrics, self._origin, self._stream = lanes, metrics, origin, stream
+        self._lanes = lanes
+        self._metrics = metrics
+        self._origin = origin
+        self._stream = stream
         self._gained: dict[int, tuple[Delta, list[str]]] = {}  # by sample, with the pieces of its text
         self._loop = asyncio.get_running_loop()
         self._waiter = self._loop.create_future()

@@ -30,7 +30,8 @@ def _scored(ids: list[int], logprobs: list[float] | None, tops: list[TopLogprobs
 
 def chat_logprobs(codec: TextCodec, delta: Delta) -> Json:
     def entry(token: int, logprob: float) -> Json:
-        text, content = token_text(codec, token), list(codec.token_bytes(token))
+        text = token_text(codec, token)
+        content = list(codec.token_bytes(token))
         return {"token": text, "logprob": max(logprob, LOWEST), "bytes": content}
 
     content = []
@@ -42,7 +43,8 @@ def chat_logprobs(codec: TextCodec, delta: Delta) -> Json:
 
 def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
     """Where each of a text's tokens starts. One that the tokenizer added, such as the BOS, takes no room."""
-    utf8, at = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+    at = 0
     for piece in map(utf8.decode, pieces):
         yield at
         at += next((len(form) for form in (piece, piece.removeprefix(" ")) if text.startswith(form, at)), 0)
@@ -52,7 +54,9 @@ class CompletionLogprobs:
     """For one sample's deltas, in order."""
 
     def __init__(self, codec: TextCodec) -> None:
-        self._codec, self._detokenizer, self._offset = codec, codec.new_detokenizer(), 0
+        self._codec = codec
+        self._detokenizer = codec.new_detokenizer()
+        self._offset = 0
 
     def of(self, delta: Delta, echoed: tuple[str, list[int]] | None) -> Json:
         """`echoed` is a prompt's text and tokens, to come first."""

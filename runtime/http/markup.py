@@ -10,7 +10,7 @@ from latentserve.runtime.tokenizer.markers import CallFormat, Tags
 from .answer import Json
 
 
-class _Place(enum.Enum):
+class _Section(enum.Enum):
     START = enum.auto()  # only white space so far: thinking may yet begin
     THINKING = enum.auto()
     CONTENT = enum.auto()
@@ -32,8 +32,9 @@ class Markup:
     """
 
     def __init__(self, thinking: Tags | None, is_thinking: bool, calls: CallFormat | None) -> None:
-        self._thinking, self._format = thinking, calls
-        self._place = _Place.THINKING if is_thinking else _Place.START if thinking else _Place.CONTENT
+        self._thinking = thinking
+        self._format = calls
+        self._section = _Section.THINKING if is_thinking else _Section.START if thinking else _Section.CONTENT
         self._unread = ""  # could become a marker
         self._call = ""  # a head so far; or the end of the arguments so far, which could be the tail
         self._arguments: list[str] = []  # what has been passed on of the open call's
@@ -52,16 +53,18 @@ class Markup:
 
     def push(self, text: str) -> Json:
         text = self._unread + text
-        if self._place is _Place.START:
+        if self._section is _Section.START:
             assert self._thinking
             rest = text.lstrip()
             if rest.startswith(self._thinking.open):
-                self._place, self._marked, text = _Place.THINKING, True, rest.removeprefix(self._thinking.open)
+                self._section = _Section.THINKING
+                self._marked = True
+                text = rest.removeprefix(self._thinking.open)
             elif self._thinking.open.startswith(rest):
                 self._unread = text
                 return {}
             else:
-                self._place = _Place.CONTENT
+                self._section = _Section.CONTENT
         self._unread = ""
         while "<" in text:
             markers = self._markers()
@@ -82,45 +85,47 @@ class Markup:
         """`stopped`: the answer was not cut short, so a call that is still open may be whole."""
         self._delta = self.push(text)
         self._write(self._unread)
-        if self._place in (_Place.HEAD, _Place.ARGUMENTS):
+        if self._section in (_Section.HEAD, _Section.ARGUMENTS):
             self._end_call(whole=stopped, marker="")
-            self._broken_off = self._place is _Place.ARGUMENTS and not _is_json("".join(self._arguments))
+            self._broken_off = self._section is _Section.ARGUMENTS and not _is_json("".join(self._arguments))
         if not self._marked:
             self._add("content", self._spaces["content"])
         return self._delta
 
     def _markers(self) -> list[str]:
         """Those that count here."""
-        calls, section = self._format, self._format.section if self._format else None
-        if self._place is _Place.THINKING:
+        calls = self._format
+        section = self._format.section if self._format else None
+        if self._section is _Section.THINKING:
             assert self._thinking
             return [self._thinking.close, *([section.open] if section else [])]  # Kimi may call without closing
         if calls is None:
             return []
         outside = [calls.call.open, *(section or ())]
-        if self._place is not _Place.CONTENT:
+        if self._section is not _Section.CONTENT:
             return [calls.call.close, *outside]  # a model may forget to close a call
         return [*outside, self._thinking.close] if self._thinking and self._owes_close else outside
 
     def _cross(self, marker: str) -> None:
         self._marked = True
-        if self._thinking and (self._place is _Place.THINKING or marker == self._thinking.close):
+        if self._thinking and (self._section is _Section.THINKING or marker == self._thinking.close):
             self._owes_close = marker != self._thinking.close
-        if self._format and self._place in (_Place.HEAD, _Place.ARGUMENTS):
+        if self._format and self._section in (_Section.HEAD, _Section.ARGUMENTS):
             self._end_call(whole=True, marker=marker if marker == self._format.call.close else "")
-        self._place = _Place.HEAD if self._format and marker == self._format.call.open else _Place.CONTENT
+        self._section = _Section.HEAD if self._format and marker == self._format.call.open else _Section.CONTENT
 
     def _write(self, text: str) -> None:
-        if self._place is _Place.THINKING:
+        if self._section is _Section.THINKING:
             return self._write_text("reasoning_content", text)
-        if self._place in (_Place.START, _Place.CONTENT):
+        if self._section in (_Section.START, _Section.CONTENT):
             return self._write_text("content", text)
         assert self._format
         self._call += text
-        if self._place is _Place.HEAD and (head := self._format.head.match(self._call)):
+        if self._section is _Section.HEAD and (head := self._format.head.match(self._call)):
             self._begin_call(head["name"], head.groupdict().get("id"))
-            self._place, self._call = _Place.ARGUMENTS, self._call[head.end() :]
-        if self._place is _Place.ARGUMENTS:
+            self._section = _Section.ARGUMENTS
+            self._call = self._call[head.end() :]
+        if self._section is _Section.ARGUMENTS:
             sure = self._call.rstrip(self._format.tail + " \t\r\n")
             self._call = self._call[len(sure) :]
             self._add_arguments(sure)
@@ -139,7 +144,7 @@ class Markup:
         assert self._format
         rest, self._call = self._call, ""
         bare = rest.rstrip().removesuffix(self._format.tail).rstrip()
-        if self._place is _Place.ARGUMENTS:
+        if self._section is _Section.ARGUMENTS:
             needs_tail = _is_json("".join([*self._arguments, rest]))  # LongCat's is a brace, and may have been left out
             self._add_arguments(rest if not whole else rest.rstrip() if needs_tail else bare)
         elif whole and (head := self._format.head.match(bare + "{")):
@@ -181,7 +186,8 @@ def _call_in_json(text: str) -> tuple[str, str] | None:
     """The name and arguments of a call whose keys are not as the head expects them."""
     try:
         call: Any = json.loads(text)
-        name, arguments = call["name"], call.get("arguments") or {}
+        name = call["name"]
+        arguments = call.get("arguments") or {}
         if not name or (not arguments and call.keys() - {"name", "arguments"}):  # they may be under another key
             return None
         result = name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

@@ -34,7 +34,8 @@ REPLICA_COUNTERS = (
 
 class _Snapshot(Collector):
     def __init__(self, stats: Stats | None, imbalance: float | None) -> None:
-        self._stats, self._imbalance = stats, imbalance
+        self._stats = stats
+        self._imbalance = imbalance
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats
@@ -69,8 +70,10 @@ class _Histogram(Collector):
     """The library's own takes two locks and walks its buckets for each value, and we have one for each token."""
 
     def __init__(self, name: str, meaning: str) -> None:
-        self._name, self._meaning = f"{PREFIX}{name}_seconds", meaning
-        self._counts, self._sum = [0] * (len(SECONDS) + 1), 0.0
+        self._name = f"{PREFIX}{name}_seconds"
+        self._meaning = meaning
+        self._counts = [0] * (len(SECONDS) + 1)
+        self._sum = 0.0
 
     def observe(self, seconds: float, times: int = 1) -> None:
         self._counts[bisect.bisect_left(SECONDS, seconds)] += times
@@ -104,7 +107,8 @@ class SampleClock:
     """Times one sample's deltas. Tokens that come together share the wait for them."""
 
     def __init__(self, metrics: Metrics, arrival: float) -> None:
-        self._metrics, self._arrival = metrics, arrival
+        self._metrics = metrics
+        self._arrival = arrival
         self._latest: float | None = None
 
     def note(self, delta: Delta) -> None:

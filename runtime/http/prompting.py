@@ -20,11 +20,11 @@ from latentserve.runtime.tokenizer.markers import (
 from latentserve.runtime.tokenizer.text import TextCodec
 
 from .answer import Json
-from .bodies import ChatBody, FunctionCall, Message, TokenizeBody, Tool, ToolCall
+from .bodies import ChatBody, ChatMessage, FunctionCall, TokenizeBody, Tool, ToolCall
 
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}  # these have fields of their own
 NO_TOOLS = "this model's chat template does not show tools; serve it with --chat-template"
-PROBE = Message("assistant", tool_calls=[ToolCall(FunctionCall("probe", '{"probe_key": 1}'), "functions.probe:0")])
+PROBE = ChatMessage("assistant", tool_calls=[ToolCall(FunctionCall("probe", '{"probe_key": 1}'), "functions.probe:0")])
 
 
 class CallStyle(NamedTuple):
@@ -34,7 +34,7 @@ class CallStyle(NamedTuple):
     alone: bool  # in a turn of their own, whose content is None
 
 
-def _text(message: Message, field: str) -> str | None:
+def _text(message: ChatMessage, field: str) -> str | None:
     if not isinstance(message.content, list):
         return message.content
     for part in message.content:
@@ -54,7 +54,7 @@ def _arguments(given: str | Json, decoded: bool, field: str) -> str | Json:
         ) from None
 
 
-def _for_template(message: Message, field: str, style: CallStyle | None) -> list[Json]:
+def _for_template(message: ChatMessage, field: str, style: CallStyle | None) -> list[Json]:
     text = _text(message, field)
     if text is None and message.role != "assistant":
         raise RequestError("is required", field=f"{field}.content")

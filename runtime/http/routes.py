@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from latentserve.errors import EngineError, RequestError
 
-from .answer import Answer, Json, Plan, json_response
+from .answer import Answer, AnswerPlan, Json, json_response
 from .backend import Backend, off_loop
 from .bodies import Body, ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody, parse
 from .chat import plan_chat
@@ -30,7 +30,8 @@ STALL_SECONDS = 30  # a step that has run for this long makes the server unhealt
 
 
 async def _content(request: Request) -> bytes:
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     async for piece in request.stream():
         if (size := size + len(piece)) > MAX_BODY_BYTES:
             raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", "too_large")
@@ -51,7 +52,8 @@ class _Endpoint:
 
 class Routes:
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._prompter = backend, Prompter(backend.codec)
+        self._backend = backend
+        self._prompter = Prompter(backend.codec)
         self.table = [
             Route("/v1/chat/completions", _Endpoint(self.chat), methods=["POST"]),
             Route("/v1/completions", _Endpoint(self.completions), methods=["POST"]),
@@ -98,7 +100,7 @@ class Routes:
         imbalance = await self._backend.expert_imbalance(stats) if stats else None
         return Response(self._backend.metrics.render(stats, imbalance), media_type=CONTENT_TYPE_LATEST)
 
-    async def _answer(self, request: Request, kind: type[G], prepare: Callable[[G], Plan]) -> Answer:
+    async def _answer(self, request: Request, kind: type[G], prepare: Callable[[G], AnswerPlan]) -> Answer:
         arrival = time.monotonic()
         body, plan = await self._read(request, kind, prepare)
         caller = request.client and request.client.host, str(body.safety_identifier or body.user)

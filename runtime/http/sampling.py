@@ -37,8 +37,8 @@ def read_defaults(folder: Path) -> dict[str, Any]:
     return defaults
 
 
-def sampling_params(body: Generation, defaults: dict[str, Any], room: int, **settled: Any) -> SamplingParams:
-    """`room` is what the prompt leaves of the context. `settled` outranks the body, where it is not None."""
+def sampling_params(body: Generation, defaults: dict[str, Any], room: int, **overrides: Any) -> SamplingParams:
+    """`room` is what the prompt leaves of the context. `overrides` outrank the body, where they are not None."""
     given = {
         name: getattr(body, name) for name in Generation.__struct_fields__ if name in SamplingParams.__struct_fields__
     }
@@ -46,7 +46,7 @@ def sampling_params(body: Generation, defaults: dict[str, Any], room: int, **set
     limit = max(fields.pop("max_tokens", room), body.min_tokens or 0)
     if limit < room:  # only a limit that the client set is refused for its size
         fields["max_tokens"] = limit
-    fields |= {name: value for name, value in (*given.items(), *settled.items()) if value is not None}
+    fields |= {name: value for name, value in (*given.items(), *overrides.items()) if value is not None}
     try:
         fields["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
     except ValueError:

@@ -44,7 +44,8 @@ def _call_rule(function: Function, spelling: Spelling, forced: bool) -> str:
 def call_grammar(body: ChatBody, form: CallFormat, spelling: Spelling) -> str:
     """In Lark, the answers that `body` allows. Its calls are written as the model has learnt to write them."""
     named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
-    forced, schema = body.tool_choice != "auto", response_schema(body)
+    forced = body.tool_choice != "auto"
+    schema = response_schema(body)
     functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
     bodies = " | ".join(_call_rule(function, spelling, forced) for function in functions)
     rules = [f"rest: ({bodies}) {_literal(form.call.close)}"]

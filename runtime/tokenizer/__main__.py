@@ -62,9 +62,10 @@ def _bind(router: zmq.Socket, endpoint: str, insecure: bool) -> str:
     return router.getsockopt_string(zmq.LAST_ENDPOINT)
 
 
-class Server:
+class TokenizerServer:
     def __init__(self, lifeline: Lifeline) -> None:
-        self._lifeline, self._context = lifeline, zmq.Context()
+        self._lifeline = lifeline
+        self._context = zmq.Context()
         self._clients = lossless_socket(self._context, zmq.ROUTER)
         self._clients.maxmsgsize = 4 * MAX_FRAME_BYTES  # up to here a frame is read, so that it can be refused
         self._outbox = Outbox(self._clients)
@@ -74,10 +75,12 @@ class Server:
         self._next_turn: asyncio.Handle | None = None
 
     def run(self) -> None:
-        lifeline, settings = self._lifeline, self._lifeline.settings
+        lifeline = self._lifeline
+        settings = self._lifeline.settings
         # An address takes the options set before it. The owner cannot vanish alone, and may be paused by Ctrl-Z.
         self._clients.bind(settings.owner_address)
-        self._clients.heartbeat_ivl, self._clients.heartbeat_timeout = HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS
+        self._clients.heartbeat_ivl = HEARTBEAT_MS
+        self._clients.heartbeat_timeout = HEARTBEAT_TIMEOUT_MS
         endpoint = _bind(self._clients, settings.endpoint, settings.insecure)
         self._scheduler.bind(settings.requests_address)
         codec = TextCodec.of(settings, logger.info)
@@ -85,7 +88,8 @@ class Server:
         grammars = Grammars(codec, settings.vocab_size)
 
         # Until the engine is ready, requests wait in the socket.
-        event, waiting = lifeline.receive(), set()
+        event = lifeline.receive()
+        waiting = set()
         if isinstance(event, Ready):
             gc.freeze()
             sys.setswitchinterval(0.0005)  # the longest that a chat template on another thread holds up this one
@@ -140,7 +144,9 @@ class Server:
         self._loop.call_later(PROBE_SECONDS, self._probe)
 
     def _turn(self) -> None:
-        frontend, clients, scheduler = self._frontend, self._clients, self._scheduler
+        frontend = self._frontend
+        clients = self._clients
+        scheduler = self._scheduler
         for _ in range(FRAMES_PER_TURN):
             if asked := readable(clients):
                 client, *frames = clients.recv_multipart()
@@ -163,7 +169,8 @@ class Server:
             self._lifeline.send(Drained())
 
     def _flush(self) -> None:
-        frontend, outbox = self._frontend, self._outbox
+        frontend = self._frontend
+        outbox = self._outbox
         if outbox.backlogs:
             outbox.retry()
         while True:
@@ -184,4 +191,4 @@ class Server:
 
 if __name__ == "__main__":
     lifeline = Lifeline()
-    lifeline.run(lambda: Server(lifeline).run())
+    lifeline.run(lambda: TokenizerServer(lifeline).run())

@@ -27,7 +27,8 @@ class _Sent:
 
 class Commands:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._ids = settings, itertools.count()
+        self._settings = settings
+        self._ids = itertools.count()
         self._sent: dict[int, _Sent] = {}
         self._load_command = -1
 

@@ -45,14 +45,16 @@ class ByteDetokenizer(Detokenizer):
 
 
 class WindowDetokenizer(Detokenizer):
-    """For other vocabularies: decodes new tokens behind the last settled one, which fixes their spacing."""
+    """For other vocabularies: decodes new tokens behind the last decoded one, which fixes their spacing."""
 
     LONGEST_CHARACTER = 4  # in tokens
 
     def __init__(
         self, spelling: Callable[[int], str | None], decode: Callable[[list[int]], str], special: set[int]
     ) -> None:
-        self._spelling, self._decode, self._special = spelling, decode, special
+        self._spelling = spelling
+        self._decode = decode
+        self._special = special
         self._context: list[int] = []
         self._context_length = 0  # in characters
         self._held: list[int] = []

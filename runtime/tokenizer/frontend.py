@@ -23,11 +23,12 @@ from .masks import Guide, MaskMaker, Masks
 from .quota import Quota
 from .sample import Sample
 from .text import TextCodec
-from .validation import check_samples, check_volume, prompt_ids, read_request, settled_params
+from .validation import check_samples, check_volume, prompt_ids, read_request, resolved_params
 
 MAX_QUEUED_TOKENS = 1 << 27
 LONG_TEXT_BYTES = 8192  # a few milliseconds of encoding; more is done beside the loop
-ENCODING_THREADS, THREADS_PER_CLIENT = 4, 2
+ENCODING_THREADS = 4
+THREADS_PER_CLIENT = 2
 Prepared = tuple[list[int], Grammar | None]  # a request's prompt and grammar
 
 
@@ -54,8 +55,12 @@ class Frontend:
     def __init__(
         self, settings: Settings, codec: TextCodec, grammars: Grammars, ready: Ready, wake: Callable[[], None]
     ) -> None:
-        self._settings, self._codec, self._grammars, self._wake = settings, codec, grammars, wake
-        self.ready, self.draining = ready, False
+        self._settings = settings
+        self._codec = codec
+        self._grammars = grammars
+        self._wake = wake
+        self.ready = ready
+        self.draining = False
         self.to_clients: defaultdict[bytes, list[Reply]] = defaultdict(list)
         self.to_scheduler: list[Submit | Allow | Cancel | AskLoad | Command] = []
         self.requests: dict[bytes, dict[int, _Open]] = {}  # by client and its id; none is empty
@@ -67,7 +72,8 @@ class Frontend:
         self._token_quota = Quota(MAX_QUEUED_TOKENS, "prompt tokens")
         self._threads = ThreadPoolExecutor(ENCODING_THREADS)
         self._thread_shares: WeakValueDictionary[bytes, asyncio.Semaphore] = WeakValueDictionary()
-        self._first_tokens, self._first_token_seconds = 0, 0.0
+        self._first_tokens = 0
+        self._first_token_seconds = 0.0
         self._asking_stats: deque[tuple[bytes, int]] = deque()
         self._commands = Commands(settings)
 
@@ -135,7 +141,7 @@ class Frontend:
         check_samples(request.params.n, self._settings.max_queue)
         self._sample_quota.check(client, request.params.n)
         self._sample_quota.add(client, request.params.n)
-        entry = _Open(client, request.id, request.stream, request.params.n)
+        entry = _Open(client=client, id=request.id, stream=request.stream, n=request.params.n)
         self.requests.setdefault(client, {})[request.id] = entry
         encode = partial(prompt_ids, request, self._codec, self._settings.vocab_size, self.ready.max_model_len)
         try:
@@ -166,7 +172,7 @@ class Frontend:
 
     def _submit(self, entry: _Open, request: Generate, prompt: list[int], grammar: Grammar | None) -> None:
         room = max(0, self.ready.max_model_len - len(prompt))
-        params = settled_params(request.params, self._codec, self._settings.vocab_size, room)
+        params = resolved_params(request.params, self._codec, self._settings.vocab_size, room)
         check_volume(params, len(prompt))
         self._hold_tokens(entry, params.n * (len(prompt) + (len(grammar.first_mask) // 4 if grammar else 0)))
         for index in range(params.n):
@@ -174,7 +180,7 @@ class Frontend:
             entry.samples.add(sample_id)
             sample = Sample(request.id, index, len(prompt), params, self._codec.new_detokenizer())
             self._samples[sample_id] = sample, entry
-            submit = Submit(sample_id, prompt, params, index, entry.client)
+            submit = Submit(id=sample_id, prompt=prompt, params=params, index=index, client=entry.client)
             if grammar:
                 guide = self._guides[sample_id] = Guide(grammar, params)
                 submit.mask = guide.with_min_tokens(grammar.first_mask)

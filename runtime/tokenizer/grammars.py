@@ -39,7 +39,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, codec: TextCodec, size: int, eos_ids: list[int]) -> None:
-        self._codec, self.eos_token_id = codec, eos_ids[0]
+        self._codec = codec
+        self.eos_token_id = eos_ids[0]
         self._special = special = {token for token in (*codec.special_ids, *eos_ids) if token < size}
         self.tokens = [text if len(text) <= MAX_TOKEN_BYTES else b"" for text in map(codec.token_bytes, range(size))]
         self.special_token_ids = sorted(special)
@@ -52,7 +53,8 @@ class _Vocabulary:
             ids = self._codec.encode(text.decode(), add_special_tokens=False)
             if self._special.isdisjoint(ids) and b"".join(self.tokens[token] for token in ids) == text:
                 return ids
-        ids, at = [], 0
+        ids = []
+        at = 0
         while at < len(text):
             pieces = (text[at:end] for end in range(min(at + self._longest, len(text)), at, -1))
             if (piece := next((piece for piece in pieces if piece in self._ids), None)) is None:
@@ -69,7 +71,8 @@ class Grammars:
         self._vocabulary = None
         if codec.has_tokenizer and (eos_ids := sorted(token for token in codec.eos_ids if 0 <= token < vocab_size)):
             self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(codec, vocab_size, eos_ids)), eos_token=eos_ids)
-        self._thread, self._trial = ThreadPoolExecutor(1), Trial()
+        self._thread = ThreadPoolExecutor(1)
+        self._trial = Trial()
         self._known: dict[tuple[str, bytes], Grammar | str] = {}  # or why it is refused; only `_thread` writes
 
     async def of(self, params: SamplingParams) -> Grammar:

@@ -31,32 +31,33 @@ class CallFormat(NamedTuple):
 
 THINKING = (Tags("<longcat_think>", "</longcat_think>"), Tags("<think>", "</think>"))
 
-_SEPARATOR, _KIMI_SEPARATOR = "<｜tool▁sep｜>", "<|tool_call_argument_begin|>"
+_SEPARATOR = "<｜tool▁sep｜>"
+_KIMI_SEPARATOR = "<|tool_call_argument_begin|>"
 _NAME = r"(?P<name>[\w.-]+)"
 
 DEEPSEEK = CallFormat(
-    "DeepSeek",
-    Tags("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
-    Tags("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
+    name="DeepSeek",
+    section=Tags("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    call=Tags("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
     # V3 and R1 write `function`, the separator, the name and a code fence; V3.1 the name and the separator.
-    re.compile(rf"\s*(?:function{_SEPARATOR}\s*)?{_NAME}\s*(?:```(?:json)?|{_SEPARATOR})\s*(?=\{{)"),
-    Spelling("{name}" + _SEPARATOR),
+    head=re.compile(rf"\s*(?:function{_SEPARATOR}\s*)?{_NAME}\s*(?:```(?:json)?|{_SEPARATOR})\s*(?=\{{)"),
+    spelling=Spelling("{name}" + _SEPARATOR),
     tail="```",
 )
 DEEPSEEK_FENCED = Spelling("function" + _SEPARATOR + "{name}\n```json\n", "\n```", between="\n")
 KIMI = CallFormat(
-    "Kimi-K2",
-    Tags("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
-    Tags("<|tool_call_begin|>", "<|tool_call_end|>"),
-    re.compile(rf"\s*(?P<id>(?:functions\.)?{_NAME}:\d+)\s*{re.escape(_KIMI_SEPARATOR)}\s*(?=\{{)"),
-    Spelling("functions.{name}:{index}" + _KIMI_SEPARATOR),
+    name="Kimi-K2",
+    section=Tags("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    call=Tags("<|tool_call_begin|>", "<|tool_call_end|>"),
+    head=re.compile(rf"\s*(?P<id>(?:functions\.)?{_NAME}:\d+)\s*{re.escape(_KIMI_SEPARATOR)}\s*(?=\{{)"),
+    spelling=Spelling("functions.{name}:{index}" + _KIMI_SEPARATOR),
 )
 LONGCAT = CallFormat(
-    "LongCat",
-    None,
-    Tags("<longcat_tool_call>", "</longcat_tool_call>"),
-    re.compile(rf'\s*\{{\s*"name"\s*:\s*"{_NAME}"\s*,\s*"arguments"\s*:\s*(?=\{{)'),
-    Spelling('\n{"name": "{name}", "arguments": ', "}\n"),
+    name="LongCat",
+    section=None,
+    call=Tags("<longcat_tool_call>", "</longcat_tool_call>"),
+    head=re.compile(rf'\s*\{{\s*"name"\s*:\s*"{_NAME}"\s*,\s*"arguments"\s*:\s*(?=\{{)'),
+    spelling=Spelling('\n{"name": "{name}", "arguments": ', "}\n"),
     tail="}",
 )
 CALL_FORMATS = (LONGCAT, KIMI, DEEPSEEK)

@@ -24,7 +24,8 @@ class Guide:
     """One sample's place in its grammar."""
 
     def __init__(self, grammar: Grammar, params: SamplingParams) -> None:
-        self.grammar, self._params = grammar, params
+        self.grammar = grammar
+        self._params = params
         self.generated = 0
 
     @cached_property

@@ -19,7 +19,8 @@ class _Backlog:
 class Outbox:
     def __init__(self, router: zmq.Socket) -> None:
         self._router = router
-        router.sndhwm, router.router_mandatory = SOCKET_FRAMES, True
+        router.sndhwm = SOCKET_FRAMES
+        router.router_mandatory = True
         self.backlogs: dict[bytes, _Backlog] = {}
         self.gone: set[bytes] = set()  # for the caller to empty
 

@@ -12,7 +12,8 @@ class Quota:
     """
 
     def __init__(self, limit: int, unit: str) -> None:
-        self._limit, self._unit = limit, unit
+        self._limit = limit
+        self._unit = unit
         self._held: Counter[bytes] = Counter()
         self._total = 0
 

@@ -31,7 +31,8 @@ def _refusing(field: str) -> Iterator[None]:
 
 class RemoteTokenizer:
     def __init__(self, theirs: Any) -> None:
-        self._theirs, self._added = theirs, theirs.added_tokens_decoder
+        self._theirs = theirs
+        self._added = theirs.added_tokens_decoder
         self.special_ids = {*theirs.all_special_ids, *(token for token, each in self._added.items() if each.special)}
         self.special_ids -= {token for token, added in self._added.items() if added.content in MARKERS}
         self.byte_level = b"".join(map(spelled_bytes, theirs.tokenize(PROBE))).strip() == PROBE.encode()

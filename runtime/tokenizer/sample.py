@@ -11,7 +11,8 @@ class StopStrings:
     """Passes text on, holding back an end that could become a stop string."""
 
     def __init__(self, stops: list[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.hit = False
 
     def push(self, text: str) -> str:
@@ -19,7 +20,8 @@ class StopStrings:
         # The stop that is completed first wins, so that token boundaries make no difference.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.hit, self._held = True, ""
+            self.hit = True
+            self._held = ""
             return text[: min(found)[1]]
         cut = min(self._open_match(text, stop) for stop in self._stops)
         self._held = text[cut:]
@@ -45,7 +47,8 @@ class Sample:
     def __init__(
         self, request_id: int, index: int, prompt_tokens: int, params: SamplingParams, detokenizer: Detokenizer
     ) -> None:
-        self._params, self._detokenizer = params, detokenizer
+        self._params = params
+        self._detokenizer = detokenizer
         self._stops = StopStrings(list(params.stop)) if params.stop else None
         self.generated = 0
         self._delta = self._empty_delta(request_id, index)
@@ -64,7 +67,8 @@ class Sample:
         delta = self._delta
         if not self.generated:
             delta.cached_tokens = progress.cached_tokens
-            delta.prompt_logprobs, delta.prompt_top_logprobs = progress.prompt_logprobs, progress.prompt_top_logprobs
+            delta.prompt_logprobs = progress.prompt_logprobs
+            delta.prompt_top_logprobs = progress.prompt_top_logprobs
         for index, token in enumerate(progress.tokens):
             self.generated += 1
             delta.token_ids.append(token)
@@ -88,7 +92,8 @@ class Sample:
     def take_delta(self) -> Delta:
         """All that was added since the last call."""
         delta, self._delta = self._delta, self._empty_delta(self._delta.id, self._delta.index)
-        delta.text, self._texts = "".join(self._texts), []
+        delta.text = "".join(self._texts)
+        self._texts = []
         return delta
 
     def _write(self, text: str) -> bool:

@@ -36,7 +36,8 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        self.source, self._compiled = source, environment.from_string(source)
+        self.source = source
+        self._compiled = environment.from_string(source)
         self.variables = jinja2.meta.find_undeclared_variables(environment.parse(source))  # those that it may read
 
     @classmethod

@@ -49,7 +49,8 @@ class Trial:
 
 
 def _try_each_line() -> None:
-    vocabulary, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
+    vocabulary = LLTokenizer("byte")
+    limits = LLParserLimits(verbose_errors=False)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         matcher = LLMatcher(vocabulary, msgspec.json.decode(line), log_level=0, limits=limits)

@@ -11,7 +11,10 @@ from latentserve.protocol import MAX_FRAME_BYTES, VERSION, Generate, Refused, Re
 
 from .text import TextCodec
 
-MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 4096, 128, 256, 1024
+MAX_SAMPLES = 4096
+MAX_TOP_LOGPROBS = 128
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
 # No token is this long on average; a longer text is refused without the cost of encoding it.
 MAX_CHARACTERS_PER_TOKEN = 64
 MAX_REQUEST_VOLUME = 1 << 24  # prompt tokens, times n, times prompt_logprobs
@@ -113,7 +116,7 @@ def prompt_ids(request: Generate, codec: TextCodec, vocab_size: int, max_model_l
     return ids
 
 
-def settled_params(params: SamplingParams, codec: TextCodec, vocab_size: int, room: int) -> SamplingParams:
+def resolved_params(params: SamplingParams, codec: TextCodec, vocab_size: int, room: int) -> SamplingParams:
     """`params` with max_tokens set, stop as a list, the EOS among the stop tokens, and no grammar: masks stand for it.
 
     `room` is what the prompt leaves of the context.
@@ -158,5 +161,5 @@ def settled_params(params: SamplingParams, codec: TextCodec, vocab_size: int, ro
         stop_ids |= {token for token in codec.eos_ids if 0 <= token < vocab_size}
     if params.min_tokens and len(stop_ids) == vocab_size:
         raise RequestError("every token is a stop token", field="min_tokens")
-    settled = {"max_tokens": max_tokens, "stop": stops, "stop_token_ids": sorted(stop_ids)}
-    return msgspec.structs.replace(params, **settled, json_schema=None, regex=None, grammar=None)
+    resolved = {"max_tokens": max_tokens, "stop": stops, "stop_token_ids": sorted(stop_ids)}
+    return msgspec.structs.replace(params, **resolved, json_schema=None, regex=None, grammar=None)

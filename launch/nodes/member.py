@@ -16,7 +16,7 @@ import torch.distributed as dist
 from latentserve._secret import check_exposure, is_loopback, read_secret
 from latentserve.errors import EngineError
 from latentserve.launch.options import Options
-from latentserve.runtime.settings import Node
+from latentserve.runtime.settings import NodeSettings
 
 from .links import Hub, Spoke, listed
 from .messages import Arrive
@@ -25,12 +25,14 @@ RUN_ID = "TORCHELASTIC_RUN_ID"
 
 
 @dataclass(frozen=True)
-class Place:
+class Member:
+    """One of an engine's launchers: a node, or a process of a torchrun job."""
+
     noun: str  # what messages call a launcher
     index: int
     count: int
     ranks: range  # of its workers
-    node: Node
+    node: NodeSettings
     host: str | None  # the head's; None if all launchers are on one machine
     port: int | None = None  # without one, the head's address comes through `store`
     store: dist.Store | None = None
@@ -109,7 +111,7 @@ def started_by_torchrun() -> bool:
         return True
 
 
-def place_of_node(count: int, index: int | None, address: str | None, options: Options) -> Place:
+def member_of_nodes(count: int, index: int | None, address: str | None, options: Options) -> Member:
     world = options.tp * options.dp
     if index is None or address is None:
         raise EngineError(f"--nnodes {count} needs --node-rank and --dist-init-addr")
@@ -122,11 +124,11 @@ def place_of_node(count: int, index: int | None, address: str | None, options: O
         raise EngineError(f"--dist-init-addr {address} is not HOST:PORT")
     _refuse_restarts(options, "on several nodes")
     ranks = range(index * world // count, (index + 1) * world // count)
-    node = Node(workers=len(ranks), first_rank=ranks.start, share_gpu=options.share_gpu)
-    return Place("node", index, count, ranks, node, host, int(port))
+    node = NodeSettings(workers=len(ranks), first_rank=ranks.start, share_gpu=options.share_gpu)
+    return Member(noun="node", index=index, count=count, ranks=ranks, node=node, host=host, port=int(port))
 
 
-def place_in_job(options: Options, group: dist.ProcessGroup | None = None, gpu: int | None = None) -> Place:
+def member_of_job(options: Options, group: dist.ProcessGroup | None = None, gpu: int | None = None) -> Member:
     """Each process is a launcher with one worker. They meet through a store, so the job's groups see no traffic."""
     _refuse_restarts(options, "under torchrun")
     with _rendezvous_errors():
@@ -143,9 +145,17 @@ def place_in_job(options: Options, group: dist.ProcessGroup | None = None, gpu: 
         everyone = _fetch(store, [str(each) for each in range(count)], options.start_timeout)
     host = everyone[0].pop("host")
     gpu = int(os.environ.get("LOCAL_RANK", everyone[:rank].count(mine))) if gpu is None else gpu
-    node = Node(workers=everyone.count(mine), first_rank=rank - gpu, share_gpu=options.share_gpu)
+    node = NodeSettings(workers=everyone.count(mine), first_rank=rank - gpu, share_gpu=options.share_gpu)
     spread = any(each["machine"] != mine["machine"] for each in everyone)
-    return Place("rank", rank, count, range(rank, rank + 1), node, host if spread else None, store=store)
+    return Member(
+        noun="rank",
+        index=rank,
+        count=count,
+        ranks=range(rank, rank + 1),
+        node=node,
+        host=host if spread else None,
+        store=store,
+    )
 
 
 @contextmanager
