@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from .errors import EngineError, ErrorCode
+from .errors import EngineError, ErrorCode, RequestError
 from .params import SamplingParams
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5757"
 VERSION = 1
 MAX_FRAME_BYTES = 64 << 20
-HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS = 1_000, 6_000  # ZeroMQ's own thread sends and answers them, however busy Python is
+HEARTBEAT_MS = 1_000  # ZeroMQ's own thread sends and answers them, however busy Python is
+HEARTBEAT_TIMEOUT_MS = 6_000
 
 FinishReason = Literal["stop", "length", "abort"]
 TopLogprobs = dict[int, float]  # token id: logprob, best first
@@ -137,6 +138,15 @@ class Refused(Message):
 
     reason: str
     code: ErrorCode = "invalid"
+    field: str | None = None  # the field or limit at fault, with which `reason` starts
+
+    @classmethod
+    def of(cls, request_id: int, error: RequestError) -> "Refused":
+        return cls(request_id, str(error), code=error.code, field=error.field)
+
+    def as_error(self) -> RequestError:
+        reason = self.reason.removeprefix(f"{self.field}: ") if self.field else self.reason
+        return RequestError(reason, self.code, field=self.field)
 
 
 class Failed(Message):

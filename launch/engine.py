@@ -15,7 +15,6 @@ from latentserve.client import Client
 from latentserve.errors import EngineError, RequestError
 from latentserve.models.loading.checkpoint import NamedTensors
 
-from .console import Console
 from .nodes.embedded import TorchrunEngine
 from .options import Options, checked_options
 from .supervisor import Supervisor
@@ -37,9 +36,8 @@ class Engine(Client):
     _options_type = Options
 
     def __init__(self, model: str | os.PathLike[str], *, quiet: bool = False, **options: Any) -> None:
-        checked = _checked(options, quiet, self._options_type)
-        self._supervisor = Supervisor(Console(checked))
-        endpoint = self._supervisor.start(os.fspath(model), checked)
+        self._supervisor = Supervisor(_checked(options, quiet, self._options_type))
+        endpoint = self._supervisor.start(os.fspath(model))
         self.http_url = self._supervisor.http_url  # with `http_port`
         self._stop_engine = weakref.finalize(self, self._supervisor.stop)
         super().__init__(self._supervisor.settings.owner_address)
@@ -65,7 +63,7 @@ class Engine(Client):
             return super().update_weights(folder, partial=partial, timeout=timeout)
         tensors = dict(folder)
         if problem := NamedTensors(tensors).problem():
-            raise RequestError(f"weights: {problem}")
+            raise RequestError(problem, field="weights")
         with tempfile.TemporaryDirectory(dir=self._supervisor.settings.private_dir) as scratch:
             copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
             save_file(copies, f"{scratch}/tensors.safetensors")

@@ -57,7 +57,8 @@ class Kind(NamedTuple):
 
 class _Usage:
     def __init__(self, jobs: list[Job]) -> None:
-        self._prompt, self._samples = sum(len(job.prompt) for job in jobs), jobs[0].params.n
+        self._prompt = sum(len(job.prompt) for job in jobs)
+        self._samples = jobs[0].params.n
         self._cached = self._generated = 0
 
     def add(self, delta: Delta) -> None:
@@ -74,7 +75,7 @@ class _Usage:
         }
 
 
-class Plan(NamedTuple):
+class AnswerPlan(NamedTuple):
     """What a route makes of its body."""
 
     kind: Kind
@@ -84,8 +85,11 @@ class Plan(NamedTuple):
 
 
 class Answer(Response):
-    def __init__(self, backend: Backend, body: Generation, plan: Plan, origin: Origin) -> None:
-        self._backend, self._body, self._plan, self._origin = backend, body, plan, origin
+    def __init__(self, backend: Backend, body: Generation, plan: AnswerPlan, origin: Origin) -> None:
+        self._backend = backend
+        self._body = body
+        self._plan = plan
+        self._origin = origin
         self._usage = _Usage(plan.jobs)
         self._head = {
             "id": f"{plan.kind.id_prefix}-{uuid.uuid4().hex}",
@@ -110,8 +114,8 @@ class Answer(Response):
             try:
                 deltas = await feed.take()  # even a stream's status waits, so that a refusal is an HTTP error
             except RequestError as error:
-                field, colon, reason = str(error).partition(": ")
-                raise RequestError(self._plan.aliases.get(field, field) + colon + reason, error.code) from None
+                field = error.field and self._plan.aliases.get(error.field, error.field)
+                raise RequestError(error.reason, error.code, field=field) from None
             if self._body.stream:
                 return await self._stream(deltas, feed, send)
         scored = sum(len(delta.logprobs or ()) + len(delta.prompt_logprobs or ()) for delta in deltas)

@@ -87,7 +87,7 @@ class Generation(Body, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.stream_options and self.stream_options.include_obfuscation:
-            raise RequestError("stream_options.include_obfuscation: only false is supported")
+            raise RequestError("only false is supported", field="stream_options.include_obfuscation")
 
 
 class CompletionBody(Generation, kw_only=True):
@@ -113,7 +113,7 @@ class ToolCall(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-class Message(msgspec.Struct):
+class ChatMessage(msgspec.Struct):
     """Other keys pass: clients send our answers back with keys of their own."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -139,7 +139,7 @@ class Tool(msgspec.Struct):
 
 
 class ChatBody(Generation, kw_only=True):
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: list[Tool] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -153,7 +153,7 @@ class ChatBody(Generation, kw_only=True):
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool | None = None
-    messages: list[Message] | None = None
+    messages: list[ChatMessage] | None = None
     tools: list[Tool] = []
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -172,17 +172,18 @@ def parse(content: bytes, kind: type[T]) -> T:
     fields = {name: value for name, value in given.items() if value is not None and name not in LABELS}
     for name in fields.keys() & NEUTRAL.keys():
         if fields.pop(name) not in NEUTRAL[name]:
-            raise RequestError(f"{name}: only {msgspec.json.encode(NEUTRAL[name][0]).decode()} is supported")
+            raise RequestError(f"only {msgspec.json.encode(NEUTRAL[name][0]).decode()} is supported", field=name)
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise RequestError(_led_by_field(str(error))) from None
+        raise _refusal(str(error)) from None
 
 
-def _led_by_field(complaint: str) -> str:
+def _refusal(complaint: str) -> RequestError:
+    """msgspec gives the field only within its text."""
     reason, _, path = complaint.partition(" - at `$.")
     path = path.removesuffix("`")
     if named := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", reason, re.DOTALL):
         path = f"{path}.{named[2]}" if path else named[2]
         reason = "is required" if named[1] == "missing required" else "is not supported"
-    return f"{path or 'body':.100}: {reason:.200}"
+    return RequestError(reason[:200], field=path[:100] or "body")

@@ -26,12 +26,13 @@ def _refusing(field: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # a panic in tiktoken is no Exception
-        raise RequestError(f"{field}: the tokenizer failed: {error!r:.200}") from None
+        raise RequestError(f"the tokenizer failed: {error!r:.200}", field=field) from None
 
 
 class RemoteTokenizer:
     def __init__(self, theirs: Any) -> None:
-        self._theirs, self._added = theirs, theirs.added_tokens_decoder
+        self._theirs = theirs
+        self._added = theirs.added_tokens_decoder
         self.special_ids = {*theirs.all_special_ids, *(token for token, each in self._added.items() if each.special)}
         self.special_ids -= {token for token, added in self._added.items() if added.content in MARKERS}
         self.byte_level = b"".join(map(spelled_bytes, theirs.tokenize(PROBE))).strip() == PROBE.encode()
