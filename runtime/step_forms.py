@@ -59,7 +59,7 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
         return None
     most = 0
     for work in works:
-        decode_tokens = len(work.decode_rows) // 4 * settings.queries
+        decode_tokens = work.decode_count * settings.queries
         paged = paged_chunks(decode_tokens, work.chunks, settings)
         expanded = [chunk for chunk, is_paged in zip(work.chunks, paged, strict=True) if not is_paged]
         if len(expanded) > GRAPH_CHUNKS or any(chunk.start for chunk in expanded):

@@ -140,7 +140,7 @@ class Committer:
             if update.top_logprobs and more.top_logprobs:
                 update.top_logprobs += more.top_logprobs
         if not update.finish_reason:
-            self._replica.settle_drafts(running.row, len(update.tokens) - 1)
+            self._replica.accept_drafts(running.row, len(update.tokens) - 1)
         return update
 
     def _confirm(self, running: Running, tokens: list[int], sampled: _ScoreReader, index: int) -> Progress:

@@ -167,7 +167,7 @@ class Replica:
             self._drafts_in_flight[rows] += self._drafts
         return rows
 
-    def settle_drafts(self, row: int, accepted: int) -> None:
+    def accept_drafts(self, row: int, accepted: int) -> None:
         """The row's oldest step in flight has landed, and accepted this many of its drafts."""
         self._seq_lens[row] += accepted
         self._drafts_in_flight[row] -= self._drafts
