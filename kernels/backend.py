@@ -99,6 +99,7 @@ def await_inputs(PDL: constexpr) -> None:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    constants["enable_fp_fusion"] = True  # Triton 3.10 turns FMA contraction off by default
     constants["PDL"] = is_hopper()
     if constants["PDL"]:
         constants["launch_pdl"] = True
