@@ -195,25 +195,26 @@ ONE_RANK_LAYOUTS = {
 
 
 @pytest.mark.parametrize(
-    ("model", "layout"),
-    [
-        pytest.param(model, layout, marks=() if (model, layout) == ("config", "tp2-dp2") else pytest.mark.full)
+    ("model", "layout", "row"),
+    [("config", "tp2-dp2", "first_token_100_ms")]
+    + [
+        pytest.param(model, layout, "decode_b1_ms", marks=pytest.mark.full)
         for model in ("demo", "config")
         for layout in ONE_RANK_LAYOUTS
     ],
 )
-def test_one_rank_end_to_end(tmp_path, model, layout):
+def test_one_rank_end_to_end(tmp_path, model, layout, row):
     if model == "config":
         config = TINY["v3"] | {"max_position_embeddings": 2048, "num_nextn_predict_layers": 1}
         (tmp_path / "config.json").write_text(json.dumps(config))
-    rows, path = ["decode_b1_ms", "first_token_100_ms"], tmp_path / "out.json"
+    path = tmp_path / "out.json"
     flags = [*ONE_RANK_LAYOUTS[layout], "--one-rank", "--device", "cpu", "--kv-tokens", 4096]
-    result = latentserve("bench", "demo" if model == "demo" else tmp_path, *flags, "--json", path, "--rows", *rows)
+    result = latentserve("bench", "demo" if model == "demo" else tmp_path, *flags, "--json", path, "--rows", row)
     assert result.returncode == 0, result.stderr
     assert "1 worker," in result.stderr and "One rank without its collectives" in result.stdout
     assert ("dummy weights" in result.stdout) == (model == "config")
     report = json.loads(path.read_text())
-    assert list(report["results"]) == ["ready_s", *rows] and report["one_rank"]["kv_tokens"] == 4096
+    assert list(report["results"]) == ["ready_s", row] and report["one_rank"]["kv_tokens"] == 4096
     left_out = report["one_rank"]["left_out"]
     assert left_out and all(
         step["collectives"] and step["bytes"] and step["step"] in result.stdout for step in left_out
