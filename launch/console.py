@@ -140,7 +140,8 @@ class Console:
         workers = "1 worker" if settings.workers == 1 else f"{settings.workers} workers"
         size = f"{weight_bytes / 1e9:,.1f} GB" if weight_bytes >= 1e9 else f"{weight_bytes / 1e6:.1f} MB"
         self.info(f"{settings.model}, {settings.dtype} on {settings.device}")
-        self.info(f"tp {layout.tp} x dp {layout.dp}, ep {layout.ep}: {workers}, {size} of weights on rank 0")
+        self.info(f"tp {layout.tp} x dp {layout.dp}, ep {layout.ep}: {workers}")
+        self.info(f"weights: {size} on rank 0")
 
     def phase(self, phase: Phase, rank: int) -> None:
         """Rank 0 stands for all workers, except at debug level."""
@@ -159,7 +160,8 @@ class Console:
             self._log(logging.INFO, f"{name}{phase.done:6.0%}", worker=rank)
 
     def ready(self, settings: Settings, ready: Ready, endpoint: str) -> None:
-        self.info(f"KV cache: {ready.kv_tokens:,} tokens a replica; context: {ready.max_model_len:,} tokens")
+        self.info(f"KV cache: {ready.kv_tokens:,} tokens a replica")
+        self.info(f"context: {ready.max_model_len:,} tokens")
         if ready.max_model_len < settings.max_model_len:
             self.info(f"the context is cut from {settings.max_model_len:,} tokens to what the cache holds")
         self.info(f"ready at {endpoint} after {time.perf_counter() - self._start:.1f} s")

@@ -1,6 +1,7 @@
 """Users' scripts: every rank of a torchrun job runs one of these functions."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 
 from latentserve import Client, Engine, EngineError, RequestError, SamplingParams
 from latentserve.demo import CHECKPOINT, in_words
+from latentserve.launch.nodes import thread
 from tests.serving.harness import ANSWER, COMMAND, DEADLINE, ENDLESS, GREEDY, PROMPT
 
 UNSEEDED = SamplingParams(temperature=50, max_tokens=12, ignore_eos=True)
@@ -54,6 +56,8 @@ def one_engine_in_the_callers_group():
     dist.init_process_group("gloo")
     torch.set_num_threads(3)
     before = callers_state()
+    warm = thread.warm_worker
+    thread.warm_worker = lambda *args: logging.getLogger("latentserve.models").info("from a thread") or warm(*args)
     with embed(dp=2, log_level="debug") as engine:
         assert_spells(engine)
         assert all(replica.generated_tokens for replica in engine.stats().replicas)

@@ -22,6 +22,7 @@ def run(start, ranks, function, **arguments):
 def test_ranks_agree_and_the_callers_state_is_kept(start):
     output = run(start, 2, jobs.one_engine_in_the_callers_group)
     assert sorted(re.findall(r"(\w+) worker (\d) +load weights +\S+ s", output)) == [("DEBUG", "1"), ("INFO", "0")]
+    assert sorted(re.findall(r"INFO worker (\d) +from a thread", output)) == ["0", "1"]
 
 
 def test_it_needs_torchrun():

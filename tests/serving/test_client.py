@@ -83,9 +83,7 @@ def test_closing_aborts_open_calls_and_refuses_new_ones(engine, client):
 def test_a_client_killed_mid_stream_has_its_request_aborted(engine):
     script = f"""
 import os
-import inspect
-from latentserve.launch.nodes.embedded import TorchrunEngine
-from latentserve import AsyncClient, Client, SamplingParams
+from latentserve import Client, SamplingParams
 for _ in Client({engine.endpoint!r}).stream("1", {ENDLESS}):
     os.kill(os.getpid(), 9)
 """
@@ -156,9 +154,7 @@ def test_only_workers_load_torch(engine):
     assert loaded == {"tokenizer": False, "scheduler": False, "worker": True}
     script = f"""
 import sys
-import inspect
-from latentserve.launch.nodes.embedded import TorchrunEngine
-from latentserve import AsyncClient, AsyncClient, Client
+from latentserve import AsyncClient, Client
 from latentserve.launch.cli.main import main
 Client({engine.endpoint!r}).generate_batch(["1"], progress=True)
 sys.argv[1:] = ["generate", {engine.endpoint!r}, "7"]
