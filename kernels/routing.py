@@ -43,7 +43,7 @@ class LocalExperts:
     ep_rank: int = 0
     ep: int = 1
     adds_identity: bool = True  # true on exactly one rank
-    table: Tensor | None = None  # from logical to physical experts: see `lookup_table`; without it they are the same
+    table: Tensor | None = None  # in CSR form, from `logical_to_physical`; None: the same
     copy_offset: int = 0  # token t takes an expert's copy number (copy_offset + t) % copies
 
     def __len__(self) -> int:

@@ -25,7 +25,7 @@ from .sampling import (
     SAMPLE_FIELDS,
     TOKEN,
     TOKEN_COLUMN,
-    RowSettings,
+    SamplingState,
 )
 
 BLOCK = 128
@@ -34,7 +34,7 @@ BLOCK = 128
 @dataclass(frozen=True)
 class RowProgress:
     lengths: Tensor  # [rows] tokens whose KV is in the cache
-    pending: Tensor  # [rows, queries] the next step's input
+    next_ids: Tensor  # [rows, queries] the next step's input
     block_table: Tensor  # [rows, pages]
     page_size: int
     limits: Tensor | None = None  # [rows] the tokens whose KV a request can need, at least 1; only with drafts
@@ -84,10 +84,10 @@ def map_slots(
 
 def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
     """Fill and return `step`. decode_rows [rows]; prompt [prompt tokens, (id, row, position)]."""
-    queries = progress.pending.shape[1]
+    queries = progress.next_ids.shape[1]
     tokens = len(step.ids)
     positions = progress.lengths[decode_rows, None] + torch.arange(queries, device=prompt.device)
-    decode = [progress.pending[decode_rows].flatten(), decode_rows.repeat_interleave(queries), positions.flatten()]
+    decode = [progress.next_ids[decode_rows].flatten(), decode_rows.repeat_interleave(queries), positions.flatten()]
     real = torch.cat([torch.stack(decode, dim=1).int(), prompt])
     ids, rows, positions = torch.cat([real, real.new_zeros(tokens - len(real), 3)]).T
     return StepTokens(*map(Tensor.copy_, step, map_slots_torch(ids, rows, positions, progress)))
@@ -95,7 +95,7 @@ def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgr
 
 @triton.jit(do_not_specialize=["decode_tokens", "prompt_tokens", "tokens"])
 def _lay_out_tokens(
-    decode_rows: Pointer, prompt: Pointer, lengths: Pointer, pending: Pointer, block_table: Pointer, limits: Pointer,
+    decode_rows: Pointer, prompt: Pointer, lengths: Pointer, next_ids: Pointer, block_table: Pointer, limits: Pointer,
     ids: Pointer, rows: Pointer, positions: Pointer, slot_mapping: Pointer, seq_lens: Pointer, decode_tokens: Value,
     prompt_tokens: Value, tokens: Value,
     QUERIES: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, BLOCK: constexpr, PDL: constexpr,
@@ -103,7 +103,7 @@ def _lay_out_tokens(
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
     row = tl.load(decode_rows + token // QUERIES, token < decode_tokens, 0)
-    token_id = tl.load(pending + row * QUERIES + token % QUERIES, row > 0, 0)
+    token_id = tl.load(next_ids + row * QUERIES + token % QUERIES, row > 0, 0)
     position = tl.where(row > 0, tl.load(lengths + row) + token % QUERIES, 0)
     given = (token >= decode_tokens) & (token < decode_tokens + prompt_tokens)
     prompt += (token - decode_tokens) * 3
@@ -120,11 +120,11 @@ def _lay_out_tokens(
 
 
 def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
-    queries = progress.pending.shape[1]
+    queries = progress.next_ids.shape[1]
     tokens = step.ids.shape[0]
     launch(
         _lay_out_tokens, (ceil_div(tokens, BLOCK),),
-        decode_rows, prompt, progress.lengths, progress.pending, progress.block_table, progress.limits, *step,
+        decode_rows, prompt, progress.lengths, progress.next_ids, progress.block_table, progress.limits, *step,
         decode_rows.shape[0] * queries, prompt.shape[0], tokens,
         QUERIES=queries, TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size, BLOCK=BLOCK,
     )  # fmt: skip
@@ -132,36 +132,38 @@ def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProg
 
 
 def advance_rows_torch(
-    samples: Tensor, rows: Tensor, positions: Tensor, runs: int, progress: RowProgress, settings: RowSettings
+    samples: Tensor, rows: Tensor, positions: Tensor, num_decodes: int, progress: RowProgress, state: SamplingState
 ) -> None:
-    """Verify `runs` runs of a row's queries, then single samples. A run keeps one, and one more for each draft
-    that it matches, unless it has a mask: that holds for its first sample alone.
+    """Verify the drafts. `samples` has one for each query of `num_decodes` decode rows, then one for each chunk.
+
+    A row keeps its first sample, and one more for each draft that matches. A row with a grammar mask keeps only
+    the first, which is the one that the mask is for.
 
     Sets samples[:, KEPT], moves each row past its kept samples and counts them in its `token_counts`.
     """
-    queries = progress.pending.shape[1]
-    for part, size in ((slice(runs * queries), queries), (slice(runs * queries, None), 1)):
+    queries = progress.next_ids.shape[1]
+    for part, size in ((slice(num_decodes * queries), queries), (slice(num_decodes * queries, None), 1)):
         tokens = samples[part, TOKEN].view(-1, size)
         owners = rows[part][::size]
-        matched = progress.pending[owners, 1:size] == tokens[:, :-1]
-        matched &= settings.int_params[owners, FLAGS.value, None] & MASKED.value == 0
+        matched = progress.next_ids[owners, 1:size] == tokens[:, :-1]
+        matched &= state.int_params[owners, FLAGS.value, None] & MASKED.value == 0
         kept = torch.cat([(owners > 0)[:, None], matched], dim=1).int().cumprod(1).int()
         samples[part, KEPT] = kept.flatten()
-        settings.token_counts.index_put_((owners[:, None], tokens), kept * GENERATED.value, accumulate=True)
+        state.token_counts.index_put_((owners[:, None], tokens), kept * GENERATED.value, accumulate=True)
         count = kept.sum(1)
         real = owners > 0
         progress.lengths[owners[real]] = (positions[part][::size] + count).int()[real]
-        progress.pending[owners[real], 0] = tokens[real].gather(1, count[real, None] - 1)[:, 0]
+        progress.next_ids[owners[real], 0] = tokens[real].gather(1, count[real, None] - 1)[:, 0]
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["num_decodes"])
 def _advance_rows(
-    samples: Pointer, rows: Pointer, positions: Pointer, lengths: Pointer, pending: Pointer, token_counts: Pointer,
-    int_params: Pointer, runs: Value, QUERIES: constexpr, VOCAB: constexpr, PDL: constexpr,
+    samples: Pointer, rows: Pointer, positions: Pointer, lengths: Pointer, next_ids: Pointer, token_counts: Pointer,
+    int_params: Pointer, num_decodes: Value, QUERIES: constexpr, VOCAB: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
-    first = index + tl.minimum(index, runs) * (QUERIES - 1)
-    size = tl.where(index < runs, QUERIES, 1)
+    first = index + tl.minimum(index, num_decodes) * (QUERIES - 1)
+    size = tl.where(index < num_decodes, QUERIES, 1)
     await_inputs(PDL)
     row = tl.load(rows + first)
     position = tl.load(positions + first)
@@ -169,7 +171,7 @@ def _advance_rows(
     last = 0
     for query in tl.static_range(QUERIES):
         if query > 0:
-            keep &= tl.load(pending + row * QUERIES + query, query < size, -1) == last
+            keep &= tl.load(next_ids + row * QUERIES + query, query < size, -1) == last
         if query == 1:
             keep &= (tl.load(int_params + row * INT_FIELDS + FLAGS) & MASKED) == 0
         sample = samples + (first + query) * SAMPLE_FIELDS
@@ -178,17 +180,18 @@ def _advance_rows(
         tl.store(sample + KEPT_COLUMN, keep.to(tl.int32), query < size)
         tl.atomic_add(token_counts + row.to(tl.int64) * VOCAB + last, GENERATED, keep, sem="relaxed")
     tl.store(lengths + row, position, row > 0)
-    tl.store(pending + row * QUERIES, last, row > 0)
+    tl.store(next_ids + row * QUERIES, last, row > 0)
 
 
 def advance_rows_triton(
-    samples: Tensor, rows: Tensor, positions: Tensor, runs: int, progress: RowProgress, settings: RowSettings
+    samples: Tensor, rows: Tensor, positions: Tensor, num_decodes: int, progress: RowProgress, state: SamplingState
 ) -> None:
-    queries = progress.pending.shape[1]
+    queries = progress.next_ids.shape[1]
     launch(
-        _advance_rows, (samples.shape[0] - runs * (queries - 1),),
-        samples, rows, positions, progress.lengths, progress.pending, settings.token_counts, settings.int_params, runs,
-        QUERIES=queries, VOCAB=settings.token_counts.shape[1], num_warps=1,
+        _advance_rows, (samples.shape[0] - num_decodes * (queries - 1),),
+        samples, rows, positions, progress.lengths, progress.next_ids, state.token_counts, state.int_params,
+        num_decodes,
+        QUERIES=queries, VOCAB=state.token_counts.shape[1], num_warps=1,
     )  # fmt: skip
 
 

@@ -20,7 +20,7 @@ from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_di
 
 
 class FloatParams(NamedTuple):
-    """A row of `RowSettings.float_params`."""
+    """A row of `SamplingState.float_params`."""
 
     temperature: float  # 0: greedy
     top_p: float
@@ -31,7 +31,7 @@ class FloatParams(NamedTuple):
 
 
 class IntParams(NamedTuple):
-    """A row of `RowSettings.int_params`."""
+    """A row of `SamplingState.int_params`."""
 
     top_k: int  # 0: all
     seed_low: int
@@ -83,12 +83,12 @@ BLOCK = 4096
 
 
 @dataclass(frozen=True)
-class RowSettings:
+class SamplingState:
     float_params: Tensor  # [rows, FloatParams] fp32
     int_params: Tensor  # [rows, IntParams] int32
     token_counts: Tensor  # [rows, vocab] int32
     bias: Tensor  # [rows, vocab] fp32
-    pending: Tensor | None = None  # [rows, queries] the last sample, which is in `token_counts`, and the drafts
+    next_ids: Tensor | None = None  # [rows, queries] the last sample, which is in `token_counts`, and the drafts
     masks: Tensor | None = None  # [rows, vocab / 32] int32: a bit for each token, lowest first; at least one is set
 
 
@@ -107,31 +107,31 @@ def _noise_torch(seed_low: int, seed_high: int, position: int, token: Tensor) ->
 
 
 def sample_torch(
-    logits: Tensor, rows: Tensor, positions: Tensor, settings: RowSettings, out: Tensor, runs: int = 0
+    logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, out: Tensor, num_decodes: int = 0
 ) -> None:
     """Fill out[:, TOKEN] and out[:, LOGPROB] from fp32 logits [samples, vocab].
 
-    The samples start with `runs` runs of a row's queries, in which sample j counts j drafts as generated.
+    The first `num_decodes` rows have a sample for each query, and sample j counts j drafts as generated.
     """
     ids = torch.arange(logits.shape[1], device=rows.device)
     for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-        floats = FloatParams(*settings.float_params[row].tolist())
-        ints = IntParams(*settings.int_params[row].tolist())
+        floats = FloatParams(*state.float_params[row].tolist())
+        ints = IntParams(*state.int_params[row].tolist())
         scores = logits[index].nan_to_num(-1e30)
         if ints.flags & ADJUSTED.value:
-            token_counts = settings.token_counts[row]
+            token_counts = state.token_counts[row]
             count = token_counts // GENERATED.value
-            if (pending := settings.pending) is not None and index < runs * pending.shape[1]:
-                count += pending[row, 1 : 1 + index % pending.shape[1]].bincount(minlength=len(count))
+            if (next_ids := state.next_ids) is not None and index < num_decodes * next_ids.shape[1]:
+                count += next_ids[row, 1 : 1 + index % next_ids.shape[1]].bincount(minlength=len(count))
             seen = (count > 0) | (token_counts & IN_PROMPT.value > 0)
             repetition = floats.repetition_penalty
             scores = torch.where(seen, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
             scores = scores - floats.frequency_penalty * count - floats.presence_penalty * (count > 0)
-            scores = scores + settings.bias[row]
+            scores = scores + state.bias[row]
             if position < ints.first_stop_position:
                 scores = scores.masked_fill(token_counts & STOPS.value > 0, -math.inf)
-        if settings.masks is not None and ints.flags & MASKED.value:
-            scores = scores.masked_fill((settings.masks[row, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
+        if state.masks is not None and ints.flags & MASKED.value:
+            scores = scores.masked_fill((state.masks[row, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
         if floats.temperature:
             scores = scores / floats.temperature
             if ints.truncated:
@@ -165,11 +165,11 @@ def _noise(int_params: Pointer, position: Value, token: Value) -> Value:
     return -tl.log(tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u)))
 
 
-@triton.jit(do_not_specialize=["runs"])
+@triton.jit(do_not_specialize=["num_decodes"])
 def _score_block(
     logits: Pointer, rows: Pointer, positions: Pointer, float_params: Pointer, int_params: Pointer,
-    token_counts: Pointer, bias: Pointer, pending: Pointer, masks: Pointer, scores: Pointer, reports: Pointer,
-    runs: Value,
+    token_counts: Pointer, bias: Pointer, next_ids: Pointer, masks: Pointer, scores: Pointer, reports: Pointer,
+    num_decodes: Value,
     QUERIES: constexpr, VOCAB: constexpr, BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
@@ -194,8 +194,8 @@ def _score_block(
         count = entry // GENERATED
         repetition = tl.load(float_params + REPETITION_PENALTY)
         for query in tl.static_range(1, QUERIES):
-            before = (sample // QUERIES < runs) & (query <= sample % QUERIES)
-            count += (token == tl.load(pending + row * QUERIES + query, before, -1)).to(tl.int32)
+            before = (sample // QUERIES < num_decodes) & (query <= sample % QUERIES)
+            count += (token == tl.load(next_ids + row * QUERIES + query, before, -1)).to(tl.int32)
         seen = (count > 0) | ((entry & IN_PROMPT) != 0)
         score = tl.where(seen, tl.where(score > 0, score / repetition, score * repetition), score)
         score -= tl.load(float_params + FREQUENCY_PENALTY) * count + tl.where(
@@ -332,18 +332,18 @@ def _pick_token(
 
 
 def sample_triton(
-    logits: Tensor, rows: Tensor, positions: Tensor, settings: RowSettings, out: Tensor, runs: int = 0
+    logits: Tensor, rows: Tensor, positions: Tensor, state: SamplingState, out: Tensor, num_decodes: int = 0
 ) -> None:
     samples, vocab = logits.shape
     block = min(BLOCK, block_for(vocab))
     blocks = ceil_div(vocab, block)
     scores = torch.empty_like(logits)
     reports = logits.new_empty(samples, blocks, REPORT_FIELDS.value)
-    shared = (logits, rows, positions, settings.float_params, settings.int_params)
-    pending = settings.pending
+    shared = (logits, rows, positions, state.float_params, state.int_params)
+    next_ids = state.next_ids
     launch(
-        _score_block, (samples, blocks), *shared, settings.token_counts, settings.bias, pending, settings.masks,
-        scores, reports, runs, QUERIES=1 if pending is None else pending.shape[1],
+        _score_block, (samples, blocks), *shared, state.token_counts, state.bias, next_ids, state.masks,
+        scores, reports, num_decodes, QUERIES=1 if next_ids is None else next_ids.shape[1],
         VOCAB=vocab, BLOCKS=blocks, BLOCK=block, num_warps=8,
     )  # fmt: skip
     launch(

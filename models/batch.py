@@ -29,13 +29,13 @@ class AttentionMetadata:
     """How a step's tokens write and read one kind of paged cache.
 
     First come the tokens that take paged attention (decode), then the *expanded* ones (prefill), then padding.
-    In a prefill graph the first two parts overlap. Expanded attention runs second, so a token in a tile has its result.
+    In a prefill graph the first two parts overlap. Expanded attention runs second, and overwrites its tiles' tokens.
     """
 
     entry: EntryShape
     page_size: int  # in entries
     slot_mapping: Tensor  # [tokens] where each writes its entry
-    paged: PagedQueries | None
+    paged_queries: PagedQueries | None
     expanded: slice
     tiles: Tensor  # the causal pass over the expanded tokens, counted from the first of them
     prefix_passes: list[PrefixPass]
@@ -88,6 +88,6 @@ class Batch:
     all_to_all: AllToAll | None  # with --moe-dispatch all-to-all
     scratch: Scratch
 
-    def paged(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
+    def paged_cache(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
         assert isinstance(cache.spec, PagedSpec)
         return self.caches[cache], self.attention[cache.spec]

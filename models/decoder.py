@@ -14,7 +14,7 @@ from .layers.moe import MixtureOfExperts
 from .layers.residual import Partial
 from .loading.weights import Typical, Weights, span
 
-# Dummy blocks give values near 1. Token embeddings must stand out from their sum, or all tokens would route alike.
+# Dummy sublayers give values near 1. Token embeddings must stand out from their sum, or all tokens would route alike.
 TYPICAL_EMBEDDING = Typical(std=5)
 
 
@@ -40,10 +40,10 @@ class Decoder:
         self._final_norm = family.build_norm(weights, family.final_norm, config)
         self._mtp = family.draft_builder(config)(weights, config) if drafts else None
 
-        self.blocks = [block for layer in self.layers for block in layer.blocks]
-        self.blocks += self._mtp.blocks if self._mtp else ()
-        self.caches = [cache for block in self.blocks for cache in block.caches]
-        self.moe_layers = [block for block in self.blocks if isinstance(block, MixtureOfExperts)]
+        self.sublayers = [sublayer for layer in self.layers for sublayer in layer.sublayers]
+        self.sublayers += self._mtp.sublayers if self._mtp else ()
+        self.caches = [cache for sublayer in self.sublayers for cache in sublayer.caches]
+        self.moe_layers = [sublayer for sublayer in self.sublayers if isinstance(sublayer, MixtureOfExperts)]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden states of this replica's tokens: [tokens, hidden]."""

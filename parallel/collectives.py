@@ -1,4 +1,4 @@
-"""Moves tokens between the residual stream and the blocks: gather, compute a partial sum, reduce.
+"""Moves tokens between the residual stream and the sublayers: gather, compute a partial sum, reduce.
 
 In plain TP the residual is replicated, so there is nothing to gather and the reduce is an all-reduce. With
 sequence parallelism, which DP attention implies, each token lives on one rank: an all-gather and a reduce-scatter.
@@ -24,7 +24,7 @@ from .layout import Layout
 
 
 class Scope(Enum):
-    """The ranks that a block is sharded over. Each of them sees all their tokens, and gives a partial sum."""
+    """The ranks that a sublayer is sharded over. Each of them sees all their tokens, and gives a partial sum."""
 
     LOCAL = "this rank"  # it takes the tokens as the residual has them, and gives their whole result
     REPLICA = "the tp ranks of an attention replica"
@@ -74,7 +74,7 @@ class Collectives:
         return cls(layout, world, TorchCommunicator(replica_group(), batch_invariant=batch_invariant))
 
     def gathers(self, scope: Scope) -> bool:
-        """Whether a block of this scope sees more tokens than the residual has here."""
+        """Whether a sublayer of this scope sees more tokens than the residual has here."""
         return self.sequence_parallel and self.groups[scope].size > 1
 
     def gather(self, x: Tensor, scope: Scope) -> Tensor:
@@ -97,13 +97,13 @@ class Collectives:
         scale: float,
         act_quant: ActQuant | None,
     ) -> Normed:
-        """All that happens between two blocks, as one call, so that one kernel can do it."""
+        """All that happens between two sublayers, as one call, so that one kernel can do it."""
         if self.groups[scope].size > 1:
             assert isinstance(partial, Tensor), "terms are summed before they cross a link"
             partial = self.reduce(partial, scope)
         return add_norm(partial, residual, norm, scale, act_quant)
 
-    def all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
+    def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         """For a step in which each replica has `tokens`, of which `live` [dp] are real."""
         return AllToAll(self.layout, self.world, live, tokens, exact=exact)
 

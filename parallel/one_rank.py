@@ -53,16 +53,20 @@ class _MirroredAllToAll(AllToAll):
 
     def receive(self, exchange: Exchange) -> list[Tensor]:
         topk_ids, *rest = super().receive(exchange)
-        if not any(exchange.received):
-            return [topk_ids, *rest]
-        layout = self._layout
-        moved = torch.cat(
-            [
-                ids - shard_range(exchange.experts, layout.ep, rank // layout.expert_tp).start
-                for rank, ids in enumerate(topk_ids.split(exchange.received))
-            ]
-        )
-        return [moved, *rest]  # those that turn negative are other ranks' experts
+        starts = _first_experts(self._layout, exchange.experts, topk_ids.device)
+        # Ids that turn negative are other ranks' experts.
+        if exchange.sent_tokens is None:
+            topk_ids = (topk_ids.unflatten(0, (len(starts), -1)) - starts[:, None]).flatten(0, 1)
+        elif any(exchange.received):
+            topk_ids = topk_ids - starts.repeat_interleave(topk_ids.new_tensor(exchange.received), dim=0)
+        return [topk_ids, *rest]
+
+
+@functools.cache
+def _first_experts(layout: Layout, experts: int, device: torch.device) -> Tensor:
+    """[ranks, 1]"""
+    starts = [[shard_range(experts, layout.ep, layout.of_rank(rank).ep_rank).start] for rank in range(layout.world)]
+    return torch.tensor(starts, dtype=torch.int32, device=device)
 
 
 @functools.cache
@@ -87,5 +91,5 @@ class OneRankCollectives(Collectives):
         signs = _signs(self.groups[scope].size, x.shape[1], x.dtype, x.device)
         return self.traffic.count((x * signs).flatten(0, 1))
 
-    def all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
+    def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         return _MirroredAllToAll(self.layout, self.world, live, tokens, exact=exact)

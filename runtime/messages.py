@@ -119,10 +119,10 @@ class DecodeGraph(_Form, frozen=True):
 
 
 class PrefillGraph(_Form, frozen=True):
-    """A step with prompt chunks, whose forward pass is a CUDA graph."""
+    """Any other short step, whose forward pass is a CUDA graph."""
 
     tokens: int
-    paged: int  # the leading tokens that may attend over the paged cache
+    paged_tokens: int  # the leading tokens that may attend over the paged cache
 
 
 class Eager(_Form, frozen=True):
@@ -139,10 +139,10 @@ class Header(_Message, kw_only=True):
 
     step: int
     form: StepForm
-    tokens: int  # of each replica, padding included
+    num_tokens: int  # of each replica, padding included
     live: list[int]  # each replica's tokens without padding
-    samples: int  # rows of logits to sample from, and
-    scored: int  # to score prompts with: the most of any replica
+    num_logits: int  # rows of logits to sample from, and
+    num_scored: int  # to score prompts with: the most of any replica
     queries: int  # of a decode row: its drafts and one
     drafting: list[int]  # each replica's rows that sample, and so get new drafts; empty without drafts
 
@@ -169,14 +169,14 @@ class Work(_Message):
     """One replica's part of a step, as a change to what its ranks hold."""
 
     admissions: list[Admission] = []
-    pages: list[int] = []  # flat triples: row, index in its page table, page
+    block_table_changes: list[int] = []  # flat triples: row, index, page
     decode_rows: bytes = b""  # int32
     chunks: list[Chunk] = []
     top_logprobs: int = 0
     masks: dict[int, bytes] = {}  # by row
 
     @property
-    def decode_count(self) -> int:
+    def num_decodes(self) -> int:
         return len(self.decode_rows) // 4
 
 

@@ -59,7 +59,7 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
         return None
     most = 0
     for work in works:
-        decode_tokens = work.decode_count * settings.queries
+        decode_tokens = work.num_decodes * settings.queries
         paged = paged_chunks(decode_tokens, work.chunks, settings)
         expanded = [chunk for chunk, is_paged in zip(work.chunks, paged, strict=True) if not is_paged]
         if len(expanded) > GRAPH_CHUNKS or any(chunk.start for chunk in expanded):
@@ -67,4 +67,4 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
         short = sum(len(chunk.tokens) for chunk in work.chunks) - sum(len(chunk.tokens) for chunk in expanded)
         most = max(most, decode_tokens + short)
     room = graph_paged_tokens(tokens, settings)
-    return None if most > room else PrefillGraph(tokens, paged=room if most else 0)
+    return None if most > room else PrefillGraph(tokens, paged_tokens=room if most else 0)

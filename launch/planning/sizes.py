@@ -57,14 +57,16 @@ class ModelSizes:
             layer_bytes += count * weights.resident_bytes
         family = replace(self._family, build_layer=lambda _weights, _config, index: built[self._kinds[index]])
         model = Decoder(family, self.config, self._weights(layout), Collectives(layout), drafts=self._drafts)
-        moe_layers = [block for layer in model.layers for block in layer.blocks if isinstance(block, MixtureOfExperts)]
+        moe_layers = [
+            sublayer for layer in model.layers for sublayer in layer.sublayers if isinstance(sublayer, MixtureOfExperts)
+        ]
         paged = [cache.spec for cache in model.caches if isinstance(cache.spec, PagedSpec)]
         return RankSizes(
             weights=layer_bytes + model.weights.resident_bytes,
             routed_experts=sum(map(_routed_bytes, moe_layers)),
             embedding=0 if self.config.tie_word_embeddings else model.embedding.nbytes,
             kv_per_token=sum(map(self._bytes_per_token, paged)),
-            attentions=sum(block.scope is Scope.REPLICA for block in model.blocks),
+            attentions=sum(sublayer.scope is Scope.REPLICA for sublayer in model.sublayers),
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
         )
 

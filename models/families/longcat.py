@@ -1,4 +1,4 @@
-"""LongCat-Flash: two MLA blocks and two dense MLPs a layer, and a mixture of experts on a shortcut around them."""
+"""LongCat-Flash: two MLA attentions and two dense MLPs a layer, and a mixture of experts on a shortcut around them."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from ..layers.mla import LatentAttention, LatentConfig
 from ..layers.mlp import DenseMlp, SwigluMatrices
 from ..layers.moe import MixtureOfExperts, Router
 from ..layers.pre_norm import rms_norm
-from ..layers.residual import Block, Residual
+from ..layers.residual import Residual, Sublayer
 from ..loading.weights import Weights
 
 
@@ -41,13 +41,13 @@ class LongcatConfig(LatentConfig, frozen=True, kw_only=True):
 
 class ShortcutLayer(NamedTuple):
     attention_norms: tuple[Norm, ...]  # two of each
-    attentions: tuple[Block, ...]
+    attentions: tuple[Sublayer, ...]
     mlp_norms: tuple[Norm, ...]
-    dense: tuple[Block, ...]
-    moe: Block
+    dense: tuple[Sublayer, ...]
+    moe: Sublayer
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
+    def sublayers(self) -> tuple[Sublayer, ...]:
         return *self.attentions, *self.dense, self.moe
 
     def __call__(self, residual: Residual) -> None:

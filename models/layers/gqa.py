@@ -97,17 +97,17 @@ class GroupedAttention:
             qk = qkv[:, : len(self._gains)]
             torch.mul(F.layer_norm(qk.float(), (self._width,), eps=self._eps), self._gains, out=qk)
         q, k, v = qkv.split([size // self._width for size in self._qkv.sizes], dim=1)
-        cache, metadata = batch.paged(self._kv_cache)
+        cache, metadata = batch.paged_cache(self._kv_cache)
         positions = batch.tokens.positions
         rope_cache_heads(q, k, v, self._cos_sin, self._style.interleaved, positions, metadata.slot_mapping, cache)
         return q, k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        cache, metadata = batch.paged(self._kv_cache)
+        cache, metadata = batch.paged_cache(self._kv_cache)
         out = metadata.new_output(q, self._heads, self._width)
-        if metadata.paged:
-            count = len(metadata.paged.rows)
-            paged_attention(q[:count], None, cache, metadata.paged, self.softmax_scale, out[:count])
+        if metadata.paged_queries:
+            count = len(metadata.paged_queries.rows)
+            paged_attention(q[:count], None, cache, metadata.paged_queries, self.softmax_scale, out[:count])
         if metadata.expands:
             part = metadata.expanded
             own = Keys(k[part], None, v[part])

@@ -88,7 +88,7 @@ class LatentAttention:
         if self._q_up:
             q = self._q_up(add_norm(q, None, self._q_norm, act_quant=self._q_up.act_quant))
         q = q.unflatten(1, (self._heads, -1))
-        cache, metadata = batch.paged(self._kv_cache)
+        cache, metadata = batch.paged_cache(self._kv_cache)
         q_rope = q[..., self._nope :]
         rope_cache_latent(
             q_rope, kv, self._kv_norm, self._cos_sin, batch.tokens.positions, metadata.slot_mapping, cache
@@ -97,11 +97,11 @@ class LatentAttention:
 
     def attend(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, value]. Of the three parts, only this one launches by the sequences' lengths."""
-        cache, metadata = batch.paged(self._kv_cache)
+        cache, metadata = batch.paged_cache(self._kv_cache)
         out = metadata.new_output(q, self._heads, self._value)
-        if metadata.paged:
-            count = len(metadata.paged.rows)
-            self._attend_absorbed(q[:count], cache, metadata.paged, out[:count])
+        if metadata.paged_queries:
+            count = len(metadata.paged_queries.rows)
+            self._attend_absorbed(q[:count], cache, metadata.paged_queries, out[:count])
         if metadata.expands:
             part = metadata.expanded
             metadata.attend_expanded(

@@ -24,7 +24,7 @@ class MtpLayer:
         self._final_norm = rms_norm(weights, f"{name}.shared_head.norm", config)
         self._join = Linear(weights, 2 * hidden, Projection(f"{name}.eh_proj", hidden), plain=True)
         self._layer = layer
-        self.blocks = layer.blocks
+        self.sublayers = layer.sublayers
 
     def __call__(self, embedded: Partial, hidden_states: Tensor, batch: Batch) -> Tensor:
         """`embedded` is of the tokens one position ahead. `hidden_states` are the model's, or this layer's own."""

@@ -6,7 +6,7 @@ from latentserve.kernels.norm import Norm
 
 from ..config import ModelConfig
 from ..loading.weights import Weights
-from .residual import Block, Residual
+from .residual import Residual, Sublayer
 
 
 def rms_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:
@@ -20,7 +20,7 @@ def layer_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:
 
 class Layer(Protocol):
     @property
-    def blocks(self) -> tuple[Block, ...]: ...
+    def sublayers(self) -> tuple[Sublayer, ...]: ...
 
     def __call__(self, residual: Residual, /) -> None: ...
 
@@ -29,13 +29,15 @@ class PreNormLayer(NamedTuple):
     """x += attention(norm(x)); x += mlp(norm(x))"""
 
     attention_norm: Norm
-    attention: Block
+    attention: Sublayer
     mlp_norm: Norm
-    mlp: Block
+    mlp: Sublayer
     scale: float = 1.0  # of both terms
 
     @classmethod
-    def under(cls, name: str, weights: Weights, config: ModelConfig, attention: Block, mlp: Block) -> "PreNormLayer":
+    def under(
+        cls, name: str, weights: Weights, config: ModelConfig, attention: Sublayer, mlp: Sublayer
+    ) -> "PreNormLayer":
         """With RMS norms by their usual names."""
         return cls(
             attention_norm=rms_norm(weights, f"{name}.input_layernorm", config),
@@ -46,7 +48,7 @@ class PreNormLayer(NamedTuple):
         )
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
+    def sublayers(self) -> tuple[Sublayer, ...]:
         return self.attention, self.mlp
 
     def __call__(self, residual: Residual) -> None:

@@ -1,6 +1,6 @@
-"""The residual stream of one forward pass. It runs the blocks, and moves tokens between ranks for them.
+"""The residual stream of one forward pass. It runs the sublayers, and moves tokens between ranks for them.
 
-A block's output stays an unreduced partial sum until the next norm, which reduces, adds, normalises and quantises.
+A sublayer's output stays an unreduced partial sum until the next norm, which reduces, adds, normalises and quantises.
 So a layer is a few calls of `apply`, and knows nothing of ranks or formats.
 """
 
@@ -20,7 +20,7 @@ from ..cache import Cache
 SIDE_STREAM_TOKENS = 512  # a shortcut over more tokens fills the GPU alone, and stays on the main CUDA stream
 
 
-class Block(Protocol):
+class Sublayer(Protocol):
     """A token mixer (attention) or an MLP."""
 
     scope: Scope
@@ -60,11 +60,11 @@ class Residual:
         self._total: Tensor | None = None
         self._pending: Partial | None = start  # joins the total in the next norm
 
-    def apply(self, norm: Norm, block: Block, scale: float = 1.0) -> None:
-        """x += scale * block(norm(x))"""
-        self.add(self.run(block, self.norm(norm, block), scale))
+    def apply(self, norm: Norm, sublayer: Sublayer, scale: float = 1.0) -> None:
+        """x += scale * sublayer(norm(x))"""
+        self.add(self.run(sublayer, self.norm(norm, sublayer), scale))
 
-    def norm(self, norm: Norm, consumer: Block | None = None) -> Normed:
+    def norm(self, norm: Norm, consumer: Sublayer | None = None) -> Normed:
         """The norm of all that was added. It fuses `consumer`'s input quantisation, unless a gather comes first."""
         assert self._pending, "nothing was added since the last norm"
         values, scope, scale = self._pending
@@ -74,8 +74,8 @@ class Residual:
         self._pending = None
         return normed
 
-    def run(self, block: Block, x: Normed, scale: float = 1.0) -> Partial:
-        return Partial(block(self._gathered(x, block.scope), self._batch), block.scope, scale)
+    def run(self, sublayer: Sublayer, x: Normed, scale: float = 1.0) -> Partial:
+        return Partial(sublayer(self._gathered(x, sublayer.scope), self._batch), sublayer.scope, scale)
 
     def add(self, term: Partial) -> None:
         """Terms that are sharded over the same ranks share one reduce."""
@@ -91,7 +91,7 @@ class Residual:
         """The end of a pass: the final norm, for all of the replica's tokens."""
         return self._collectives.gather(self.norm(norm).values, Scope.REPLICA)
 
-    def fork(self, norm: Norm, mlp: Block, beside: Block) -> Shortcut:
+    def fork(self, norm: Norm, mlp: Sublayer, beside: Sublayer) -> Shortcut:
         """`apply`, and `beside` of the same input for a later `join`. One gather serves both."""
         x = self.norm(norm, mlp)
         if self._collectives.sequence_parallel and Scope.LOCAL in (mlp.scope, beside.scope):
@@ -107,15 +107,15 @@ class Residual:
             shortcut.done.wait()
         self.add(shortcut.partial)
 
-    def _start(self, block: Block, x: Normed) -> Shortcut:
+    def _start(self, sublayer: Sublayer, x: Normed) -> Shortcut:
         """Only arithmetic moves to the side stream: collectives keep their order on the main one."""
         if not x.values.is_cuda or len(x.values) > SIDE_STREAM_TOKENS:
-            return Shortcut(Partial(block(x, self._batch), block.scope))
+            return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope))
         side = _side_stream(x.values.device)
         # This wait also makes it safe to reuse the memory of earlier shortcuts, which the main stream read.
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            return Shortcut(Partial(block(x, self._batch), block.scope), done=side.record_event(), source=x)
+            return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope), done=side.record_event(), source=x)
 
     def _gathered(self, x: Normed, scope: Scope) -> Normed:
         return Normed(self._collectives.gather(x.values, scope)) if self._collectives.gathers(scope) else x

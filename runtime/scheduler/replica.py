@@ -118,7 +118,7 @@ class Replica:
 
     # Planning.
 
-    def plan(self, only: Request | None = None) -> InFlightStep:
+    def schedule(self, only: Request | None = None) -> InFlightStep:
         """Decode rows first, then prefill chunks up to the step's token budget. `only` keeps all others waiting."""
         preemptions = self.totals.preemptions
         rows = self._schedule_decodes()

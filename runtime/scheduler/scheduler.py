@@ -119,7 +119,7 @@ class Scheduler:
             return None
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None
-        parts = [replica.plan(self._alone) for replica in self._replicas]
+        parts = [replica.schedule(self._alone) for replica in self._replicas]
         queries = self._settings.queries
         live = [len(part.decoding) * queries + sum(len(chunk.tokens) for chunk in part.work.chunks) for part in parts]
         if not any(live):
@@ -130,7 +130,7 @@ class Scheduler:
         self._in_flight[self._step] = dict(enumerate(parts))
         header = self._header(parts, live)
         for replica, part in zip(self._replicas, parts, strict=True):
-            part.work.pages = replica.take_block_table_changes()
+            part.work.block_table_changes = replica.take_block_table_changes()
         return [Plan(header, part.work) for part in parts]
 
     def commit(self, result: Result) -> list[Progress]:
@@ -192,10 +192,10 @@ class Scheduler:
         return Header(
             step=self._step,
             form=form,
-            tokens=tokens,
+            num_tokens=tokens,
             live=live * copies,
-            samples=form.rows * queries if isinstance(form, DecodeGraph) else samples,
-            scored=scored,
+            num_logits=form.rows * queries if isinstance(form, DecodeGraph) else samples,
+            num_scored=scored,
             queries=queries,
             drafting=drafting * copies if settings.draft_tokens else [],
         )

@@ -69,7 +69,7 @@ def arrange(decode_tokens: int, chunks: list[Chunk], settings: Settings) -> Arra
     )
 
 
-def next_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
+def shifted_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
     """[tokens]: the id after each prompt token, and 0 where that is still to be sampled."""
     ids = np.zeros(tokens, np.int32)
     for chunk, offset in zip(chunks, order.offsets, strict=True):

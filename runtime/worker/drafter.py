@@ -38,14 +38,14 @@ class Drafter:
         """
         draft = inputs.draft
         assert draft
-        draft.next_ids[inputs.sampled] = samples[:, TOKEN]
+        draft.shifted_ids[inputs.logits_indices] = samples[:, TOKEN]
         hidden_states = self._model.draft(
-            replace(batch, tokens=batch.tokens._replace(ids=draft.next_ids)), hidden_states
+            replace(batch, tokens=batch.tokens._replace(ids=draft.shifted_ids)), hidden_states
         )
-        if inputs.header.samples:
-            self._draw(hidden_states[inputs.logits_indices], samples, draft, len(inputs.decode_rows))
+        if inputs.header.num_logits:
+            self._draw(hidden_states[inputs.padded_logits_indices], samples, draft, len(inputs.decode_rows))
 
-    def _draw(self, hidden_states: Tensor, samples: Tensor, draft: DraftInputs, decode_rows: int) -> None:
+    def _draw(self, hidden_states: Tensor, samples: Tensor, draft: DraftInputs, num_decodes: int) -> None:
         """Replace the drafts of `draft.rows`. `hidden_states` are the MTP layer's, one for each sample.
 
         A draft is drawn with the settings and the noise of the sample that will verify it, so the two agree about
@@ -53,11 +53,11 @@ class Drafter:
         """
         rows = draft.rows
         progress = self._rows.progress
-        hidden_states, positions = last_kept(hidden_states, samples, rows, decode_rows, progress)
+        hidden_states, positions = last_kept(hidden_states, samples, rows, num_decodes, progress)
         logits = hidden_states.new_empty(len(rows), self._settings.vocab_size, dtype=torch.float32)
         drawn = rows.new_empty(len(rows), SAMPLE_FIELDS.value)
         for depth in range(1, self._settings.draft_tokens + 1):
-            sample(self._model.logits(hidden_states, logits), rows, positions, self._rows.settings, drawn)
+            sample(self._model.logits(hidden_states, logits), rows, positions, self._rows.sampling, drawn)
             tokens = append_drafts(drawn, rows, depth, progress)
             if depth < self._settings.draft_tokens:
                 batch = self._make_batch(tokens, draft.live, AttentionInputs.all_paged(len(rows), 1, like=rows))

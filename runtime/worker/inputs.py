@@ -13,7 +13,7 @@ from latentserve.runtime.messages import DecodeGraph, Eager, Header, Plan, Prefi
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import GRAPH_CHUNKS
 
-from .arrangement import Arrangement, Ints, arrange, next_ids
+from .arrangement import Arrangement, Ints, arrange, shifted_ids
 from .kv_cache import AttentionInputs
 from .rows import RowChanges, Rows
 from .transfers import Upload
@@ -22,7 +22,7 @@ BUFFER_INTS = 1 << 18  # far more than a graph's inputs, which come first; other
 
 
 class DraftInputs(NamedTuple):
-    next_ids: Tensor  # [tokens] the id after each; 0 where this step samples it
+    shifted_ids: Tensor  # [tokens] the id after each; 0 where this step samples it
     rows: Tensor  # those that get drafts: decode rows, then chunks that sample, then the null row
     live: Tensor  # [dp] each replica's such rows
 
@@ -34,9 +34,9 @@ class StepInputs:
     decode_rows: Tensor  # a graph's are padded with the null row
     prompt: Tensor  # [prompt tokens, (id, row, position)]
     attention: AttentionInputs
-    sampled: Tensor | slice  # the tokens to sample after
-    logits_indices: Tensor | slice  # the same, padded to header.samples, so that all ranks' collectives agree
-    scoring: Tensor | None  # [(token, the id after it), header.scored], for prompt logprobs
+    logits_indices: Tensor | slice  # the tokens to sample after
+    padded_logits_indices: Tensor | slice  # to header.num_logits, so that all ranks' collectives agree
+    scoring: Tensor | None  # [(token, the id after it), header.num_scored], for prompt logprobs
     draft: DraftInputs | None
     row_changes: RowChanges
 
@@ -70,15 +70,15 @@ class Packer:
         rows = upload.add(_padded(np.frombuffer(work.decode_rows, np.int32), self._settings.padded(batch_size)))
         draft = None
         if header.drafting:
-            draft = DraftInputs(upload.add(np.zeros(header.tokens)), rows, upload.add(header.drafting))
+            draft = DraftInputs(upload.add(np.zeros(header.num_tokens)), rows, upload.add(header.drafting))
         return StepInputs(
             header=header,
             live=live,
             decode_rows=rows[:batch_size],
             prompt=rows[:0].view(0, 3),
-            attention=AttentionInputs.all_paged(header.samples, header.queries, like=rows),
-            sampled=slice(header.samples),
-            logits_indices=slice(header.samples),
+            attention=AttentionInputs.all_paged(header.num_logits, header.queries, like=rows),
+            logits_indices=slice(header.num_logits),
+            padded_logits_indices=slice(header.num_logits),
             scoring=None,
             draft=draft,
             row_changes=self._rows.pack(work, upload),
@@ -94,21 +94,21 @@ class Packer:
         else:
             assert isinstance(header.form, Eager)
             attention = AttentionInputs(
-                paged=order.expanded.start,
+                paged_tokens=order.expanded.start,
                 # A row's queries share their reads of the cache, unless chunks stand among the paged tokens.
                 group_size=header.queries if order.expanded.start == decode_tokens else 1,
                 expanded=order.expanded,
                 tiles=upload.add(order.tiles),
                 prefix_passes=[(upload.add(cells), upload.add(tiles)) for cells, tiles in order.prefix_passes],
             )
-        logits_indices = upload.add(_padded(order.sampled, header.samples))
+        logits_indices = upload.add(_padded(order.sampled, header.num_logits))
         scoring = draft = None
-        if header.scored:
-            scoring = upload.add([_padded(order.scored, header.scored), _padded(order.targets, header.scored)])
+        if header.num_scored:
+            scoring = upload.add([_padded(order.scored, header.num_scored), _padded(order.targets, header.num_scored)])
         if header.drafting:
             drafting = [*decode_rows.tolist(), *(chunk.row for chunk in work.chunks if chunk.sample)]
             draft = DraftInputs(
-                next_ids=upload.add(next_ids(order, work.chunks, header.tokens)),
+                shifted_ids=upload.add(shifted_ids(order, work.chunks, header.num_tokens)),
                 rows=upload.add(_padded(drafting, self._settings.padded(max(header.drafting)))),
                 live=upload.add(header.drafting),
             )
@@ -118,8 +118,8 @@ class Packer:
             decode_rows=upload.add(decode_rows),
             prompt=upload.add(order.prompt),
             attention=attention,
-            sampled=logits_indices[: len(order.sampled)],
-            logits_indices=logits_indices,
+            logits_indices=logits_indices[: len(order.sampled)],
+            padded_logits_indices=logits_indices,
             scoring=scoring,
             draft=draft,
             row_changes=self._rows.pack(work, upload),
@@ -127,14 +127,14 @@ class Packer:
 
 
 def _graph_attention(form: PrefillGraph, order: Arrangement, upload: Upload) -> AttentionInputs:
-    """In a graph all tokens count as expanded, and the first `form.paged` as paged too. The data tell them apart."""
+    """A graph runs both kinds of attention in fixed sizes. `is_paged` and `tiles` say which counts for a token."""
     paged = order.expanded.start
     tiles = order.tiles + np.array([paged, 0, paged, 0])  # queries and keys count from token 0
     return AttentionInputs(
-        paged=form.paged,
+        paged_tokens=form.paged_tokens,
         group_size=1,
         expanded=slice(0, form.tokens),
         tiles=upload.add(_padded(tiles, form.tokens // TILE_QUERIES + GRAPH_CHUNKS)),
         prefix_passes=[],
-        is_paged=upload.add(np.arange(form.paged) < paged),
+        is_paged=upload.add(np.arange(form.paged_tokens) < paged),
     )

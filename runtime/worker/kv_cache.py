@@ -1,4 +1,4 @@
-"""The owner of every cache that the model's blocks declare: it allocates them, and plans their metadata each step."""
+"""The owner of every cache that a model declares: it allocates them, and builds their metadata for each pass."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,9 @@ from latentserve.runtime.settings import Settings
 class AttentionInputs:
     """The form of attention that each of a pass's tokens takes."""
 
-    paged: int  # the first tokens take paged attention,
+    paged_tokens: int  # the first tokens take paged attention,
     group_size: int  # in groups of this many that share a row
-    is_paged: Tensor | None = None  # [paged] 0 or 1, where not all of them do
+    is_paged: Tensor | None = None  # [paged_tokens] 0 or 1, where not all of them do
     expanded: slice
     tiles: Tensor
     prefix_passes: list[tuple[Tensor, Tensor]]  # cells of the flat block table, and tiles
@@ -28,7 +28,7 @@ class AttentionInputs:
     def all_paged(cls, tokens: int, group_size: int, like: Tensor) -> "AttentionInputs":
         """Any further tokens are padding."""
         return cls(
-            paged=tokens, group_size=group_size, expanded=slice(tokens, tokens), tiles=like[:0], prefix_passes=[]
+            paged_tokens=tokens, group_size=group_size, expanded=slice(tokens, tokens), tiles=like[:0], prefix_passes=[]
         )
 
 
@@ -68,32 +68,32 @@ class KvCache:
     def release(self) -> None:
         self.tensors = {}
 
-    def plan(self, tokens: StepTokens, inputs: AttentionInputs) -> dict[PagedSpec, AttentionMetadata]:
-        return {spec: self._plan(spec, tokens, inputs) for spec in self._specs}
+    def build_metadata(self, tokens: StepTokens, inputs: AttentionInputs) -> dict[PagedSpec, AttentionMetadata]:
+        return {spec: self._metadata(spec, tokens, inputs) for spec in self._specs}
 
     def _allocate(self, spec: PagedSpec, pages: int, device: torch.device) -> Tensor:
         return spec.allocate(pages * self._settings.page_size, self._dtype, device, self._settings.fp8_cache)
 
-    def _plan(self, spec: PagedSpec, tokens: StepTokens, inputs: AttentionInputs) -> AttentionMetadata:
+    def _metadata(self, spec: PagedSpec, tokens: StepTokens, inputs: AttentionInputs) -> AttentionMetadata:
         ratio = spec.tokens_per_entry
         slot_mapping = tokens.slot_mapping
         seq_lens = tokens.seq_lens
         if ratio > 1:  # the token that completes an entry writes it, and the others write the null page
             slot_mapping = torch.where(seq_lens % ratio == 0, slot_mapping // ratio, 0)
             seq_lens = seq_lens // ratio
-        most_rows = inputs.paged + len(inputs.tiles) + 1  # a chunk has a tile or more, and padding is one row
+        most_rows = inputs.paged_tokens + len(inputs.tiles) + 1  # a chunk has a tile or more, and padding is one row
         if ratio > 1 or self._settings.deterministic:  # one form of attention for every token
             inputs = AttentionInputs.all_paged(inputs.expanded.stop, group_size=1, like=inputs.tiles)
         paged = None
-        if spec.heads and inputs.paged:
-            seq_lens = seq_lens[: inputs.paged]
+        if spec.heads and inputs.paged_tokens:
+            seq_lens = seq_lens[: inputs.paged_tokens]
             seq_lens = seq_lens if inputs.is_paged is None else seq_lens * inputs.is_paged
-            paged = self._plan_splits(spec, tokens.rows[: inputs.paged], seq_lens, inputs.group_size, most_rows)
+            paged = self._plan_splits(spec, tokens.rows[: inputs.paged_tokens], seq_lens, inputs.group_size, most_rows)
         return AttentionMetadata(
             entry=spec.entry,
             page_size=self._settings.page_size // ratio,
             slot_mapping=slot_mapping,
-            paged=paged,
+            paged_queries=paged,
             expanded=inputs.expanded,
             tiles=inputs.tiles,
             prefix_passes=[

@@ -17,7 +17,7 @@ from latentserve.kernels.sampling import (
     STOPS,
     FloatParams,
     IntParams,
-    RowSettings,
+    SamplingState,
 )
 from latentserve.runtime.messages import Admission, Work, mask_words
 from latentserve.runtime.settings import Settings
@@ -48,11 +48,12 @@ def _row_cells(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
     params = admission.params
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     last_prompt_position = admission.prompt_length - 1
+    first_stop = 0 if admission.masked else last_prompt_position + params.min_tokens  # masks enforce it themselves
     int_params = IntParams(
         top_k=top_k,
         seed_low=admission.seed & 0xFFFFFFFF,
         seed_high=admission.seed >> 32,
-        first_stop_position=0 if admission.masked else last_prompt_position + params.min_tokens,  # or masks see to it
+        first_stop_position=first_stop,
         flags=(ADJUSTED.value if _is_adjusted(admission) else 0) | (MASKED.value if admission.masked else 0),
         truncated=bool(top_k or params.top_p < 1 or params.min_p),
     )
@@ -104,29 +105,29 @@ class Rows:
         )
         self._row_strides = np.repeat(widths[:-1], widths[:-1])
 
-        pending = zeros(settings.queries)
+        next_ids = zeros(settings.queries)
         self._masks = zeros(mask_words(vocab_size))
         self.progress = RowProgress(
             lengths=zeros(),
-            pending=pending,
+            next_ids=next_ids,
             block_table=block_table,
             page_size=settings.page_size,
             limits=limits.fill_(1).view(-1) if settings.draft_tokens else None,
         )
-        self.settings = RowSettings(
+        self.sampling = SamplingState(
             float_params=float_params.view(torch.float32),
             int_params=int_params,
             token_counts=zeros(vocab_size),
             bias=zeros(vocab_size, dtype=torch.float32),
-            pending=pending,
+            next_ids=next_ids,
             masks=self._masks,
         )
 
     def pack(self, work: Work, upload: Upload) -> RowChanges:
         cells = adjustments = masks = None
-        if work.pages or work.admissions:
+        if work.block_table_changes or work.admissions:
             table = self.progress.block_table
-            row, column, page = np.array(work.pages, np.int64).reshape(-1, 3).T
+            row, column, page = np.array(work.block_table_changes, np.int64).reshape(-1, 3).T
             index = [int(table.storage_offset()) + row * table.shape[1] + column]
             index += [self._first_cells + admission.row * self._row_strides for admission in work.admissions]
             values: list[NDArray[np.integer]] = [
@@ -149,7 +150,7 @@ class Rows:
             self._cells.scatter_(0, cells.indices.view(torch.int64), cells.values)
         if adjustments:
             row, token, count, bias = adjustments.values
-            for dense, values in ((self.settings.token_counts, count), (self.settings.bias, bias.view(torch.float32))):
+            for dense, values in ((self.sampling.token_counts, count), (self.sampling.bias, bias.view(torch.float32))):
                 dense.index_fill_(0, adjustments.indices.long(), 0)
                 dense[row, token] = values
         if masks:

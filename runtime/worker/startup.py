@@ -14,22 +14,24 @@ from latentserve.models.loading.dummy import load_dummy
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.one_rank import OneRankCollectives, Traffic
 from latentserve.runtime.lifeline import Phase
+from latentserve.runtime.messages import Eager
 from latentserve.runtime.settings import Settings
 
 from .assembly import assemble
 from .memory import pages_that_fit
+from .transfers import pin_spare_buffers
 from .warmup import decode_plan, graph_plans, prefill_plan, warmup_plans
 from .worker import Worker
 
 Join = Callable[[Settings, int], tuple[torch.device, Collectives]]  # brings a rank into its process groups
-Progress = Callable[[float], None]
+OnProgress = Callable[[float], None]
 
 
 def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None], join: Join) -> tuple[Worker, int]:
     """The worker and its number of KV pages."""
 
     @contextmanager
-    def phase(name: str) -> Iterator[Progress]:
+    def phase(name: str) -> Iterator[OnProgress]:
         start = time.perf_counter()
         shown = 0.0
 
@@ -88,12 +90,13 @@ def warm_up(worker: Worker, settings: Settings) -> None:
         worker.run(plan).wait()
 
 
-def capture_graphs(worker: Worker, settings: Settings, progress: Progress) -> None:
+def capture_graphs(worker: Worker, settings: Settings, progress: OnProgress) -> None:
     plans = graph_plans(settings) if settings.graph_rows else []
     for done, plan in enumerate(plans):
         worker.capture(plan)
         progress(done / len(plans))
     warm_up(worker, settings)  # capturing empties the allocator's cache, and a first replay is slow
+    pin_spare_buffers(worker.model.weights.device)
     worker.eplb.reset_load()
 
 
@@ -105,9 +108,11 @@ def _report_traffic(worker: Worker, settings: Settings, traffic: Traffic) -> Non
         for rows in (1, 16, 128)
         if rows <= settings.max_running
     }
-    plans[f"prefill, {tokens:,} tokens a replica"] = prefill_plan(
+    prefill = plans[f"prefill, {tokens:,} tokens a replica"] = prefill_plan(
         settings, tokens, prefix=0, chunk_size=tokens, score=False
     )
+    if tokens > max(settings.graph_tokens, default=0):  # no graph fits it, so all-to-all is exact
+        prefill.header.form = Eager()
     steps = []
     for name, plan in plans.items():
         traffic.collectives = traffic.bytes = 0

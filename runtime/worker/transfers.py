@@ -16,6 +16,11 @@ def _host_buffer(size: int, device: torch.device) -> Tensor:
     return torch.empty(max(size, LEAST_PINNED), dtype=torch.int32, pin_memory=device.type == "cuda")[:size]
 
 
+def pin_spare_buffers(device: torch.device) -> None:
+    """Leave a few in the allocator's cache. Warm-up runs one step at a time, and so needs fewer than serving."""
+    _ = [_host_buffer(LEAST_PINNED, device) for _ in range(8)]
+
+
 class Upload:
     """A step's int32 arrays, packed into `buffer` by one copy. Steps run in order, so they all use the same buffer.
 

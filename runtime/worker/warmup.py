@@ -30,10 +30,10 @@ def _header(
     return Header(
         step=0,
         form=form,
-        tokens=settings.padded(tokens),
+        num_tokens=settings.padded(tokens),
         live=[tokens if real else 0] * replicas,
-        samples=samples,
-        scored=scored,
+        num_logits=samples,
+        num_scored=scored,
         queries=settings.queries,
         drafting=[sampling_rows if real else 0] * replicas if settings.draft_tokens else [],
     )
@@ -57,7 +57,7 @@ def prefill_plan(settings: Settings, tokens: int, *, prefix: int, chunk_size: in
     params = SamplingParams(max_tokens=context, top_p=0.9, min_tokens=1, stop_token_ids=[0])
     work = Work(
         admissions=[Admission(row=1, params=params, seed=0, prompt_length=1, history=[], masked=True)],
-        pages=[1, 0, 0],
+        block_table_changes=[1, 0, 0],
         chunks=chunks,
         top_logprobs=1,
         masks={1: b"\xff" * 4 * mask_words(settings.vocab_size)},

@@ -42,8 +42,8 @@ class Worker:
         graph_tokens = settings.padded(max(settings.graph_tokens, default=0))
         self._logits = torch.empty(samples, settings.vocab_size, dtype=torch.float32, device=device)
         self._samples = torch.zeros(samples, SAMPLE_FIELDS.value, dtype=torch.int32, device=device)
-        self._graph_tokens = StepTokens.empty(self._samples, graph_tokens)
-        self._graph_states = model.embedding.new_empty(graph_tokens, model.config.hidden_size)
+        self._prefill_graph_input = StepTokens.empty(self._samples, graph_tokens)
+        self._prefill_graph_output = model.embedding.new_empty(graph_tokens, model.config.hidden_size)
 
     def run(self, plan: Plan) -> PendingResult:
         header, work = plan.header, plan.work
@@ -58,7 +58,7 @@ class Worker:
                 hidden_states = self._step(inputs)
                 if inputs.scoring is not None:
                     results |= self._score(hidden_states, inputs.scoring, work.top_logprobs)
-            count = work.decode_count * header.queries + sum(chunk.sample for chunk in work.chunks)
+            count = work.num_decodes * header.queries + sum(chunk.sample for chunk in work.chunks)
             results["samples"] = self._samples[:count]
             if work.top_logprobs and count:
                 results |= self._top_logprobs("sampled", self._logits[:count], work.top_logprobs)
@@ -80,17 +80,17 @@ class Worker:
         """Drop the cache and the graphs. Returns the other large tensors, but for the weights."""
         self.kv_cache.release()
         self._graphs = Graphs(self._device)
-        return [self._logits, self._graph_states, self.rows.settings.token_counts, self.rows.settings.bias]
+        return [self._logits, self._prefill_graph_output, self.rows.sampling.token_counts, self.rows.sampling.bias]
 
     def _step(self, inputs: StepInputs) -> Tensor:
-        """Returns the model's final hidden states."""
+        """Returns the model's final hidden states. A decode graph is a capture of all this."""
         form = inputs.header.form
         tokens = self._lay_out(inputs)
         batch = None
         with nvtx_range("forward"):
             if isinstance(form, PrefillGraph):
                 self._graphs.run(form, lambda: self._graphed_forward(inputs, tokens))
-                hidden_states = self._graph_states[: form.tokens]
+                hidden_states = self._prefill_graph_output[: form.tokens]
             else:
                 exact = isinstance(form, Eager) and form.exact_dispatch
                 batch = self._batch(tokens, inputs.live, inputs.attention, exact_dispatch=exact)
@@ -106,15 +106,17 @@ class Worker:
 
     def _lay_out(self, inputs: StepInputs) -> StepTokens:
         """Each token's id, position and cache slot, from the rows' progress on the device."""
-        count = inputs.header.tokens
+        count = inputs.header.num_tokens
         if isinstance(inputs.header.form, PrefillGraph):
-            tokens = StepTokens(*(field[:count] for field in self._graph_tokens))
+            tokens = StepTokens(*(field[:count] for field in self._prefill_graph_input))
         else:
             tokens = StepTokens.empty(inputs.live, count)
         return lay_out_tokens(inputs.decode_rows, inputs.prompt, self.rows.progress, tokens)
 
     def _graphed_forward(self, inputs: StepInputs, tokens: StepTokens) -> None:
-        self._graph_states[: inputs.header.tokens] = self.model(self._batch(tokens, inputs.live, inputs.attention))
+        self._prefill_graph_output[: inputs.header.num_tokens] = self.model(
+            self._batch(tokens, inputs.live, inputs.attention)
+        )
 
     def _batch(
         self, tokens: StepTokens, live: Tensor, attention: AttentionInputs, *, exact_dispatch: bool = False
@@ -122,12 +124,12 @@ class Worker:
         collectives = self.model.collectives
         all_to_all = None
         if collectives.layout.moe_dispatch == "all-to-all":
-            all_to_all = collectives.all_to_all(live, len(tokens.ids), exact=exact_dispatch)
+            all_to_all = collectives.new_all_to_all(live, len(tokens.ids), exact=exact_dispatch)
         return Batch(
             tokens=tokens,
             live=live,
             caches=self.kv_cache.tensors,
-            attention=self.kv_cache.plan(tokens, attention),
+            attention=self.kv_cache.build_metadata(tokens, attention),
             collectives=collectives,
             all_to_all=all_to_all,
             scratch=Scratch(self._device),
@@ -135,16 +137,18 @@ class Worker:
 
     def _sample(self, inputs: StepInputs, tokens: StepTokens, hidden_states: Tensor) -> Tensor:
         """Draw the next tokens, verify the drafts against them, and move the rows forward."""
-        if not inputs.header.samples:
+        if not inputs.header.num_logits:
             return self._samples[:0]
-        logits = self.model.logits(hidden_states[inputs.logits_indices], self._logits[: inputs.header.samples])
-        rows = tokens.rows[inputs.sampled]
+        logits = self.model.logits(
+            hidden_states[inputs.padded_logits_indices], self._logits[: inputs.header.num_logits]
+        )
+        rows = tokens.rows[inputs.logits_indices]
         samples = self._samples[: len(rows)]
         if len(rows):  # an idle replica has only padding
-            positions = tokens.positions[inputs.sampled]
-            decode_rows = len(inputs.decode_rows)
-            sample(logits[: len(rows)], rows, positions, self.rows.settings, samples, decode_rows)
-            advance_rows(samples, rows, positions, decode_rows, self.rows.progress, self.rows.settings)
+            positions = tokens.positions[inputs.logits_indices]
+            num_decodes = len(inputs.decode_rows)
+            sample(logits[: len(rows)], rows, positions, self.rows.sampling, samples, num_decodes)
+            advance_rows(samples, rows, positions, num_decodes, self.rows.progress, self.rows.sampling)
         return samples
 
     def _score(self, hidden_states: Tensor, scoring: Tensor, top: int) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ def log_drafts(folder):
                     entry = {
                         "seed": int(seeds[row]),
                         "length": int(progress.lengths[row]),
-                        "pending": progress.pending[row, :depth].tolist(),
+                        "pending": progress.next_ids[row, :depth].tolist(),
                         "position": int(positions[index]),
                         "logits": logits[index].tolist(),
                     }

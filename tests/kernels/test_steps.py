@@ -11,7 +11,7 @@ import torch
 
 from latentserve.kernels import drafts, rows, sampling
 from latentserve.kernels.rows import RowProgress
-from latentserve.kernels.sampling import KEPT, LOGPROB, TOKEN, RowSettings
+from latentserve.kernels.sampling import KEPT, LOGPROB, TOKEN, SamplingState
 
 from .support import DEVICE, full_size, ints, normal
 
@@ -27,7 +27,7 @@ def progress_with(queries, limits=None):
 
 
 def unmarked():
-    return RowSettings(normal(4, 6), ints([[0] * 6] * 4), ints([[0] * 32] * 4), normal(4, 32))
+    return SamplingState(normal(4, 6), ints([[0] * 6] * 4), ints([[0] * 32] * 4), normal(4, 32))
 
 
 @pytest.mark.parametrize("run", [rows.lay_out_tokens_triton, rows.lay_out_tokens_torch])
@@ -56,7 +56,7 @@ def test_single_samples_after_the_runs_are_not_held_against_drafts(run):
     run(samples[:5], ints([1, 1, 1, 2, 3]), ints([3, 4, 5, 9, 12]), 1, progress, settings)
     assert samples[:, KEPT].tolist() == [1, 1, 0, 1, 1, 9]
     assert progress.lengths.tolist() == [0, 5, 10, 13]
-    assert progress.pending[:, 0].tolist() == [10, 6, 17, 20]
+    assert progress.next_ids[:, 0].tolist() == [10, 6, 17, 20]
     assert settings.token_counts.nonzero().tolist() == [[1, 6], [1, 14], [2, 17], [3, 20]]
 
 
@@ -72,7 +72,7 @@ def test_drafting_starts_from_the_last_kept_sample(run):
 def test_a_draft_is_kept_and_laid_out(run):
     progress = progress_with(queries=3, limits=ints([1, 9, 7, 9]))
     step = run(ints([[token, 0, 0] for token in (70, 71, 72)]), ints([2, 0, 1]), 2, progress)
-    assert progress.pending.tolist() == [[10, 11, 12], [13, 14, 72], [16, 17, 70], [19, 20, 21]]
+    assert progress.next_ids.tolist() == [[10, 11, 12], [13, 14, 72], [16, 17, 70], [19, 20, 21]]
     assert [part.tolist() for part in step] == [[70, 0, 72], [2, 0, 1], [6, 0, 4], [2, 0, 20], [7, 0, 5]]
 
 
@@ -90,7 +90,7 @@ def test_advance_keeps_samples_up_to_the_first_wrong_draft(run):
     )
     assert samples[:, KEPT].tolist() == [1, 1, 1, 1, 1, 0, 1, 0, 0, 0, 0, 0]
     assert progress.lengths.tolist() == [0, 6, 8, 2]
-    assert progress.pending[:, 0].tolist() == [10, 5, 6, 8]
+    assert progress.next_ids[:, 0].tolist() == [10, 5, 6, 8]
     assert settings.token_counts.nonzero().tolist() == [[1, 5], [1, 14], [1, 15], [2, 6], [2, 17], [3, 8]]
     assert settings.token_counts.sum() == 6 * sampling.GENERATED.value
 
@@ -102,7 +102,7 @@ def test_a_row_with_a_mask_accepts_no_draft(run):
     samples = ints([[token, 0, 9] for token in (14, 15, 5, 17, 18, 7, 20, 21, 9)])  # every draft is right
     run(samples, ints([1, 2, 3]).repeat_interleave(3), ints([3, 4, 5, 6, 7, 8, 1, 2, 3]), 3, progress, settings)
     assert samples[:, KEPT].tolist() == [1, 0, 0, 1, 1, 1, 1, 0, 0]
-    assert progress.lengths.tolist() == [0, 4, 9, 2] and progress.pending[:, 0].tolist() == [10, 14, 7, 20]
+    assert progress.lengths.tolist() == [0, 4, 9, 2] and progress.next_ids[:, 0].tolist() == [10, 14, 7, 20]
 
 
 def settings_for(cases, vocab):
@@ -115,7 +115,7 @@ def settings_for(cases, vocab):
         for row, (_, top_k, top_p, min_p, adjusted) in enumerate(cases)
     ]
     token_counts = torch.randint(16, (len(cases), vocab), dtype=torch.int32, device=DEVICE)
-    return RowSettings(
+    return SamplingState(
         torch.tensor(float_params, device=DEVICE), ints(int_params), token_counts, normal(len(cases), vocab)
     )
 
@@ -162,7 +162,7 @@ def test_a_mask_samples_as_if_the_other_logits_were_hopeless(run, vocab, allowed
 
 @pytest.mark.parametrize("run", [sampling.sample_triton, sampling.sample_torch])
 def test_a_query_is_penalised_for_the_drafts_before_it(run):
-    settings = replace(settings_for([(0.0, 0, 1.0, 0.0, 1)] * 2, 50), pending=ints([[8, 7, 7, 8], [7, 7, 7, 7]]))
+    settings = replace(settings_for([(0.0, 0, 1.0, 0.0, 1)] * 2, 50), next_ids=ints([[8, 7, 7, 8], [7, 7, 7, 7]]))
     settings.token_counts.zero_()
     settings.bias.zero_()
     logits, out = torch.zeros(6, 50, device=DEVICE), ints([[-1] * 3] * 6)

@@ -32,7 +32,7 @@ def poison_unwritten_kv(page_size):
     def run_poisoned(self, plan):
         for admission in plan.work.admissions:
             tables[admission.row].clear()
-        for row, index, page in np.reshape(plan.work.pages, (-1, 3)).tolist():
+        for row, index, page in np.reshape(plan.work.block_table_changes, (-1, 3)).tolist():
             tables[row][index] = page
         lengths, rows = self.rows.progress.lengths.tolist(), np.frombuffer(plan.work.decode_rows, np.int32).tolist()
         starts = {row: lengths[row] for row in rows} | {chunk.row: chunk.start for chunk in plan.work.chunks}

@@ -28,7 +28,9 @@ def log_shapes(folder):
         return result
 
     Worker.run = run_and_log
-    Graphs.run = lambda self, form, launch: taken.append((form.tokens, form.paged)) or run_graph(self, form, launch)
+    Graphs.run = lambda self, form, launch: (
+        taken.append((form.tokens, form.paged_tokens)) or run_graph(self, form, launch)
+    )
 
 
 @pytest.mark.parametrize(

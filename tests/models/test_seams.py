@@ -42,12 +42,12 @@ class Compressed:
 
     def __call__(self, x, batch):
         x = x.values[:, None]
-        (cache, metadata), (spare, unread) = map(batch.paged, self.caches)
+        (cache, metadata), (spare, unread) = map(batch.paged_cache, self.caches)
         write_entries_torch(spare, unread.slot_mapping, x, x.flip(2))
-        assert unread.paged is None and len(spare) == len(cache)
+        assert unread.paged_queries is None and len(spare) == len(cache)
         cache.copy_(spare)
-        out, count = metadata.new_output(x, 1, HIDDEN), len(metadata.paged.rows)
-        paged_attention(x[:count], None, cache, metadata.paged, 0.1, out[:count])
+        out, count = metadata.new_output(x, 1, HIDDEN), len(metadata.paged_queries.rows)
+        paged_attention(x[:count], None, cache, metadata.paged_queries, 0.1, out[:count])
         return out[:, 0]
 
 
@@ -65,8 +65,8 @@ class Recurrent:
 
 
 class Tripling(Residual):
-    def apply(self, norm, block, scale=1.0):
-        super().apply(norm, block, 3 * scale)
+    def apply(self, norm, sublayer, scale=1.0):
+        super().apply(norm, sublayer, 3 * scale)
 
 
 def toy_logprobs(embedding, ids):
@@ -119,10 +119,10 @@ def test_a_moe_layer_can_run_twice_in_one_pass(tmp_path, monkeypatch):
     """As two micro-batches would."""
 
     class Twice(Residual):
-        def run(self, block, x, scale=1.0):
-            if not block.caches:
-                super().run(block, x, scale)
-            return super().run(block, x, scale)
+        def run(self, sublayer, x, scale=1.0):
+            if not sublayer.caches:
+                super().run(sublayer, x, scale)
+            return super().run(sublayer, x, scale)
 
     def results_and_load():
         engine = InProcess(config_only(tmp_path, CONFIGS["v3"]))

@@ -100,7 +100,7 @@ class StandInWorker:
             self._masked[admission.row] = admission.masked
             self._lengths.pop(admission.row, None)
             self._pending.pop(admission.row, None)
-        for row, index, page in np.reshape(work.pages, (-1, 3)).tolist():
+        for row, index, page in np.reshape(work.block_table_changes, (-1, 3)).tolist():
             assert 0 < row <= self._settings.max_running and 0 < page <= self._pages
             self._tables[row][index] = page
         rows = np.frombuffer(work.decode_rows, np.int32).tolist()
@@ -108,7 +108,7 @@ class StandInWorker:
 
         assert len({run.row for run in runs}) == len(runs), "a row runs twice"
         live = sum(len(run.tokens) for run in runs)
-        assert live == header.live[self._replica] <= min(header.tokens, self._settings.max_step_tokens)
+        assert live == header.live[self._replica] <= min(header.num_tokens, self._settings.max_step_tokens)
         assert queries == 1 or header.drafting[self._replica] == sum(run.sample for run in runs)
         # As on the device, all of a step's writes come before its reads.
         states = [self._write(run) for run in runs]
@@ -131,7 +131,7 @@ class StandInWorker:
                 self._follow(run, own, drawn if run.row in rows else [*run.tokens[1:], *drawn, run.next_token])
             if run.sample:
                 self._pending[run.row] = self._draft(run.row, judged[kept - 1], drawn[kept - 1])
-        assert len(sampled) <= header.samples and len(scored) <= header.scored
+        assert len(sampled) <= header.num_logits and len(scored) <= header.num_scored
         scores = (_scores(pairs, work.top_logprobs) for pairs in (sampled, scored))
         return Result(header.step, self._replica, np.array(tokens, np.int32).tobytes(), *scores)
 

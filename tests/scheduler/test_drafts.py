@@ -13,7 +13,9 @@ def test_headers_count_every_query_and_the_rows_that_draft():
         sim.submit(prompt, 30)
     sim.finish()
     headers = [plan.header for plan, _ in sim.plans[:3]]
-    assert [(header.live, header.tokens, header.samples, header.drafting, header.form) for header in headers] == [
+    assert [
+        (header.live, header.num_tokens, header.num_logits, header.drafting, header.form) for header in headers
+    ] == [
         ([2, 16], 16, 2, [2, 0], Eager()),
         ([6, 4], 6, 6, [2, 1], Eager()),
         ([6, 3], 12, 12, [2, 1], DecodeGraph(4)),

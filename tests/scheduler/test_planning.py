@@ -93,7 +93,9 @@ def test_headers_pad_to_the_busiest_replica_its_graph_and_a_multiple_of_tp():
     for max_tokens in (2, 2, 3, 2, 4, 2, 4, 2, 5):
         sim.submit([1, 2], max_tokens)
     sim.finish()
-    assert [(plan.header.live, plan.header.tokens, plan.header.samples, plan.header.form) for plan, _ in sim.plans] == [
+    assert [
+        (plan.header.live, plan.header.num_tokens, plan.header.num_logits, plan.header.form) for plan, _ in sim.plans
+    ] == [
         ([10, 8], 12, 5, Eager()),
         ([5, 4], 6, 5, Eager()),  # more rows than the largest graph
         ([4, 0], 6, 4, DecodeGraph(4)),

@@ -163,7 +163,7 @@ def _sampling_case(vocab: int, greedy: bool) -> Case:
     )
     float_params = torch.tensor([floats] * 128)
     int_params = torch.tensor([ints._replace(seed_low=seed) for seed in range(128)]).int()
-    settings = sampling.RowSettings(
+    settings = sampling.SamplingState(
         float_params=float_params,
         int_params=int_params,
         token_counts=torch.zeros(128, vocab).int(),

@@ -36,7 +36,7 @@ class Dispatcher(Protocol):
     def receive(self, dispatched: Dispatched, batch: Batch) -> ExpertInput: ...
 
     def combine(self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, batch: Batch) -> Tensor | Terms:
-        """From the experts' outputs to the block's."""
+        """From the experts' outputs to the sublayer's."""
 
 
 class GatherDispatcher:

@@ -16,7 +16,7 @@ class Targets(NamedTuple):
     """What a dispatcher asks of the routing."""
 
     experts: LocalExperts  # the physical experts to list tokens for
-    live: Tensor  # the tokens are len(live) equal blocks, each with this many before its padding
+    live: Tensor  # the tokens are len(live) equal parts, each with this many before its padding
     load: Tensor | None  # the statistic to count them in
 
 
