@@ -27,6 +27,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None  # 0: of each generated token; N: and of the N best at its position
     prompt_logprobs: int | None = None  # the same for the prompt
+    priority: int = 0  # lower is more urgent
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     # Structured output: one of these at most.
     json_schema: dict[str, Any] | str | None = None  # the output is JSON that fits this schema
     regex: str | None = None  # the whole output matches this, or
