@@ -86,7 +86,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
     http_host: Annotated[str, Meta(title="HOST", description=f"where HTTP listens (default: {HTTP_HOST})")] = HTTP_HOST
     api_key: Annotated[str | None, Meta(title="KEY", description="the bearer token that HTTP requires")] = None
-    served_model_name: Annotated[str | None, Meta(title="NAME", description="the model's name over HTTP")] = None
+    served_model_name: Annotated[
+        str | list[str] | None, Meta(title="NAME", description="the model's names over HTTP (default: MODEL)")
+    ] = None
+    ignore_fields: Annotated[
+        str | list[str] | None, Meta(title="FIELD", description="fields of HTTP requests to drop, not to refuse")
+    ] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         Meta(description="the lowest level that is logged (default: info)"),
@@ -94,6 +99,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     log_format: Annotated[
         Literal["text", "json"], Meta(description="json writes one object a line, and nothing else (default: text)")
     ] = "text"
+    log_text: Annotated[bool, Meta(description="put prompts and answers in the request log")] = False
 
 
 class OneRankOptions(Options, frozen=True):

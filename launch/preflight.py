@@ -93,6 +93,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         http=_http_settings(model, options),
         insecure=options.insecure,
         log_level=options.log_level,
+        log_text=options.log_text,
         node=node,
     )
 
@@ -103,9 +104,22 @@ def _http_settings(model: str, options: Options) -> HttpSettings | None:
             raise EngineError(
                 "--http-host, --api-key and --served-model-name apply to HTTP alone, and need --http-port"
             )
+        if options.ignore_fields:
+            raise EngineError("--ignore-fields applies to HTTP alone, and needs --http-port")
         return None
-    name = options.served_model_name or model
-    return HttpSettings(host=options.http_host, port=options.http_port, api_key=options.api_key, model_name=name)
+    name, *others = dict.fromkeys(_listed(options.served_model_name) or [model])
+    return HttpSettings(
+        host=options.http_host,
+        port=options.http_port,
+        api_key=options.api_key,
+        model_name=name,
+        other_names=others,
+        ignore_fields=" ".join(_listed(options.ignore_fields)).replace(",", " ").split(),
+    )
+
+
+def _listed(names: str | list[str] | None) -> list[str]:
+    return [name for name in ([names] if isinstance(names, str) else names or []) if name]
 
 
 def check_weights(settings: Settings) -> int:

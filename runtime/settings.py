@@ -14,6 +14,8 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     port: int
     api_key: str | None
     model_name: str
+    other_names: list[str] = []  # that the model also answers to
+    ignore_fields: list[str] = []  # of a request's body: dropped, not refused
 
 
 class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +63,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     http: HttpSettings | None = None
     insecure: bool = False
     log_level: str = "info"
+    log_text: bool = False  # the request log also holds prompts and answers
     node: NodeSettings | None = None
 
     @property

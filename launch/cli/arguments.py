@@ -17,7 +17,7 @@ from .flags import GROUPS, add_engine_flags, add_sampling_flags, amount, count, 
 MODEL_HELP = "a folder, a Hugging Face id or `demo`"
 TARGET_HELP = f"{MODEL_HELP}; or a running server, such as {DEFAULT_ENDPOINT}"
 # Flags that came after 0.1.0. An abbreviation that also fits an older flag keeps its meaning.
-LATER_FLAGS = {"--load-format", "--log-level", "--log-format"}
+LATER_FLAGS = {"--load-format", "--log-level", "--log-format", "--log-text", "--ignore-fields"}
 
 
 class _Parser(ArgumentParser):
@@ -243,6 +243,8 @@ def _fill_positional(parser: ArgumentParser, args: Namespace, name: str, metavar
             if "prompts" not in args:
                 parser.error(f"unrecognized arguments: {given}")
             args.prompts = [given, *args.prompts]
+    elif given is None and len(getattr(args, "served_model_name", ())) > 1:
+        setattr(args, name, args.served_model_name.pop())
     elif given is None:
         parser.error(f"the following arguments are required: {metavar}")
 

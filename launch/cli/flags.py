@@ -19,9 +19,10 @@ GROUPS = {
     "model": {"dtype", "load_format", "quantize", "kv_dtype", "draft_tokens", "trust_remote_code", "chat_template"},
     "capacity": {"max_model_len", "max_running", "max_queue", "max_step_tokens", "kv_tokens", "memory_fraction"},
     "failures": {"max_restarts", "step_timeout", "start_timeout", "drain_timeout"},
-    "connections": {"endpoint", "insecure", "allow_admin", "http_port", "http_host", "api_key", "served_model_name"},
-    "logging": {"log_level", "log_format"},
-}
+    "connections": {"endpoint", "insecure", "allow_admin", "http_port", "http_host", "api_key", "served_model_name",
+                    "ignore_fields"},
+    "logging": {"log_level", "log_format", "log_text"},
+}  # fmt: skip
 
 
 def flag(option: str) -> str:
@@ -62,6 +63,8 @@ def add_engine_flags(parser: ArgumentParser, names: Collection[str] = Options.__
         how: dict[str, Any]
         if name == "kv_dtype":
             how = {"choices": [*kind["enum"], *FP8_CACHES], "metavar": f"{{{','.join(kind['enum'])}}}"}
+        elif name in ("served_model_name", "ignore_fields"):
+            how = {"nargs": "+", "metavar": field["title"]}
         elif "enum" in kind:
             how = {"choices": kind["enum"], "type": str.lower if name == "log_level" else type(kind["enum"][0])}
         elif kind["type"] == "boolean":
