@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from .async_client import AsyncClient
 from .client import Client
-from .errors import EngineError, RequestError
+from .errors import ContextLengthError, EngineError, RequestError
 from .params import SamplingParams
 from .protocol import Delta, ExpertLoad, Output, Stats
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "Client",
+    "ContextLengthError",
     "Delta",
     "Engine",
     "EngineError",

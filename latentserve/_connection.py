@@ -78,13 +78,15 @@ def _release(context: zmq.asyncio.Context, socket: zmq.asyncio.Socket, monitor: 
 class Connection:
     """Belongs to the event loop that makes it."""
 
-    def __init__(self, endpoint: str, secret: str) -> None:
+    def __init__(self, endpoint: str, secret: str, routing_id: bytes = b"") -> None:
         check_endpoint(endpoint)
         self._endpoint = endpoint
         self.loop = asyncio.get_running_loop()
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
+        if routing_id:
+            self._socket.routing_id = routing_id
         self._socket.heartbeat_ivl = HEARTBEAT_MS
         self._socket.heartbeat_timeout = HEARTBEAT_TIMEOUT_MS
         self.handshakes = Handshakes(guard_caller(self._socket, endpoint, secret))

@@ -27,6 +27,7 @@ class AsyncClient:
     A call waits for an engine that is still loading, and raises `EngineError` if nothing listens at
     `endpoint` within `connect_timeout` seconds. One that outlasts its `timeout` raises `TimeoutError`:
     a request is then aborted, but a command such as `pause` may still take effect.
+    A program that serves several users names each as the `caller`, and the engine has them take turns.
     Over TCP, `secret` must be the server's LATENTSERVE_SECRET. By default it is this process's; "" is none.
     """
 
@@ -39,6 +40,7 @@ class AsyncClient:
         self._connection: Connection | None = None
         self._closed = False
         self._aborts = 0
+        self._routing_id = b""
 
     async def wait_ready(self, timeout: float | None = None) -> None:
         """Wait until an engine is there and warm. After a failure, a timeout waits for its successor."""
@@ -53,25 +55,38 @@ class AsyncClient:
             raise EngineError(connection.failure or late) from None
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None
+        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None, caller: str = ""
     ) -> Output:
-        return await _collect(self._deltas(params, timeout, prompt=prompt))
+        return await collect(self._deltas(params, timeout, caller=caller, prompt=prompt))
 
     async def chat(
-        self, messages: Messages, params: SamplingParams | None = None, *, timeout: float | None = None
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        caller: str = "",
+        **body: Any,
     ) -> Output:
-        return await _collect(self._deltas(params, timeout, messages=messages))
+        """`body` takes the other fields of an HTTP chat request, such as `tools` and `response_format`."""
+        return await collect(self._deltas(params, timeout, caller=caller, messages=messages, body=body or None))
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None
+        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None, caller: str = ""
     ) -> AsyncGenerator[Delta, None]:
         """Deltas as they come. Leaving the loop aborts the request."""
-        return self._deltas(params, timeout, prompt=prompt, stream=True)
+        return self._deltas(params, timeout, caller=caller, prompt=prompt, stream=True)
 
     def stream_chat(
-        self, messages: Messages, params: SamplingParams | None = None, *, timeout: float | None = None
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        caller: str = "",
+        **body: Any,
     ) -> AsyncGenerator[Delta, None]:
-        return self._deltas(params, timeout, messages=messages, stream=True)
+        return self._deltas(params, timeout, caller=caller, messages=messages, body=body or None, stream=True)
 
     async def generate_batch(
         self,
@@ -116,7 +131,7 @@ class AsyncClient:
                 except RequestError as error:
                     if error.code != "busy" or lanes == 1:
                         reason = f"{error.reason} (number {index} of the batch)"
-                        raise RequestError(reason, error.code, field=error.field) from None
+                        raise error.reworded(reason=reason) from None
                     unsent.append(index)
                     break
                 if bar is not None:
@@ -194,11 +209,14 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _token_bytes(self, ids: list[int]) -> list[bytes]:
+        return (await self._ask(lambda request_id: protocol.GetTokenBytes(request_id, ids), None)).token_bytes
+
     def _connect(self) -> Connection:
         if self._closed:
             raise EngineError("the client was closed")
         if self._connection is None:
-            self._connection = Connection(self.endpoint, self._secret)
+            self._connection = Connection(self.endpoint, self._secret, self._routing_id)
         if self._connection.loop is not asyncio.get_running_loop():
             raise EngineError("an AsyncClient belongs to the event loop that first used it; make one for each loop")
         return self._connection
@@ -216,12 +234,13 @@ class AsyncClient:
         return reply
 
     def _deltas(
-        self, params: SamplingParams | None, timeout: float | None, **fields: Any
+        self, params: SamplingParams | None, timeout: float | None = None, **fields: Any
     ) -> AsyncGenerator[Delta, None]:
+        """`fields` are those of `Generate`."""
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"expected SamplingParams, got {type(params).__name__}", field="params")
-        for field, value in fields.items():
-            if value is None:  # the server could not tell which of the two was meant
+        for field in ("prompt", "messages"):
+            if fields.get(field, "") is None:  # the server could not tell which of the two was meant
                 raise RequestError("is empty", field=field)
         return self._exchange(
             lambda request_id: Generate(request_id, params=params or SamplingParams(), **fields), timeout
@@ -232,7 +251,7 @@ def _unsent(params: SamplingParams | None) -> Output:
     return _output([Delta(0, index, finish_reason="abort") for index in range(params.n if params else 1)])
 
 
-async def _collect(deltas: AsyncGenerator[Delta, None]) -> Output:
+async def collect(deltas: AsyncGenerator[Delta, None]) -> Output:
     return _output(sorted([delta async for delta in deltas], key=lambda delta: delta.index))
 
 

@@ -40,15 +40,21 @@ class Client(BlockingMethods):
     update_weights = blocking(AsyncClient.update_weights)
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None
+        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None, caller: str = ""
     ) -> Generator[Delta, None, None]:
         """Deltas as they come. Leaving the loop aborts the request."""
-        return self._iterate(self._client.stream(prompt, params, timeout=timeout))
+        return self._iterate(self._client.stream(prompt, params, timeout=timeout, caller=caller))
 
     def stream_chat(
-        self, messages: Messages, params: SamplingParams | None = None, *, timeout: float | None = None
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        caller: str = "",
+        **body: Any,
     ) -> Generator[Delta, None, None]:
-        return self._iterate(self._client.stream_chat(messages, params, timeout=timeout))
+        return self._iterate(self._client.stream_chat(messages, params, timeout=timeout, caller=caller, **body))
 
     def close(self) -> None:
         with self._submitting:

@@ -1,6 +1,6 @@
 """The errors that users see."""
 
-from typing import Literal
+from typing import Literal, Self
 
 # The request is wrong; it is past a size limit; the queue is full; the engine is shutting down;
 # the engine could not run it.
@@ -18,6 +18,20 @@ class RequestError(Exception):
         self.code = code
         self.field = field
         self.reason = message
+
+    def reworded(self, *, reason: str | None = None, field: str | None = None) -> Self:
+        """The same kind of error, in a caller's own terms."""
+        return type(self)(reason or self.reason, self.code, field=field or self.field)
+
+
+class ContextLengthError(RequestError):
+    """The prompt, or the prompt and `max_tokens`, do not fit the context."""
+
+    @classmethod
+    def of(cls, context: int, excess: str, field: str) -> Self:
+        """Agent frameworks match this phrase, and then shorten the history."""
+        reason = f"this model's maximum context length is {context} tokens, and {excess}"
+        return cls(reason, "invalid" if field == "max_tokens" else "too_large", field=field)
 
 
 class EngineError(Exception):

@@ -7,7 +7,7 @@ import msgspec
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """The server checks every field. They apply in this order: repetition, frequency and presence
-    penalties, bias, the grammar, temperature, top-k, top-p, min-p. Logprobs are the model's own, before all of these.
+    penalties, bias, the mask, temperature, top-k, top-p, min-p. Logprobs are the model's own, before all of these.
     """
 
     max_tokens: int | None = None  # None: until the context is full; 0: only score the prompt
@@ -29,6 +29,12 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     prompt_logprobs: int | None = None  # the same for the prompt
     priority: int = 0  # lower is more urgent
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    allowed_token_ids: list[int] | None = None  # no other token is sampled
+    bad_words: list[str] | None = None  # the token that would complete one is not sampled
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False  # and the stop token's text
+    truncate_prompt_tokens: int | None = None  # keep the prompt's last so many; -1: as many as leave room to answer
+    thinking_token_budget: int | None = None  # of a chat: after so many tokens of thinking, its closing tag is forced
     # Structured output: one of these at most.
     json_schema: dict[str, Any] | str | None = None  # the output is JSON that fits this schema
     regex: str | None = None  # the whole output matches this, or

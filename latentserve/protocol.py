@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from .errors import EngineError, ErrorCode, RequestError
+from .errors import ContextLengthError, EngineError, ErrorCode, RequestError
 from .params import SamplingParams
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5757"
@@ -44,6 +44,10 @@ class Generate(_Request, forbid_unknown_fields=True):
     messages: list[dict[str, Any]] | None = None
     params: SamplingParams = SamplingParams()
     stream: bool = False  # otherwise each sample comes as one Delta
+    caller: str = ""  # for a client that serves many: each caller gets a client's share of the engine
+    body: dict[str, Any] | None = None  # further fields of a chat, as over HTTP: tools, response_format...
+    model_defaults: bool = False  # `body` is all of an HTTP body: what it leaves out is as the checkpoint says
+    answer: dict[str, Any] | None = None  # for a chat that the client has rendered: the form of its thinking and calls
 
 
 class Abort(_Request):
@@ -52,6 +56,12 @@ class Abort(_Request):
 
 class GetStats(_Request):
     """Answered by `Stats` once the engine is ready."""
+
+
+class GetTokenBytes(_Request):
+    """Answered by `Done` with what each token stands for, or by `Refused`."""
+
+    token_ids: list[int]
 
 
 class StartProfile(_Request):
@@ -116,6 +126,7 @@ class Done(Message):
     files: list[str] = []  # of `StopProfile`, in the order of the ranks
     moved: int = 0  # by `RebalanceExperts`
     load: ExpertLoad | None = None
+    token_bytes: list[bytes] = []
 
 
 class Delta(Message):
@@ -131,6 +142,14 @@ class Delta(Message):
     cached_tokens: int = 0
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[TopLogprobs] | None = None
+    queue_seconds: float = 0.0  # in the first delta: the wait for a row
+    reasoning_tokens: int = 0  # how many of `token_ids` are thinking, its tags included
+    stop_reason: str | int | None = None  # in the last delta: the stop string or stop token, if not the EOS
+    # Of a request with `messages`: `text`, taken apart.
+    reasoning: str = ""
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] = []  # `index` and `arguments`; `id` and `name` where a call begins
+    tool_calls_whole: bool = False  # in the last delta: it has calls, and the last was not cut short
 
 
 class Refused(Message):
@@ -139,14 +158,16 @@ class Refused(Message):
     reason: str
     code: ErrorCode = "invalid"
     field: str | None = None  # the field or limit at fault, with which `reason` starts
+    exceeds_context: bool = False  # not a code: clients of version 1 take no others
 
     @classmethod
     def of(cls, request_id: int, error: RequestError) -> "Refused":
-        return cls(request_id, str(error), code=error.code, field=error.field)
+        exceeds_context = isinstance(error, ContextLengthError)
+        return cls(request_id, str(error), code=error.code, field=error.field, exceeds_context=exceeds_context)
 
     def as_error(self) -> RequestError:
         reason = self.reason.removeprefix(f"{self.field}: ") if self.field else self.reason
-        return RequestError(reason, self.code, field=self.field)
+        return (ContextLengthError if self.exceeds_context else RequestError)(reason, self.code, field=self.field)
 
 
 class Failed(Message):
@@ -210,7 +231,7 @@ class Stats(Load, tag=True, kw_only=True):
 
 Admin = StartProfile | StopProfile | UpdateWeights | FlushCache | Pause | Resume | Sleep | Wake | RebalanceExperts
 WorkerCommand = Admin | GetExpertLoad  # a public socket takes the first kind only with --allow-admin
-Request = Generate | Abort | GetStats | WorkerCommand
+Request = Generate | Abort | GetStats | GetTokenBytes | WorkerCommand
 Reply = Delta | Refused | Failed | Stats | Done
 
 
@@ -226,4 +247,11 @@ class Output(msgspec.Struct, kw_only=True):
     cached_tokens: int
     prompt_logprobs: list[float] | None  # one for each prompt token after the first
     prompt_top_logprobs: list[TopLogprobs] | None
+    queue_seconds: float = 0.0
+    reasoning_tokens: int = 0
+    stop_reason: str | int | None = None
+    reasoning: str = ""  # this and the next three are a chat's `text`, taken apart
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] = []  # each has `index`, `id`, `name` and `arguments`, which is JSON text
+    tool_calls_whole: bool = False
     samples: list["Output"] = []

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
-from latentserve.protocol import Abort, Delta, Generate, GetStats, Load, Refused, Reply, Stats
+from latentserve.protocol import Abort, Delta, Done, Generate, GetStats, GetTokenBytes, Load, Refused, Reply, Stats
 from latentserve.runtime.lifeline import Ready
 from latentserve.runtime.messages import Allow, AskLoad, Cancel, Command, LoadReport, Outcome, Progress, Submit
 from latentserve.runtime.settings import Settings
@@ -23,7 +23,7 @@ from .masks import Guide, MaskMaker, Masks
 from .quota import Quota
 from .sample import Sample
 from .text import TextCodec
-from .validation import check_samples, check_volume, prompt_ids, read_request, resolved_params
+from .validation import check_params, check_token_list, check_volume, prompt_ids, read_request, resolved_params
 
 MAX_QUEUED_TOKENS = 1 << 27
 LONG_TEXT_BYTES = 8192  # a few milliseconds of encoding; more is done beside the loop
@@ -92,6 +92,10 @@ class Frontend:
                 case GetStats():
                     self._asking_stats.append((client, request.id))
                     self.to_scheduler.append(AskLoad())
+                case GetTokenBytes():
+                    check_token_list(request.token_ids, self._settings.vocab_size)
+                    spelled = list(map(self._codec.token_bytes, request.token_ids))
+                    self.to_clients[client].append(Done(request.id, token_bytes=spelled))
                 case Refused():
                     self.to_clients[client].append(request)
                 case _:
@@ -138,7 +142,7 @@ class Frontend:
             raise RequestError(f"request {request.id} is still open", field="id")
         if self.draining:
             raise RequestError("it is shutting down, and takes no new requests", "unavailable", field="engine")
-        check_samples(request.params.n, self._settings.max_queue)
+        check_params(request.params, self._settings.vocab_size, self._settings.max_queue)
         self._sample_quota.check(client, request.params.n)
         self._sample_quota.add(client, request.params.n)
         entry = _Open(client=client, id=request.id, stream=request.stream, n=request.params.n)
@@ -171,8 +175,8 @@ class Frontend:
         self._wake()
 
     def _submit(self, entry: _Open, request: Generate, prompt: list[int], grammar: Grammar | None) -> None:
-        room = max(0, self.ready.max_model_len - len(prompt))
-        params = resolved_params(request.params, self._codec, self._settings.vocab_size, room)
+        context = self.ready.max_model_len
+        params = resolved_params(request.params, self._codec, self._settings.vocab_size, context, len(prompt))
         check_volume(params, len(prompt))
         self._hold_tokens(entry, params.n * (len(prompt) + (len(grammar.first_mask) // 4 if grammar else 0)))
         for index in range(params.n):

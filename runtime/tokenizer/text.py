@@ -183,7 +183,7 @@ class TextCodec:
             return text in (self._given_template.source if self._given_template else self._own_source or "")
 
     def has_token(self, spelling: str) -> bool:
-        return spelling in self._added.values()
+        return spelling in self.added_tokens.values()
 
     def decode(self, ids: list[int]) -> str:
         """With the special tokens."""
@@ -195,8 +195,8 @@ class TextCodec:
 
     def _token_bytes(self, token: int) -> bytes:
         """What a token stands for in the middle of a text; nothing, for an id that only pads the model's tables."""
-        if token in self._added and (self._remote or token in self.special_ids):
-            return self._added[token].encode()
+        if token in self.added_tokens and (self._remote or token in self.special_ids):
+            return self.added_tokens[token].encode()
         spelling = self._tokenizer.id_to_token(token) if self._tokenizer else None
         return (spelled_bytes if self._byte_level else piece_bytes)(spelling or "")
 
@@ -207,7 +207,7 @@ class TextCodec:
         return self._tokenizer is not None and is_byte_level(self._tokenizer)
 
     @cached_property
-    def _added(self) -> dict[int, str]:
+    def added_tokens(self) -> dict[int, str]:
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
         return {token: entry.content for token, entry in added.items()}
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from latentserve.errors import RequestError
+from latentserve.errors import ContextLengthError, RequestError
 from latentserve.params import SamplingParams
 from latentserve.protocol import MAX_FRAME_BYTES, VERSION, Generate, Refused, Request
 
@@ -15,6 +15,13 @@ MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 128
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
+MAX_KEY_LENGTH = 1024  # of a salt or a caller
+MIN_ID_LIMIT = 1 << 16  # a list of ids may be this long, whatever the vocabulary
+MAX_SPELLED_TOKENS = 4096
+MAX_SAMPLE_IDS = 1 << 22
+MAX_REPEATED_BYTES = 32 << 20
 # No token is this long on average; a longer text is refused without the cost of encoding it.
 MAX_CHARACTERS_PER_TOKEN = 64
 MAX_REQUEST_VOLUME = 1 << 24  # prompt tokens, times n, times prompt_logprobs
@@ -67,10 +74,68 @@ def _other_version(version: int) -> RequestError:
     )
 
 
-def check_samples(n: int, max_queue: int) -> None:
-    _check_range("n", n, 1, MAX_SAMPLES)
-    if n > max_queue:
-        raise RequestError(f"{n} is more than the server's --max-queue of {max_queue}", "too_large", field="n")
+def _check_strings(field: str, strings: list[str], most: int, longest: int) -> None:
+    if len(strings) > most or not all(0 < len(each) <= longest for each in strings):
+        raise RequestError(f"give at most {most} strings of 1 to {longest} characters", field=field)
+
+
+def stop_strings(params: SamplingParams) -> list[str]:
+    return [params.stop] if isinstance(params.stop, str) else params.stop or []
+
+
+def check_params(params: SamplingParams, vocab_size: int, max_queue: int, prompts: int = 1) -> None:
+    """All that can be said without the prompt. `prompts` is how many of them will be sent with these parameters."""
+    most_logprobs = min(MAX_TOP_LOGPROBS, vocab_size)
+    for field, low, high in (
+        ("n", 1, MAX_SAMPLES),
+        ("temperature", 0, 1000),
+        ("top_p", 0, 1),
+        ("top_k", -1, 2**31 - 1),
+        ("min_p", 0, 1),
+        ("seed", -(2**63), 2**64 - 1),
+        ("frequency_penalty", -2, 2),
+        ("presence_penalty", -2, 2),
+        ("repetition_penalty", 0.01, 100),
+        ("logprobs", 0, most_logprobs),
+        ("prompt_logprobs", 0, most_logprobs),
+        ("priority", -(2**63), 2**63 - 1),
+        ("truncate_prompt_tokens", -1, 2**31 - 1),
+        ("thinking_token_budget", 0, 2**31 - 1),
+    ):
+        _check_range(field, getattr(params, field), low, high)
+    for field in ("top_p", "truncate_prompt_tokens"):
+        if getattr(params, field) == 0:
+            raise RequestError("must be above 0", field=field)
+    if (samples := params.n * prompts) > max_queue:
+        reason = f"{samples} samples are more than the server's --max-queue of {max_queue}"
+        raise RequestError(reason, "too_large", field="n" if params.n > max_queue else "prompt")
+    if params.cache_salt is not None and not 0 < len(params.cache_salt) <= MAX_KEY_LENGTH:
+        raise RequestError(f"give 1 to {MAX_KEY_LENGTH} characters", field="cache_salt")
+    _check_strings("stop", stop_strings(params), MAX_STOPS, MAX_STOP_LENGTH)
+    _check_strings("bad_words", params.bad_words or [], MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+    if params.allowed_token_ids is not None and not params.allowed_token_ids:
+        raise RequestError("is empty", field="allowed_token_ids")
+    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        ids = getattr(params, field) or ()
+        if len(ids) > max(vocab_size, MIN_ID_LIMIT):
+            raise RequestError(f"has more ids than the vocabulary of {vocab_size}", "too_large", field=field)
+        _check_ids(field, ids, vocab_size)
+    for bias in (params.logit_bias or {}).values():
+        _check_range("logit_bias", bias, -100, 100)
+    # A worker reads these for each sample that it admits, and every prompt is sent with all of the parameters.
+    for field in ("logit_bias", "stop_token_ids"):
+        if (ids := len(getattr(params, field) or ()) * samples) > MAX_SAMPLE_IDS:
+            reason = f"its ids x samples are {ids}, and may be {MAX_SAMPLE_IDS} at most"
+            raise RequestError(reason, "too_large", field=field)
+    if prompts > 1 and (size := len(msgspec.msgpack.encode(params)) * prompts) > MAX_REPEATED_BYTES:
+        reason = f"prompts x bytes of parameters is {size}, and may be {MAX_REPEATED_BYTES} at most"
+        raise RequestError(reason, "too_large", field="prompt")
+
+
+def check_token_list(ids: list[int], vocab_size: int) -> None:
+    if len(ids) > MAX_SPELLED_TOKENS:
+        raise RequestError(f"give at most {MAX_SPELLED_TOKENS}", "too_large", field="token_ids")
+    _check_ids("token_ids", ids, vocab_size)
 
 
 def check_volume(params: SamplingParams, prompt_tokens: int) -> None:
@@ -97,7 +162,7 @@ def prompt_ids(request: Generate, codec: TextCodec, vocab_size: int, max_model_l
     if not given:
         raise RequestError("is empty", field=field)
     if not isinstance(request.prompt, list) and len(str(given)) > MAX_CHARACTERS_PER_TOKEN * max(max_model_len, 1024):
-        raise RequestError(f"is far longer than the context of {max_model_len} tokens", "too_large", field=field)
+        raise ContextLengthError.of(max_model_len, "the prompt is far longer", field)
     if request.messages is not None:
         for index, message in enumerate(request.messages):
             has_body = isinstance(message.get("content"), str) or message.get("tool_calls")
@@ -109,54 +174,35 @@ def prompt_ids(request: Generate, codec: TextCodec, vocab_size: int, max_model_l
     if not ids:
         raise RequestError("has no tokens", field=field)
     if len(ids) > max_model_len:
-        raise RequestError(
-            f"its {len(ids)} tokens are more than the context of {max_model_len}", "too_large", field=field
-        )
+        raise ContextLengthError.of(max_model_len, f"the prompt has {len(ids)}", field)
     _check_ids(field, ids, vocab_size)
     return ids
 
 
-def resolved_params(params: SamplingParams, codec: TextCodec, vocab_size: int, room: int) -> SamplingParams:
-    """`params` with max_tokens set, stop as a list, the EOS among the stop tokens, and no grammar: masks stand for it.
+def answer_room(context: int, prompt_tokens: int, max_tokens: int | None) -> int:
+    """The most tokens that the answer may have."""
+    room = context - prompt_tokens
+    if room < 0:
+        raise ContextLengthError.of(context, f"the prompt has {prompt_tokens}", "prompt")
+    if max_tokens is None and not room:
+        raise ContextLengthError.of(context, "the prompt fills it and leaves no room for an answer", "prompt")
+    if max_tokens is not None and max_tokens > room:
+        excess = f"{max_tokens} is more than the {room} that the prompt's {prompt_tokens} leave of it"
+        raise ContextLengthError.of(context, excess, "max_tokens")
+    _check_range("max_tokens", max_tokens, 0, room)
+    return room if max_tokens is None else max_tokens
 
-    `room` is what the prompt leaves of the context.
-    """
-    if params.max_tokens is None and not room:
-        raise RequestError("it fills the context and leaves no room for an answer", field="prompt")
-    max_tokens = room if params.max_tokens is None else params.max_tokens
-    if max_tokens > room:
-        raise RequestError(
-            f"{max_tokens} is more than the {room} that the prompt leaves of the context", field="max_tokens"
-        )
-    most_logprobs = min(MAX_TOP_LOGPROBS, vocab_size)
-    for field, low, high in (
-        ("max_tokens", 0, room),
-        ("min_tokens", 0, max_tokens),
-        ("temperature", 0, 1000),
-        ("top_p", 0, 1),
-        ("top_k", -1, 2**31 - 1),
-        ("min_p", 0, 1),
-        ("seed", -(2**63), 2**64 - 1),
-        ("frequency_penalty", -2, 2),
-        ("presence_penalty", -2, 2),
-        ("repetition_penalty", 0.01, 100),
-        ("logprobs", 0, most_logprobs),
-        ("prompt_logprobs", 0, most_logprobs),
-    ):
-        _check_range(field, getattr(params, field), low, high)
-    if params.top_p == 0:
-        raise RequestError("must be above 0", field="top_p")
-    _check_ids("logit_bias", params.logit_bias or (), vocab_size)
-    for bias in (params.logit_bias or {}).values():
-        _check_range("logit_bias", bias, -100, 100)
 
-    stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-    if len(stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-        raise RequestError(f"give at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters", field="stop")
+def resolved_params(
+    params: SamplingParams, codec: TextCodec, vocab_size: int, context: int, prompt_tokens: int
+) -> SamplingParams:
+    """`params` with max_tokens set, stop as a list, the EOS among the stop tokens, and no grammar."""
+    max_tokens = answer_room(context, prompt_tokens, params.max_tokens)
+    _check_range("min_tokens", params.min_tokens, 0, max_tokens)
+    stops = stop_strings(params)
     if stops and not codec.has_tokenizer:
         raise RequestError("this model has no tokenizer; use stop_token_ids", field="stop")
     stop_ids = set(params.stop_token_ids or ())
-    _check_ids("stop_token_ids", stop_ids, vocab_size)
     if not params.ignore_eos:
         stop_ids |= {token for token in codec.eos_ids if 0 <= token < vocab_size}
     if params.min_tokens and len(stop_ids) == vocab_size:

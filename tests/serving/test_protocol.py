@@ -14,7 +14,7 @@ from latentserve import RequestError, SamplingParams, protocol
 from latentserve.demo import CHECKPOINT, in_words
 from latentserve.errors import ErrorCode
 from latentserve.runtime.tokenizer.text import TextCodec
-from latentserve.runtime.tokenizer.validation import prompt_ids, read_request, resolved_params
+from latentserve.runtime.tokenizer.validation import check_params, prompt_ids, read_request, resolved_params
 
 from .harness import ANSWER, PROMPT, aborting, run
 from .wire import WireClient, joined
@@ -108,8 +108,9 @@ def test_any_frame_is_refused_or_safe_to_run(frame):
         assert re.match(r"(?s).+: .", request.reason) and len(request.reason) < 1000
         return
     try:
+        check_params(request.params, 512, 4096)
         prompt = prompt_ids(request, CODEC, 512, 64)
-        checked = resolved_params(request.params, CODEC, 512, 64 - len(prompt))
+        checked = resolved_params(request.params, CODEC, 512, 64, len(prompt))
     except RequestError:
         return
     assert all(0 <= token < 512 for token in [*prompt, *checked.stop_token_ids, *(checked.logit_bias or ())])
