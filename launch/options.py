@@ -81,6 +81,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     insecure: Annotated[bool, Meta(description="listen beyond loopback without LATENTSERVE_SECRET")] = False
     allow_admin: Annotated[bool, Meta(description="let clients profile, pause and change the weights")] = False
     chat_template: Annotated[str | None, Meta(title="FILE", description="a Jinja template to use for chat")] = None
+    split_special_tokens: Annotated[
+        bool, Meta(description="a special token's spelling in a chat's messages or tools stays text")
+    ] = False
     http_port: Annotated[
         Annotated[int, Meta(ge=0, le=65535)] | None, Meta(description="also serve the OpenAI API; 0 picks a port")
     ] = None
@@ -90,7 +93,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | list[str] | None, Meta(title="NAME", description="the model's names over HTTP (default: MODEL)")
     ] = None
     ignore_fields: Annotated[
-        str | list[str] | None, Meta(title="FIELD", description="fields of HTTP requests to drop, not to refuse")
+        str | list[str] | None, Meta(title="FIELD", description="fields of request bodies to drop, not to refuse")
     ] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],

@@ -90,6 +90,8 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         max_queue=options.max_queue,
         allow_admin=options.allow_admin or not options.endpoint,  # no other user can reach the private socket
         chat_template=options.chat_template,
+        split_special_tokens=options.split_special_tokens,
+        ignore_fields=" ".join(_listed(options.ignore_fields)).replace(",", " ").split(),
         http=_http_settings(model, options),
         insecure=options.insecure,
         log_level=options.log_level,
@@ -104,8 +106,6 @@ def _http_settings(model: str, options: Options) -> HttpSettings | None:
             raise EngineError(
                 "--http-host, --api-key and --served-model-name apply to HTTP alone, and need --http-port"
             )
-        if options.ignore_fields:
-            raise EngineError("--ignore-fields applies to HTTP alone, and needs --http-port")
         return None
     name, *others = dict.fromkeys(_listed(options.served_model_name) or [model])
     return HttpSettings(
@@ -114,7 +114,6 @@ def _http_settings(model: str, options: Options) -> HttpSettings | None:
         api_key=options.api_key,
         model_name=name,
         other_names=others,
-        ignore_fields=" ".join(_listed(options.ignore_fields)).replace(",", " ").split(),
     )
 
 

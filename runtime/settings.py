@@ -15,7 +15,6 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     api_key: str | None
     model_name: str
     other_names: list[str] = []  # that the model also answers to
-    ignore_fields: list[str] = []  # of a request's body: dropped, not refused
 
 
 class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +59,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     restarts: int = 0  # of the workers, so far
     allow_admin: bool = False
     chat_template: str | None = None  # a file that replaces the checkpoint's
+    split_special_tokens: bool = False  # their spellings in a chat's messages and tools stay text
+    ignore_fields: list[str] = []  # of a request's body: dropped, not refused
     http: HttpSettings | None = None
     insecure: bool = False
     log_level: str = "info"

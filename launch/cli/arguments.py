@@ -17,7 +17,14 @@ from .flags import GROUPS, add_engine_flags, add_sampling_flags, amount, count, 
 MODEL_HELP = "a folder, a Hugging Face id or `demo`"
 TARGET_HELP = f"{MODEL_HELP}; or a running server, such as {DEFAULT_ENDPOINT}"
 # Flags that came after 0.1.0. An abbreviation that also fits an older flag keeps its meaning.
-LATER_FLAGS = {"--load-format", "--log-level", "--log-format", "--log-text", "--ignore-fields"}
+LATER_FLAGS = {
+    "--load-format",
+    "--log-level",
+    "--log-format",
+    "--log-text",
+    "--ignore-fields",
+    "--split-special-tokens",
+}
 
 
 class _Parser(ArgumentParser):

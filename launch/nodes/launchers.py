@@ -39,6 +39,7 @@ VERDICT_SECONDS = 3  # for the head to say which failure came first
 # A launcher's own business, or the head's alone.
 UNSHARED = {"model", "folder", "gpus", "memory_fraction", "endpoint", "private_dir", "max_queue", "allow_admin"}
 UNSHARED |= {"trust_remote_code", "chat_template", "http", "insecure", "log_level", "node"}
+UNSHARED |= {"split_special_tokens", "ignore_fields", "log_text"}
 
 
 @dataclass(eq=False)
