@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tokenizers import Tokenizer
 
-from .markers import MARKERS
+from latentserve.runtime.chat.markers import MARKERS
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 

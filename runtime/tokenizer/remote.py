@@ -14,9 +14,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from latentserve.errors import RequestError
+from latentserve.runtime.chat.markers import MARKERS
 
 from .detokenizer import ByteDetokenizer, Detokenizer, WindowDetokenizer, spelled_bytes
-from .markers import MARKERS
 
 PROBE = "é 語"  # byte-level tokens of it join to its UTF-8; no other kind does
 

@@ -160,11 +160,13 @@ class TextCodec:
         bos = self._special_id("bos_token") if self._config.add_bos_token and add_special_tokens else None
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
-    def encode_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> list[int]:
-        """`variables` are for the template: `tools`, `add_generation_prompt` and its own."""
+    def encode_chat(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None, edit: Callable[[str], str] = str
+    ) -> list[int]:
+        """`variables` are for the template: `tools`, `add_generation_prompt` and its own. `edit` gets its text."""
         if self._chat_builder:
             return self._chat_builder.build_chat(messages, (variables or {}).get("add_generation_prompt", True))
-        text = self.render_chat(messages, variables)
+        text = edit(self.render_chat(messages, variables))
         return self._encode(text, "messages", add_special_tokens=False)  # templates write their own
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:

@@ -1,0 +1,108 @@
+"""What a chat template and its model expect, found by reading the template and by trying it."""
+
+import itertools
+from functools import cached_property
+from typing import Any
+
+from latentserve.errors import RequestError
+from latentserve.runtime.tokenizer.text import TextCodec
+
+from .bodies import Json
+from .history import Call, Turn
+from .markers import CALL_FORMATS, DEEPSEEK, DEEPSEEK_FENCED, GIGACHAT, HERMES, THINKING, CallFormat, Tags
+from .turns import CallStyle, template_messages
+
+QUESTION = Turn(role="user", content="?")
+BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
+
+
+def _round(*keys: str) -> list[Turn]:
+    """A turn with a call for each key, and their results."""
+    calls = [Call(f"call_{at}", "probe", f'{{"{key}": 1}}') for at, key in enumerate(keys)]
+    results = [Turn(role="tool", content="probe_result", answers=call) for call in calls]
+    return [Turn(role="assistant", content="", calls=calls), *results]
+
+
+class Habits:
+    def __init__(self, codec: TextCodec) -> None:
+        self._codec = codec
+
+    @cached_property
+    def thinking(self) -> Tags | None:
+        has = self._codec.template_has, self._codec.has_token
+        return next((tags for tags in THINKING if any(each(tags.close) for each in has)), None)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """The template has the first word: a vocabulary may be another model's."""
+        has = self._codec.template_has
+        if has("<|role_sep|>") and has("function call"):
+            return GIGACHAT
+        # Other formats stand between Hermes's tags too, with arguments that are not JSON.
+        is_hermes = has('"arguments":') or has('\\"arguments\\":')
+        known = [each for each in CALL_FORMATS.values() if each is not HERMES or is_hermes]
+        tests = itertools.product((has, self._codec.has_token), known)
+        found = next((each for test, each in tests if test(each.call.open)), None)
+        return DEEPSEEK_FENCED if found is DEEPSEEK and has("```json") else found
+
+    @cached_property
+    def call_style(self) -> CallStyle | None:
+        """The template's own way to show earlier calls, if it is right. Otherwise we write them."""
+        if self._own_style:
+            return self._own_style
+        return CallStyle(written=True) if self.call_format and self.shows_results else None
+
+    @cached_property
+    def garbles_calls(self) -> bool:
+        return self.call_format is not None and self._codec.template_has("tool_calls") and not self._own_style
+
+    @cached_property
+    def shows_results(self) -> bool:
+        """One that fails on a result says so itself."""
+        turns = [QUESTION, Turn(role="assistant", content="!"), Turn(role="tool", content="probe_result", call_id="a")]
+        shown = self._shown(turns)
+        return shown is None or "probe_result" in shown
+
+    @cached_property
+    def wants_one_system_turn(self) -> bool:
+        """Some show only the first or the last, or fail on one that is not first."""
+        first, later = (Turn(role="system", content=text) for text in ("probe_first", "probe_later"))
+        rest = [QUESTION, Turn(role="assistant", content="!"), QUESTION]
+        shown = self._shown([first, *rest[:2], later, QUESTION]) or ""
+        loses_one = first.content not in shown or later.content not in shown
+        return loses_one and first.content in (self._shown([first, *rest]) or "")
+
+    @cached_property
+    def wants_whole_tools(self) -> bool:
+        """It fails on a tool without a description or parameters."""
+        return self._shown([QUESTION], tools=[BARE_TOOL]) is None
+
+    @cached_property
+    def reads_reasoning(self) -> bool:
+        return any(map(self._codec.template_has, ("reasoning_content", ".reasoning", "'reasoning'", '"reasoning"')))
+
+    @cached_property
+    def reads_tools_of_messages(self) -> bool:
+        return any(map(self._codec.template_has, (".tools", "'tools'", '"tools"')))
+
+    @cached_property
+    def _own_style(self) -> CallStyle | None:
+        """The first in which two rounds show their arguments, not escaped a second time, between paired markers."""
+        for decoded, alone in itertools.product((False, True), repeat=2):
+            style = CallStyle(decoded=decoded, alone=alone)
+            shown = self._shown([QUESTION, *_round("probe_one"), *_round("probe_two")], style) or ""
+            if "probe_one" in shown and "probe_two" in shown and 'probe_one\\"' not in shown and self._is_paired(shown):
+                both = self._shown([QUESTION, *_round("probe_one", "probe_two")], style) or ""
+                return style._replace(single="probe_two" not in both, counts_each_turn=shown.count("probe:0<") == 2)
+        return None
+
+    def _is_paired(self, two_rounds: str) -> bool:
+        calls = self.call_format
+        return not calls or all(two_rounds.count(marker) >= 2 for marker in calls.section or ())
+
+    def _shown(self, turns: list[Turn], style: CallStyle = CallStyle(), **variables: Any) -> str | None:  # noqa: B008
+        messages: list[Json] = template_messages(turns, style, self.call_format)
+        try:
+            return self._codec.render_chat(messages, variables)
+        except RequestError:
+            return None

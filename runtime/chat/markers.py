@@ -1,0 +1,109 @@
+"""How models mark their thinking and their tool calls in text."""
+# ruff: noqa: RUF001
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Tags(NamedTuple):
+    open: str
+    close: str
+
+
+class Spelling(NamedTuple):
+    """How a model writes what stands around a call's arguments, and between two calls."""
+
+    head: str  # with {name}, and maybe {index}
+    tail: str = ""
+    between: str | None = ""  # None: a turn has one call
+
+
+class CallFormat(NamedTuple):
+    """Between `call`'s tags stand a head, a JSON object of arguments, and a tail."""
+
+    name: str
+    call: Tags  # `close` is empty where the JSON's own end is the call's
+    head: re.Pattern[str]  # all that precedes the arguments' brace; has a group `name`, and maybe `id`
+    spelling: Spelling
+    section: Tags | None = None  # around all the calls of a turn
+    enveloped: bool = False  # the head opens a JSON object, of which the arguments are a member
+    listed: bool = False  # one opening tag leads a JSON list of envelopes
+    ends_thinking: bool = False  # the model may open the section without closing its thinking
+    separator: str = ""  # a marker that means nothing in an answer
+
+    def written(self, calls: Iterable[tuple[int, str, str]]) -> str:
+        """As the model writes them. A call is its index, its name and its arguments in JSON."""
+        head, tail, between = self.spelling
+        bodies = [head.replace("{index}", str(at)).replace("{name}", name) + text + tail for at, name, text in calls]
+        if self.listed:
+            return f"{self.call.open}[{(between or '').join(bodies)}]"
+        begin, end = self.section or ("", "")
+        return begin + (between or "").join(self.call.open + body + self.call.close for body in bodies) + end
+
+
+THINKING = (Tags("<longcat_think>", "</longcat_think>"), Tags("<think>", "</think>"))
+
+_SEPARATOR = "<｜tool▁sep｜>"
+_KIMI_SEPARATOR = "<|tool_call_argument_begin|>"
+_GIGACHAT_ROLE_END = "<|role_sep|>\n"
+_NAME = r"(?P<name>[\w.-]+)"
+_ENVELOPE = re.compile(rf'[\s\[]*\{{\s*"name"\s*:\s*"{_NAME}"\s*,\s*"arguments"\s*:\s*')
+_ENVELOPE_HEAD = '{"name": "{name}", "arguments": '
+
+DEEPSEEK = CallFormat(
+    name="DeepSeek",
+    section=Tags("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    call=Tags("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
+    # V3 and R1 write `function`, the separator, the name and a code fence; V3.1 the name and the separator.
+    head=re.compile(rf"\s*(?:function{_SEPARATOR}\s*)?{_NAME}\s*(?:```(?:json)?|{_SEPARATOR})\s*"),
+    spelling=Spelling("{name}" + _SEPARATOR),
+)
+DEEPSEEK_FENCED = DEEPSEEK._replace(spelling=Spelling(f"function{_SEPARATOR}{{name}}\n```json\n", "\n```", "\n"))
+KIMI = CallFormat(
+    name="Kimi-K2",
+    section=Tags("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    call=Tags("<|tool_call_begin|>", "<|tool_call_end|>"),
+    head=re.compile(rf"\s*(?P<id>(?:functions\.)?{_NAME}:\d+)\s*{re.escape(_KIMI_SEPARATOR)}\s*"),
+    spelling=Spelling("functions.{name}:{index}" + _KIMI_SEPARATOR),
+    ends_thinking=True,
+)
+LONGCAT = CallFormat(
+    name="LongCat",
+    call=Tags("<longcat_tool_call>", "</longcat_tool_call>"),
+    head=_ENVELOPE,
+    spelling=Spelling("\n" + _ENVELOPE_HEAD, "}\n"),
+    enveloped=True,
+)
+GRANITE = CallFormat(
+    name="Granite-3",
+    call=Tags("<|tool_call|>", ""),
+    head=_ENVELOPE,
+    spelling=Spelling(_ENVELOPE_HEAD, "}", ", "),
+    enveloped=True,
+    listed=True,
+)
+GIGACHAT = CallFormat(
+    name="GigaChat-3",
+    call=Tags("function call" + _GIGACHAT_ROLE_END, ""),
+    head=_ENVELOPE,
+    spelling=Spelling(_ENVELOPE_HEAD, "}", None),
+    enveloped=True,
+    separator="<|message_sep|>\n\n",
+)
+HERMES = CallFormat(
+    name="Hermes",
+    call=Tags("<tool_call>", "</tool_call>"),
+    head=_ENVELOPE,
+    spelling=Spelling("\n" + _ENVELOPE_HEAD, "}\n", "\n"),
+    enveloped=True,
+)
+CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES)}
+
+# These stay in a model's text even where its tokenizer calls them special: without them it cannot be taken apart.
+MARKERS = frozenset(
+    {_SEPARATOR, _KIMI_SEPARATOR, _GIGACHAT_ROLE_END}.union(
+        *THINKING, *((*each.call, *(each.section or ())) for each in CALL_FORMATS.values())
+    )
+    - {""}
+)

@@ -1,0 +1,178 @@
+"""From a chat's messages and tools to the text of its prompt."""
+
+import json
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+
+from latentserve.errors import ContextLengthError, RequestError
+from latentserve.runtime.tokenizer.text import TextCodec
+from latentserve.runtime.tokenizer.validation import MAX_CHARACTERS_PER_TOKEN
+
+from .bodies import ChatBody, Json, Tool
+from .habits import Habits
+from .history import Turn, read_history, take_inline_thinking
+from .markers import DEEPSEEK, KIMI, CallFormat, Tags
+from .turns import CallStyle, template_messages, with_one_system_turn
+
+OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}  # these have fields of their own
+THINKING_SWITCHES = ("thinking", "enable_thinking")
+NO_TOOLS = "this model's chat template does not show tools; serve it with --chat-template"
+EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+TAIL_TOKENS = 32  # hold a tag, even at one byte a token
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    opened: bool = False  # it ends inside the model's thinking
+    closed: bool = False  # it ends after the place for thinking
+    continues: bool = False  # it ends with words of the answer
+
+
+def short_enough(text: str, context: int, field: str) -> str:
+    """Spares the cost of encoding a text that cannot fit."""
+    if len(text) > MAX_CHARACTERS_PER_TOKEN * max(context, 1024):
+        raise ContextLengthError.of(context, "the prompt is far longer", field)
+    return text
+
+
+class Prompter:
+    def __init__(self, codec: TextCodec, habits: Habits) -> None:
+        self._codec = codec
+        self._habits = habits
+
+    def encode(self, body: ChatBody, context: int, any_role: bool = False) -> Prompt:
+        turns = read_history(body.messages, any_role)
+        if not self._codec.has_tokenizer:
+            self._codec.encode_chat([])  # refuses, with the reason
+        self._check(turns)
+        variables = self._variables(body)
+        if self._habits.wants_one_system_turn:
+            turns = with_one_system_turn(turns)
+        if body.tools and self._shows_tools:
+            turns = self._with_tools(turns, variables, body.tools)
+        elif body.tools and body.tool_choice != "none":
+            raise RequestError(NO_TOOLS, field="tools")
+        tags = self._habits.thinking
+        continues = body.continue_final_message or turns[-1].is_prefix
+        if tags and self._habits.reads_reasoning:
+            for turn in turns[:-1] if continues else turns:
+                take_inline_thinking(turn, tags)
+        if continues:
+            if body.add_generation_prompt:
+                raise RequestError("cannot be true for a message that is continued", field="add_generation_prompt")
+            return self._continued(turns, variables, context)
+        ids = self._ids(turns, variables, context)
+        if not tags:
+            return Prompt(ids)
+        tail = self._codec.decode(ids[-TAIL_TOKENS:]).rstrip()
+        if tail.endswith(tags.open) and body.thinks is False:  # the template has no switch
+            return Prompt([*ids, *self._codec.encode(f"{tags.close}\n\n", add_special_tokens=False)], closed=True)
+        return Prompt(ids, opened=tail.endswith(tags.open), closed=tail.endswith(tags.close))
+
+    def _check(self, turns: list[Turn]) -> None:
+        """Refuses what the template would drop without a word."""
+        if any(turn.calls for turn in turns) and not self._habits.call_style:
+            raise RequestError("this model's chat template does not show tool calls", field="messages")
+        if any(turn.role == "tool" for turn in turns) and not self._habits.shows_results:
+            raise RequestError("this model's chat template does not show the results of tools", field="messages")
+        if any(turn.others.get("tools") for turn in turns) and not self._habits.reads_tools_of_messages:
+            raise RequestError("the template reads no `tools` in a message; give them beside it", field="messages")
+
+    def _variables(self, body: ChatBody) -> Json:
+        if own := OWN_VARIABLES & body.chat_template_kwargs.keys():
+            raise RequestError(f"give `{min(own)}` as a field of the request", field="chat_template_kwargs")
+        variables: Json = {"add_generation_prompt": body.add_generation_prompt is not False}
+        if body.documents:
+            variables["documents"] = body.documents
+        if body.effort:
+            variables["reasoning_effort"] = body.effort
+        if body.thinks is not None:
+            variables |= dict.fromkeys(THINKING_SWITCHES, body.thinks)
+        return variables | body.chat_template_kwargs
+
+    def _ids(self, turns: list[Turn], variables: Json, context: int, edit: Callable[[str], str] = str) -> list[int]:
+        style = self._habits.call_style if any(turn.calls for turn in turns) else None
+        messages = template_messages(turns, style or CallStyle(), self._habits.call_format)
+        return self._codec.encode_chat(messages, variables, lambda text: edit(short_enough(text, context, "messages")))
+
+    @property
+    def _shows_tools(self) -> bool:
+        calls = self._habits.call_format
+        is_deepseek = calls is not None and calls.name == DEEPSEEK.name and self._codec.template_has(calls.call.open)
+        return is_deepseek or "tools" in self._codec.template_variables
+
+    def _with_tools(self, turns: list[Turn], variables: Json, tools: list[Tool]) -> list[Turn]:
+        """Puts them among the variables. DeepSeek's templates leave it to the system prompt to list them."""
+        calls = self._habits.call_format
+        if "tools" in self._codec.template_variables:
+            listed = msgspec.to_builtins(tools)
+            for function in (tool["function"] for tool in listed) if self._habits.wants_whole_tools else ():
+                function |= EMPTY_FUNCTION | function
+            # Kimi's own tokenizer sorts the keys before it applies the template.
+            variables["tools"] = msgspec.to_builtins(listed, order="sorted") if calls is KIMI else listed
+            return turns
+        assert calls
+        described = _described(tools, calls)
+        if turns[0].role == "system":
+            return [replace(turns[0], content=f"{turns[0].content}\n\n{described}"), *turns[1:]]
+        return [Turn(role="system", content=described), *turns]
+
+    def _continued(self, turns: list[Turn], variables: Json, context: int) -> Prompt:
+        """The prompt ends with the last message's text."""
+        *earlier, last = turns
+        tags = self._habits.thinking if last.role == "assistant" else None
+        if last.calls:
+            raise RequestError("a message with tool calls cannot be continued", field="messages")
+        if tags and (thought := _thought(last, tags)):  # templates drop thinking, or close it
+            asked = variables | {"add_generation_prompt": True}
+            ids = self._ids(earlier, asked, context, lambda text: _thinking(text, tags, thought))
+            return Prompt(ids, opened=tags.close not in thought, closed=tags.close in thought, continues=True)
+        mark = uuid.uuid4().hex
+        before = None
+
+        def cut(text: str) -> str:
+            nonlocal before
+            if mark in text:
+                text = text[: text.rindex(mark)]
+                before = text.rstrip().removesuffix(last.content.strip()).rstrip()
+            return text
+
+        marked = [*earlier, replace(last, content=last.content + mark)]
+        ids = self._ids(marked, variables | {"add_generation_prompt": False}, context, cut)
+        if before is None:
+            raise RequestError("this model's chat template cannot continue a message", field="messages")
+        opened = bool(tags and before.endswith(tags.open))
+        return Prompt(ids, opened=opened, closed=not opened, continues=bool(last.content))
+
+
+def _thought(turn: Turn, tags: Tags) -> str:
+    """The whole of a turn that has thinking, from its opening tag on."""
+    if turn.reasoning:
+        return tags.open + turn.reasoning + (tags.close + turn.content if turn.content else "")
+    return turn.content.lstrip() if turn.content.lstrip().startswith(tags.open) else ""
+
+
+def _thinking(prompt: str, tags: Tags, thought: str) -> str:
+    """`prompt` and then `thought`, whose opening tag stands for any that the template has written."""
+    bare = prompt.rstrip().removesuffix(tags.close).rstrip()
+    if bare.endswith(tags.open):
+        space = "\n" if prompt.startswith("\n", len(bare)) else ""
+        return bare + space + thought.removeprefix(tags.open).removeprefix(space)
+    return (bare if prompt.rstrip().endswith(tags.close) else prompt) + thought
+
+
+def _described(tools: list[Tool], calls: CallFormat) -> str:
+    parts = ["## Tools\nThese tools can be called:"]
+    for function in (tool.function for tool in tools):
+        schema = json.dumps(function.parameters or {}, ensure_ascii=False)
+        parts.append(f"### {function.name}\nDescription: {function.description or ''}\n\nParameters: {schema}")
+    parts.append(
+        f"Write a call in exactly this form:\n{calls.written([(0, 'NAME', 'ARGUMENTS')])}\n\n"
+        "NAME is a tool's name, and ARGUMENTS a JSON object that fits its parameters. "
+        "Several calls stand one after another between the two outer markers."
+    )
+    return "\n\n".join(parts)

@@ -1,0 +1,160 @@
+"""What a request demands of its answer, as the engine's schema, regex or grammar."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+from llguidance import gbnf_to_lark
+
+from latentserve.errors import RequestError
+from latentserve.params import SamplingParams
+from latentserve.runtime.tokenizer.grammars import FIELDS, JSON_STYLE, MAX_SOURCE_BYTES
+
+from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
+from .markers import CallFormat
+
+ANY_OBJECT = {"type": "object"}
+NO_ARGUMENTS = {"additionalProperties": False}
+MAX_GBNF_CHARACTERS = 32 << 10  # it is translated in Python
+# Rust's regex has no look-around and no back-references, and llguidance no word boundaries.
+BEYOND_REGEX = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
+SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+SCHEMA_VALUES = {"enum", "const", "default", "examples"}
+
+
+class Demand(NamedTuple):
+    field: str  # of the request
+    kind: str  # the field of SamplingParams
+    value: Any
+
+
+def demand_of(body: Generation, base: SamplingParams) -> Demand | None:
+    """`base` holds what an SDK call gives beside its body."""
+    options = body.structured_outputs or StructuredOutputs()
+    if options.disable_additional_properties:
+        raise RequestError("say it in the schema", field="structured_outputs.disable_additional_properties")
+    form = body.response_format
+    forms = [
+        ("response_format", "json_schema", form.json_schema.schema if isinstance(form, GivenSchema) else None),
+        ("response_format", "json_schema", ANY_OBJECT if isinstance(form, AnyObject) else None),
+        ("structured_outputs", "json_schema", options.json),
+        ("structured_outputs", "json_schema", ANY_OBJECT if options.json_object else None),
+        ("structured_outputs", "regex", options.regex),
+        ("structured_outputs", "choice", options.choice),
+        ("structured_outputs", "ebnf", options.grammar),
+        ("guided_json", "json_schema", body.guided_json),
+        ("guided_regex", "regex", body.guided_regex),
+        ("guided_choice", "choice", body.guided_choice),
+        ("guided_grammar", "ebnf", body.guided_grammar),
+        ("ebnf", "ebnf", body.ebnf),
+        *((name, name, getattr(source, name)) for source in (body, base) for name in FIELDS),
+    ]
+    given = [Demand(*each) for each in forms if each[2] is not None]
+    if len(given) == 2 and given[0].value is ANY_OBJECT and given[1].kind == "json_schema":
+        del given[0]  # clients send both, and the schema says more
+    if len(given) > 1:
+        raise RequestError(f"cannot be given together with {given[0].field}", field=given[1].field)
+    return _translated(given[0]) if given else None
+
+
+def _translated(demand: Demand) -> Demand:
+    if demand.kind == "choice":
+        if not demand.value:
+            raise RequestError("has no choices", field=demand.field)
+        if sum(map(len, demand.value)) + len(demand.value) > MAX_SOURCE_BYTES:
+            raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=demand.field)
+        return Demand(demand.field, "grammar", f"start: ONE\nONE: {' | '.join(map(_quoted, demand.value))}")
+    if demand.kind == "ebnf":
+        return Demand(demand.field, "grammar", _as_lark(demand.value, demand.field))
+    return demand
+
+
+def _as_lark(source: str, field: str) -> str:
+    if re.search(r"(?m)^[ \t]*(?:%llguidance\b|\??start[ \t]*:(?!:=))", source):
+        return source
+    if len(source) > MAX_GBNF_CHARACTERS:
+        raise RequestError(f"a grammar in GBNF may have {MAX_GBNF_CHARACTERS} characters", "too_large", field=field)
+    try:
+        return gbnf_to_lark.gbnf_to_lark(source)
+    except Exception as error:  # it raises plain ones
+        raise RequestError(f"is neither Lark nor GBNF: {error!s:.200}", field=field) from None
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _literal(text: str) -> str:
+    return _quoted(text) if text else ""
+
+
+def _json_rule(schema: Json, **options: bool) -> str:
+    own = schema.get("x-guidance")
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE | options | (own if isinstance(own, dict) else {})})
+
+
+def _enforceable(schema: Any) -> Any:
+    """Without the patterns that llguidance cannot follow. Its lenient mode passes over the other such keywords."""
+    if isinstance(schema, list):
+        return list(map(_enforceable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in SCHEMA_MAPS and isinstance(value, dict):
+            kept[key] = {name: _enforceable(each) for name, each in value.items()}
+        elif key != "description" and not (key == "pattern" and BEYOND_REGEX.search(str(value))):
+            kept[key] = value if key in SCHEMA_VALUES else _enforceable(value)
+    return kept
+
+
+def _arguments_rule(function: Function, follows_schema: bool) -> str:
+    schema = ANY_OBJECT | (function.parameters or NO_ARGUMENTS)
+    if function.strict:
+        if schema["type"] != "object":
+            raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
+        return _json_rule(schema, lenient=False, coerce_one_of=False)
+    return _json_rule(
+        _enforceable(schema) | ANY_OBJECT if follows_schema else ANY_OBJECT, lenient=True, coerce_one_of=True
+    )
+
+
+def _call_rule(function: Function, calls: CallFormat, follows_schema: bool) -> str:
+    """What stands between a call's tags."""
+    before, counted, after = calls.spelling.head.partition("{index}")
+    head = [_literal(before.replace("{name}", function.name)), "/[0-9]{1,4}/" if counted else "", _literal(after)]
+    return " ".join([*head, _arguments_rule(function, follows_schema), _literal(calls.spelling.tail)])
+
+
+def _schema_of(demand: Demand) -> Json:
+    try:
+        return msgspec.json.decode(demand.value, type=dict) if isinstance(demand.value, str) else demand.value
+    except msgspec.DecodeError as error:
+        raise RequestError(f"cannot be read: {error}", field=demand.field) from None
+
+
+def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None, loose: bool = False) -> str:
+    """In Lark, the answers that `body` allows. Its calls are written as the model has learnt to write them.
+
+    A forced call of a tool that is not strict follows what can be enforced of its schema, or with `loose` nothing.
+    """
+    named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
+    forced = body.tool_choice != "auto"
+    functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
+    bodies = " | ".join(_call_rule(function, calls, forced and not loose) for function in functions)
+    opening = _literal(calls.call.open)
+    between = _literal(calls.spelling.between or "")
+    several = body.parallel_tool_calls and not named and calls.spelling.between is not None
+    rules = [f"call: {bodies}"]
+    if calls.listed:
+        rules.append(f'rest: "[" call {f"({between} call)*" if several else ""} "]"')
+    else:
+        rules.append(f"rest: call {_literal(calls.call.close)}")
+    if not forced and demand is None:  # any text, but what begins as a call goes on as one
+        rules += ["start: (opening rest)* TEXT", f"opening[lazy]: TEXT {opening}", "TEXT: /(?s:.*)/"]
+        return "\n".join(rules)
+    more = f"({between} {opening} rest)*" if several and not calls.listed else ""
+    begin, end = map(_literal, calls.section or ("", ""))
+    instead = "" if forced or demand is None else f"| {_json_rule(_schema_of(demand))}"
+    return "\n".join([*rules, f"start: {begin} {opening} rest {more} {end} {instead}"])
