@@ -129,7 +129,7 @@ async def reply(router: zmq.asyncio.Socket, peer: bytes, replies: list[Reply]) -
 
 async def measure(args: argparse.Namespace, settings: Settings, http: Child) -> None:
     with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as router:
-        router.bind(settings.endpoint)
+        router.bind(settings.owner_address)
         http.send(Listening(settings.endpoint))
         select.select([http], [], [])
         serving = http.read()[0]

@@ -11,27 +11,24 @@ import resource
 import socket
 import sys
 from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 
 import uvicorn
 import uvloop
 
-from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError
+from latentserve.runtime.chat.model import ChatModel
 from latentserve.runtime.lifeline import Fatal, Lifeline, Listening, Ping, Pulse
 from latentserve.runtime.settings import HttpSettings
+from latentserve.runtime.tokenizer.relay import relay_client
 from latentserve.runtime.tokenizer.text import TextCodec
 
 from .app import build_app
 from .backend import Backend
-from .lanes import Lanes
-from .sampling import read_defaults
+from .connection import Connection
 
 KEY_VARIABLE = "LATENTSERVE_API_KEY"
 BACKLOG = 4096
 KEEP_ALIVE_SECONDS = 620  # longer than load balancers keep a connection, so that they are the ones to close it
-CONNECT_SECONDS = 600  # the socket is bound, and it is for the supervisor to give up
 FAREWELL_SECONDS = 1.5  # for open responses, once the engine has ended
 
 logger = logging.getLogger(__package__)
@@ -48,7 +45,10 @@ def _listen(http: HttpSettings) -> socket.socket:
     try:
         found = socket.getaddrinfo(http.host.strip("[]"), http.port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        if sys.platform == "linux":  # a client that stops reading would keep its answer in our memory for ever
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, KEEP_ALIVE_SECONDS * 1000)
+        return listener
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
         raise EngineError(f"HTTP cannot listen at {http.host}:{http.port}: {reason}") from None
@@ -75,21 +75,20 @@ async def serve(lifeline: Lifeline) -> None:
     host, port, *_ = listener.getsockname()
     if key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("HTTP listens at %s with no API key: whoever reaches it can use the model", host)
-    if defaults := read_defaults(Path(settings.folder)):
+    model = ChatModel.of(settings, TextCodec.of(settings, lambda _: None))  # the tokenizer process gives the notices
+    if defaults := model.defaults:
         listed = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
         logger.info("HTTP requests take their defaults from generation_config.json: %s", listed)
-    codec = TextCodec.of(settings, lambda _: None)  # the tokenizer process has given its notices
     engine = lifeline.receive()
     if not isinstance(engine, Listening):
         return
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each connection is one
 
-    lanes = Lanes(partial(AsyncClient, engine.endpoint, connect_timeout=CONNECT_SECONDS))
-    backend = Backend(lanes, codec, http.model_name, defaults)
+    backend = Backend(relay_client(settings), model, settings)
     config = uvicorn.Config(
         build_app(backend, key),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

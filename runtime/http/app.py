@@ -12,17 +12,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from latentserve.errors import EngineError, RequestError
 
-from .answer import json_response
 from .backend import Backend
+from .delivery import json_response
 from .errors import ApiError
+from .exchange import Exchange
 from .routes import Routes
 
-OPEN_PATHS = {"/health", "/metrics"}  # probes and scrapers have no key
+OPEN_PATHS = {"/health", "/ready", "/metrics", "/version"}  # probes and scrapers have no key, and get no log line
 HEADERS_OF_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 async def _no_route(scope: Scope, _receive: Receive, _send: Send) -> None:
-    raise ApiError(404, f"there is no route {scope['path']!r:.200}; the OpenAI API is under /v1", "unknown_url")
+    raise ApiError(404, f"there is no route {scope['path']!r:.200}; the APIs are under /v1", "unknown_url")
 
 
 class App:
@@ -34,39 +35,55 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with this, Starlette raises its refusals and does not write them itself
+        exchange = scope["state"]["exchange"] = Exchange(scope, self._backend.logs_text)
+        path = scope["path"]
         status = None
 
         def noting_status(message: Message) -> Awaitable[None]:  # no coroutine of its own: each token passes here
             nonlocal status
-            status = status or message["status"]
+            if status is None:
+                status = message["status"]
+                names = (b"x-request-id", b"request-id") if exchange.is_anthropic else (b"x-request-id",)
+                message["headers"] = [*message["headers"], *((name, exchange.id.encode()) for name in names)]
             return send(message)
 
         try:
-            self._check_key(scope)
-            await self._backend.require_ready()
+            if path not in OPEN_PATHS:
+                self._check_key(exchange.headers)
+            if path != "/version":
+                await self._backend.require_ready()
             await self._router(scope, receive, noting_status)
         except ClientDisconnect:
             pass
         except Exception as error:
+            refusal = ApiError.of(error)
+            exchange.note_error(refusal)
             if status is None:
-                refusal = ApiError.of(error)
                 headers = HEADERS_OF_STATUS.get(refusal.status) or getattr(error, "headers", None)
-                await json_response(refusal.body, refusal.status, headers)(scope, receive, noting_status)
+                body = refusal.anthropic_body | {"request_id": exchange.id} if exchange.is_anthropic else refusal.body
+                await json_response(body, refusal.status, headers)(scope, receive, noting_status)
             if not isinstance(error, ApiError | RequestError | EngineError | HTTPException):
                 raise  # for the log
         finally:
-            route = next((each.path_format for each in self._routes if each.path_regex.match(scope["path"])), "other")
-            self._backend.metrics.responses[route, status or 499] += 1  # 499: the client left first
+            self._backend.intake.release(exchange)
+            status = status or scope["state"].get("status", 499)  # the connection's refusal, or the client left first
+            route = next((each.path_format for each in self._routes if each.path_regex.match(path)), "other")
+            self._backend.metrics.responses[route, status] += 1
+            if path not in OPEN_PATHS:
+                exchange.end(status)
 
-    def _check_key(self, scope: Scope) -> None:
-        if self._key is not None and scope["path"] not in OPEN_PATHS:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._key.encode()):
-                raise ApiError(401, "the API key is missing or wrong; send it as a bearer token", "invalid_api_key")
+    def _check_key(self, headers: Headers) -> None:
+        if self._key is None:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(each.strip().encode(), self._key.encode()) for each in given):
+            reason = "the API key is missing or wrong; send it as a bearer token, or as x-api-key"
+            raise ApiError(401, reason, "invalid_api_key")
 
 
 def build_app(backend: Backend, api_key: str | None) -> ASGIApp:
     app = App(backend, api_key)
     if api_key is None:  # any web page that the user opens could then use the server
         return app
-    return CORSMiddleware(app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    return CORSMiddleware(app, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], expose_headers=["*"])

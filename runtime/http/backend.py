@@ -3,44 +3,38 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
 
+from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError, RequestError
-from latentserve.protocol import Stats
-from latentserve.runtime.tokenizer.text import TextCodec
-from latentserve.runtime.tokenizer.validation import MAX_CHARACTERS_PER_TOKEN
+from latentserve.protocol import ExpertLoad, Stats
+from latentserve.runtime.chat.model import ChatModel, Job
+from latentserve.runtime.settings import Settings
+from latentserve.runtime.tokenizer.validation import answer_room
 
 from .errors import ApiError
-from .feed import Feed, Job, Origin
-from .lanes import Lanes
+from .exchange import Exchange
+from .feed import Feed
+from .intake import Intake
 from .metrics import Metrics
-
-T = TypeVar("T")
 
 STATS_SECONDS = 5  # for the engine to answer a probe or a scrape
 READY_SECONDS = 0.8  # less than a probe usually waits
 IMBALANCE_SECONDS = 5  # between two questions
 IMBALANCE_WAIT_SECONDS = 0.5  # a scrape's wait for the answer
-INLINE_BYTES = 2048  # up to here, tokenising costs about as much as handing it to a thread
-
-
-async def off_loop(size: int, work: Callable[..., T], *arguments: Any) -> T:
-    """Run `work`, whose cost grows with `size`, so that other requests' streams go on meanwhile."""
-    return work(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+LOGGED_TOKENS = 1024  # of each end of a prompt
 
 
 class Backend:
-    def __init__(self, lanes: Lanes, codec: TextCodec, name: str, defaults: dict[str, Any]) -> None:
-        self._lanes = lanes
-        self._client = lanes.first
-        self.codec = codec
-        self.name = name
-        self.defaults = defaults
+    def __init__(self, client: AsyncClient, model: ChatModel, settings: Settings) -> None:
+        assert settings.http
+        self._client = client
+        self.model = model
+        self.names = [settings.http.model_name, *settings.http.other_names]
+        self.logs_text = settings.log_text
+        self.intake = Intake()
         self.metrics = Metrics()
         self.created = int(time.time())
-        self.context = self.vocab_size = 0  # known once it is ready
-        self._imbalance: float | None = None
+        self._expert_load: ExpertLoad | None = None
         self._measuring: asyncio.Task[None] | None = None
         self._next_measuring = 0.0
         self._warming = asyncio.create_task(self._ask_stats(None))
@@ -61,36 +55,37 @@ class Backend:
 
     async def _ask_stats(self, timeout: float | None) -> Stats:
         stats = await self._client.stats(timeout=timeout)
-        self.context = stats.max_model_len
-        self.vocab_size = stats.vocab_size
+        self.model.context = stats.max_model_len
         return stats
 
-    async def expert_imbalance(self, stats: Stats) -> float | None:
+    async def expert_load(self, stats: Stats) -> ExpertLoad | None:
         """The latest known. The question makes every worker wait for its GPU, and waits behind a stuck step."""
         is_open = self._measuring and not self._measuring.done()
         if not is_open and time.monotonic() >= self._next_measuring and stats.is_stepping:
             self._next_measuring = time.monotonic() + IMBALANCE_SECONDS
-            self._measuring = asyncio.create_task(self._measure_imbalance())
+            self._measuring = asyncio.create_task(self._measure_load())
             await asyncio.wait([self._measuring], timeout=IMBALANCE_WAIT_SECONDS)
-        return self._imbalance
+        return self._expert_load
 
-    async def _measure_imbalance(self) -> None:
+    async def _measure_load(self) -> None:
         with contextlib.suppress(RequestError, EngineError):  # a restart, or the end
             load = await self._client.expert_load()
-            self._imbalance = load.imbalance if load.experts else None
+            self._expert_load = load if load.experts else None
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(404, f"{name!r:.200} is not served here; {self.name!r} is", "model_not_found", field="model")
+        if name is not None and name not in self.names:
+            reason = f"{name[:200]!r} is not served here; the server has {', '.join(map(repr, self.names))}"
+            raise ApiError(404, reason, "model_not_found", field="model")
 
-    def check_characters(self, field: str, count: int) -> None:
-        """Spares the cost of encoding a text that cannot fit."""
-        if count > MAX_CHARACTERS_PER_TOKEN * max(self.context, 1024):
-            raise RequestError(f"is far longer than the context of {self.context} tokens", "too_large", field=field)
+    def check_jobs(self, jobs: list[Job], exchange: Exchange) -> None:
+        """The engine sees one prompt at a time, and would start on the others before it refuses one."""
+        codec = self.model.codec
+        exchange.record.prompt_tokens = sum(len(job.prompt) for job in jobs)
+        if exchange.logs_text and codec.has_tokenizer:
+            prompt = jobs[0].prompt
+            exchange.record.prompt = codec.decode(prompt[:LOGGED_TOKENS] + prompt[LOGGED_TOKENS:][-LOGGED_TOKENS:])
+        for job in jobs:
+            answer_room(self.model.context, len(job.prompt), job.params.max_tokens)
 
-    def check_ids(self, field: str, ids: list[int]) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise RequestError(f"holds a token id outside the vocabulary of {self.vocab_size}", field=field)
-
-    def generate(self, jobs: list[Job], origin: Origin, stream: bool) -> Feed:
-        return Feed(self._lanes, self.metrics, jobs, origin, stream)
+    def generate(self, jobs: list[Job], exchange: Exchange, stream: bool) -> Feed:
+        return Feed(self._client, self.metrics, jobs, exchange, stream)

@@ -1,13 +1,22 @@
-"""Failures, as OpenAI's statuses and error bodies."""
+"""Failures, as statuses and as OpenAI's and Anthropic's error bodies."""
 
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from latentserve.errors import EngineError, RequestError
+from latentserve.errors import ContextLengthError, EngineError, RequestError
 
 STATUS_OF_CODE = {"invalid": 400, "too_large": 413, "busy": 429, "failed": 500, "unavailable": 503}
 TYPE_OF_STATUS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ANTHROPIC_TYPE_OF_STATUS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+CONTEXT_CODE = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -24,6 +33,8 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
+            case ContextLengthError():
+                return cls(400, error.reason, CONTEXT_CODE, field=error.field)
             case RequestError():
                 return cls(STATUS_OF_CODE[error.code], error.reason, error.code, field=error.field)
             case EngineError():  # the rest of its message, a traceback, is for the operator
@@ -36,3 +47,10 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = TYPE_OF_STATUS.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        """It has no code, so its clients know an overlong prompt by its words."""
+        message = f"prompt is too long: {self}" if self.code == CONTEXT_CODE else str(self)
+        kind = ANTHROPIC_TYPE_OF_STATUS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}

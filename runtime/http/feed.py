@@ -5,46 +5,47 @@ little memory, and when this process falls behind it writes fewer and longer eve
 """
 
 import asyncio
-from collections.abc import Hashable
 from contextlib import aclosing
-from typing import NamedTuple
 
+import msgspec
+
+from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError
-from latentserve.params import SamplingParams
 from latentserve.protocol import Delta
+from latentserve.runtime.chat.model import Job
 
-from .lanes import Lanes
-from .metrics import Metrics, SampleClock
+from .exchange import Exchange
+from .metrics import Metrics, SampleMeter
 
-
-class Job(NamedTuple):
-    """One prompt of a request."""
-
-    prompt: list[int]
-    params: SamplingParams
-
-
-class Origin(NamedTuple):
-    """Who sent a request, and when it arrived."""
-
-    caller: Hashable
-    arrival: float
+JOBS_A_TURN = 32  # sent before the loop serves others
 
 
 class Feed:
     """A delta's `index` counts through all the jobs' samples. `close` aborts those that are still open."""
 
-    def __init__(self, lanes: Lanes, metrics: Metrics, jobs: list[Job], origin: Origin, stream: bool) -> None:
-        self._lanes = lanes
-        self._metrics = metrics
-        self._origin = origin
+    def __init__(
+        self, client: AsyncClient, metrics: Metrics, jobs: list[Job], exchange: Exchange, stream: bool
+    ) -> None:
+        self._client = client
+        self._jobs = jobs
+        self._exchange = exchange
         self._stream = stream
+        self._meters = [SampleMeter(metrics, exchange.arrival) for job in jobs for _ in range(job.params.n)]
         self._gained: dict[int, tuple[Delta, list[str]]] = {}  # by sample, with the pieces of its text
+        self._logged_text: list[str] = []  # of the first sample
         self._loop = asyncio.get_running_loop()
         self._waiter = self._loop.create_future()
         self._error: Exception | None = None
         self._open = len(jobs)
-        self._tasks = [asyncio.create_task(self._collect(job, at * job.params.n)) for at, job in enumerate(jobs)]
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        for at, job in enumerate(self._jobs):
+            if at and at % JOBS_A_TURN == 0:
+                await asyncio.sleep(0)
+            if self._error:
+                raise self._error
+            self._tasks.append(asyncio.create_task(self._collect(job, at * job.params.n)))
 
     async def take(self) -> list[Delta]:
         """Of a stream, what has come since the last call, and nothing at the end. Otherwise every sample, whole."""
@@ -63,35 +64,57 @@ class Feed:
         return deltas
 
     def close(self) -> None:
+        """Also fills in the request's log line."""
+        self._abort()
+        begun = [(meter, meter.first) for meter in self._meters if meter.first]
+        if self._error and not begun:  # refused
+            return
+        for meter in self._meters:
+            meter.end("error" if self._error else "abort")
+        record = self._exchange.record
+        record.generated_tokens = sum(meter.generated for meter in self._meters)
+        record.cached_tokens = sum(
+            first.cached_tokens for _, first in begun if first.index % self._jobs[0].params.n == 0
+        )
+        record.queue_seconds = min((first.queue_seconds for _, first in begun), default=None)
+        record.first_token_seconds = min(filter(None, (meter.first_token_seconds for meter, _ in begun)), default=None)
+        record.finish_reason = ",".join(sorted({str(meter.finish_reason) for meter in self._meters}))
+        if self._exchange.logs_text:
+            record.answer = "".join(self._logged_text)
+
+    def _abort(self) -> None:
         for task in self._tasks:
             task.cancel()
 
     async def _collect(self, job: Job, first_index: int) -> None:
-        clocks = [SampleClock(self._metrics, self._origin.arrival) for _ in range(job.params.n)]
+        fields = {"prompt": job.prompt, "answer": msgspec.to_builtins(job.answer), "caller": self._exchange.caller}
         try:
-            with self._lanes.client_for(self._origin.caller, job.params.n) as client:
-                async with aclosing(client.stream(job.prompt, job.params)) as deltas:
-                    async for delta in deltas:
-                        clocks[delta.index].note(delta)
-                        delta.index += first_index
-                        self._add(delta)
-                        if self._stream:
-                            self._wake()
+            async with aclosing(self._client._deltas(job.params, stream=True, **fields)) as deltas:
+                async for delta in deltas:
+                    if delta.finish_reason == "abort":  # not by us, and the APIs have no such reason
+                        raise EngineError("the engine ended this request early")
+                    delta.index += first_index
+                    self._meters[delta.index].note(delta)
+                    self._add(delta)
+                    if self._stream:
+                        self._wake()
         except Exception as error:
             self._error = self._error or error
-            self.close()
+            self._abort()
         self._open -= 1
         self._wake()
 
     def _add(self, delta: Delta) -> None:
-        if delta.finish_reason == "abort":  # not by us, and OpenAI has no such reason
-            raise EngineError("the engine ended this request early")
+        if self._exchange.logs_text and not delta.index:
+            self._logged_text.append(delta.text)
         if delta.index not in self._gained:
             self._gained[delta.index] = delta, [delta.text]
             return
         joined, texts = self._gained[delta.index]
         texts.append(delta.text)
         joined.finish_reason = delta.finish_reason
+        joined.stop_reason = delta.stop_reason
+        joined.reasoning_tokens += delta.reasoning_tokens
         joined.token_ids += delta.token_ids
         if joined.logprobs is not None:
             joined.logprobs += delta.logprobs or ()

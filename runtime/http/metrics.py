@@ -14,6 +14,7 @@ from latentserve.protocol import Delta, Stats
 
 PREFIX = "latentserve_"
 SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7)]
+TOKENS = [float(digit * 10**power) for power in range(7) for digit in (1, 2, 5)]
 
 # Name, field of `Load`, meaning.
 REPLICA_GAUGES = (
@@ -69,31 +70,41 @@ class _Snapshot(Collector):
 class _Histogram(Collector):
     """The library's own takes two locks and walks its buckets for each value, and we have one for each token."""
 
-    def __init__(self, name: str, meaning: str) -> None:
-        self._name = f"{PREFIX}{name}_seconds"
+    def __init__(self, name: str, meaning: str, bounds: list[float] = SECONDS) -> None:
+        self._name = PREFIX + name
         self._meaning = meaning
-        self._counts = [0] * (len(SECONDS) + 1)
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
 
-    def observe(self, seconds: float, times: int = 1) -> None:
-        self._counts[bisect.bisect_left(SECONDS, seconds)] += times
-        self._sum += seconds * times
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self._sum += value * times
 
     def collect(self) -> Iterator[Metric]:
-        buckets = list(zip([*map(str, SECONDS), "+Inf"], itertools.accumulate(self._counts), strict=True))
+        buckets = list(zip([*map(str, self._bounds), "+Inf"], itertools.accumulate(self._counts), strict=True))
         yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self.first_token = _Histogram("time_to_first_token", "From a request's arrival to a sample's first token")
-        self.inter_token = _Histogram("inter_token_latency", "Between a sample's tokens")
-        self.duration = _Histogram("request_duration", "From a request's arrival to a sample's last token")
+        self.queue = _Histogram("request_queue_time_seconds", "A sample's wait for a row")
+        self.first_token = _Histogram("time_to_first_token_seconds", "From a request's arrival to a first token")
+        self.inter_token = _Histogram("inter_token_latency_seconds", "Between a sample's tokens")
+        self.duration = _Histogram("request_duration_seconds", "From a request's arrival to a sample's last token")
+        self.prompt_length = _Histogram("request_prompt_tokens", "Of a finished sample's prompt", TOKENS)
+        self.answer_length = _Histogram("request_generated_tokens", "Of a finished sample", TOKENS)
+        self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))  # samples
         self.responses = Counter[tuple[str, int]]()  # by route and status
 
     def collect(self) -> Iterator[Metric]:
-        for histogram in (self.first_token, self.inter_token, self.duration):
-            yield from histogram.collect()
+        for each in vars(self).values():
+            if isinstance(each, _Histogram):
+                yield from each.collect()
+        finished = CounterMetricFamily(PREFIX + "requests_finished", "Samples that ended", labels=["finish_reason"])
+        for reason, count in self.finished.items():
+            finished.add_metric([reason], count)
+        yield finished
         responses = CounterMetricFamily(PREFIX + "http_responses", "Responses", labels=["route", "status"])
         for (route, status), count in self.responses.items():
             responses.add_metric([route, str(status)], count)
@@ -103,21 +114,39 @@ class Metrics(Collector):
         return generate_latest(_Snapshot(stats, imbalance)) + generate_latest(self)
 
 
-class SampleClock:
-    """Times one sample's deltas. Tokens that come together share the wait for them."""
+class SampleMeter:
+    """Measures one sample by its deltas. Tokens that come together share the wait for them."""
 
     def __init__(self, metrics: Metrics, arrival: float) -> None:
         self._metrics = metrics
         self._arrival = arrival
-        self._latest: float | None = None
+        self._latest = arrival
+        self.first: Delta | None = None  # it has the prompt's figures
+        self.first_token_seconds: float | None = None
+        self.generated = 0
+        self.finish_reason: str | None = None
 
     def note(self, delta: Delta) -> None:
+        metrics = self._metrics
         now = time.monotonic()
+        if self.first is None:
+            self.first = delta
+            metrics.queue.observe(delta.queue_seconds)
         if count := len(delta.token_ids):
-            if self._latest is None:
-                self._metrics.first_token.observe(now - self._arrival)
+            if self.generated:
+                metrics.inter_token.observe((now - self._latest) / count, count)
             else:
-                self._metrics.inter_token.observe((now - self._latest) / count, count)
+                self.first_token_seconds = now - self._arrival
+                metrics.first_token.observe(self.first_token_seconds)
             self._latest = now
+            self.generated += count
         if delta.finish_reason:
-            self._metrics.duration.observe(now - self._arrival)
+            metrics.duration.observe(now - self._arrival)
+            metrics.prompt_length.observe(self.first.prompt_tokens)
+            metrics.answer_length.observe(self.generated)
+            self.end(delta.finish_reason)
+
+    def end(self, reason: str) -> None:
+        if self.finish_reason is None:
+            self.finish_reason = reason
+            self._metrics.finished[reason] += 1

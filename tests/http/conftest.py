@@ -1,11 +1,40 @@
+import logging
+
 import pytest
 
-from .harness import serving
+from tests.injection import injected
+from tests.serving.harness import wait_for
+
+from .harness import NAME, serving
+from .probes import tighten_limits
 from .templates import DEEPSEEK_V31
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     """Greedy unless a request says otherwise, by its generation_config.json."""
-    with serving(tmp_path_factory.mktemp("http"), DEEPSEEK_V31, draft_tokens=1) as server:
+    with serving(tmp_path_factory.mktemp("http"), DEEPSEEK_V31, draft_tokens=1, log_level="info") as server:
         yield server
+
+
+@pytest.fixture(scope="package")
+def tight(tmp_path_factory):
+    """With limits that a test can reach, two names, and text in its log."""
+    options = {"max_queue": 300, "max_running": 4, "served_model_name": [NAME, "alias"], "log_text": True}
+    with (
+        injected(tighten_limits, role="http", seconds=1.5, held_bytes=1 << 20),
+        serving(tmp_path_factory.mktemp("tight"), DEEPSEEK_V31, log_level="info", **options) as server,
+    ):
+        yield server
+
+
+@pytest.fixture
+def logged(caplog):
+    """Waits for the request lines that have these fields, and gives their records."""
+    caplog.set_level(logging.INFO, "latentserve")
+
+    def lines(**fields):
+        records = [each for each in caplog.records if each.name.endswith("request_log")]
+        return [each for each in records if fields.items() <= each.figures.items()]
+
+    return lambda **fields: wait_for(lambda: lines(**fields), 20)

@@ -46,3 +46,10 @@ def report_stalls_after(seconds):
     from latentserve.runtime.http import routes
 
     routes.STALL_SECONDS = seconds
+
+
+def tighten_limits(seconds, held_bytes):
+    from latentserve.runtime.http import connection, intake
+
+    connection.PATIENCE_SECONDS = seconds
+    intake.MAX_HELD_BYTES = held_bytes

@@ -18,9 +18,6 @@ import psutil
 import pytest
 
 from latentserve import EngineError
-from latentserve.runtime.http.bodies import Generation
-from latentserve.runtime.http.lanes import LANES, Lanes
-from latentserve.runtime.http.sampling import read_defaults, sampling_params
 from tests.injection import injected
 from tests.serving.harness import (
     ANSWER,
@@ -107,16 +104,6 @@ def test_the_http_process_has_not_loaded_torch(server):
     assert (has_torch("http"), has_torch("worker")) == (False, True)
 
 
-def test_a_flood_keeps_to_one_lane_and_nobody_joins_it():
-    lanes = Lanes(object)
-    with contextlib.ExitStack() as held:
-        flood = {held.enter_context(lanes.client_for("flood", 10)) for _ in range(3)}
-        others = {held.enter_context(lanes.client_for(caller, 1)) for caller in range(3 * LANES)}
-        assert (len(flood), len(others), flood & others) == (1, LANES - 1, set())
-    with lanes.client_for(5, 1) as client:
-        assert client is lanes.first
-
-
 def status_of(url):
     with contextlib.suppress(httpx.ConnectError):
         return httpx.get(url, timeout=DEADLINE).status_code
@@ -134,6 +121,7 @@ def test_from_start_up_through_a_full_queue_and_a_stall_to_a_failure(tmp_path):
         starting = thread.submit(start_engine, http_port=httpx.URL(url).port, **options)
         try:
             early = wait_for(lambda: starting.done() or status_of(f"{url}/health"))
+            assert (status_of(f"{url}/ready"), status_of(f"{url}/version")) == (503, 200)
         finally:
             (tmp_path / "go").touch()
     with starting.result() as engine:
@@ -170,7 +158,7 @@ def test_sigterm_lets_an_open_stream_finish_and_sigkill_leaves_nothing(tmp_path,
             process.send_signal(ending)
             if ending == signal.SIGTERM:
                 wait_for(lambda: status_of(f"{url}/health") == 503)
-                assert client.post("/v1/completions", json=body).status_code == 503
+                assert client.post("/v1/completions", json=body).status_code == status_of(f"{url}/ready") == 503
                 children["worker"].resume()
             *_, last, done = filter(None, stream.iter_lines())
         assert done == "data: [DONE]" and ('"length"' if ending == signal.SIGTERM else "launcher died") in last
@@ -191,24 +179,6 @@ def test_a_key_that_cannot_be_sent_is_refused_and_not_shown(key):
     with pytest.raises(EngineError, match=r"^--api-key must be") as refused:
         start_engine(http_port=0, api_key=key)
     assert "secret" not in str(refused.value)
-
-
-def test_defaults_yield_to_the_request_and_to_the_context(tmp_path):
-    config = {
-        "do_sample": True,
-        "temperature": 0.6,
-        "top_p": 0.95,
-        "top_k": None,
-        "max_new_tokens": 50,
-        "eos_token_id": 1,
-    }
-    (tmp_path / "generation_config.json").write_text(json.dumps(config))
-    params = sampling_params(Generation(temperature=0), read_defaults(tmp_path), room=100)
-    assert (params.temperature, params.top_p, params.top_k, params.max_tokens) == (0, 0.95, 0, 50)
-    assert sampling_params(Generation(), read_defaults(tmp_path), room=40).max_tokens is None
-    (tmp_path / "generation_config.json").write_text('{"top_p": 95}')
-    with pytest.raises(EngineError, match=r"generation_config\.json.*top_p"):
-        read_defaults(tmp_path)
 
 
 @pytest.mark.full

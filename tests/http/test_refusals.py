@@ -1,12 +1,14 @@
 """Each refusal has OpenAI's body, the right status and the field's name."""
 
+import json
+
 import httpx
 import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentserve.runtime.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from latentserve.runtime.chat.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from tests.serving.harness import ANSWER, PROMPT, is_idle, wait_for
 
 from .harness import KEY, NAME, WEATHER, user
@@ -36,8 +38,8 @@ BAD_FUNCTION = {"name": "a", "strict": True, "parameters": {"properties": {"b": 
         (CHAT, {"top_logprobs": 2}, 400, "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 500}, 400, "top_logprobs"),
         (CHAT, {"logit_bias": {"one": 1}}, 400, "logit_bias"),
-        (CHAT, {"reasoning_effort": "high"}, 400, "reasoning_effort"),
-        (CHAT, {"store": True}, 400, "store"),
+        (CHAT, {"reasoning_effort": "huge"}, 400, "reasoning_effort"),
+        (CHAT, {"stroe": True}, 400, "stroe"),
         (CHAT, {"response_format": {"type": "yaml"}}, 400, "response_format.type"),
         (CHAT, {"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema"),
         (CHAT, {"response_format": BAD_FORMAT, "stream": True}, 400, "response_format"),
@@ -51,9 +53,8 @@ BAD_FUNCTION = {"name": "a", "strict": True, "parameters": {"properties": {"b": 
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, 400, "messages[0].role"),
         (CHAT, {"messages": user(None)}, 400, "messages[0].content"),
         (CHAT, {"messages": user([IMAGE])}, 400, "messages[0].content"),
-        (CHAT, {"messages": user("1" * 3000)}, 413, "messages"),
-        (CHAT, {"messages": user("1" * 200_000)}, 413, "messages"),
-        (CHAT, {"chat_template_kwargs": {"enable_thinking": True}}, 400, "chat_template_kwargs"),
+        (CHAT, {"messages": user("1" * 3000)}, 400, "messages"),
+        (CHAT, {"messages": user("1" * 200_000)}, 400, "messages"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, 400, "chat_template_kwargs"),
         (CHAT, {"tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, {"tools": [{"type": "custom"}]}, 400, "tools[0].type"),
@@ -63,7 +64,7 @@ BAD_FUNCTION = {"name": "a", "strict": True, "parameters": {"properties": {"b": 
         (COMPLETIONS, {"prompt": [[5], []]}, 400, "prompt"),
         (COMPLETIONS, {"prompt": [5, "a"]}, 400, "prompt"),
         (COMPLETIONS, {"prompt": [-1], "echo": True}, 400, "prompt"),
-        (COMPLETIONS, {"prompt": [[5], [5] * 3000], "max_tokens": 2000, "ignore_eos": True}, 413, "prompt"),
+        (COMPLETIONS, {"prompt": [[5], [5] * 3000], "max_tokens": 2000, "ignore_eos": True}, 400, "prompt"),
         (COMPLETIONS, {"best_of": 2}, 400, "best_of"),
         (COMPLETIONS, {"suffix": "a"}, 400, "suffix"),
         ("/tokenize", {"messages": user("a")}, 400, "prompt"),
@@ -87,6 +88,15 @@ def test_a_bad_field(server, route, fields, status, param):
 def test_a_body_that_is_not_json(server, content):
     response = server.http.post(COMPLETIONS, content=content)
     assert response.status_code == 400 and "JSON" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "text", ["\ud83d", "\ud83d and more text", "\ude00", "\ud83d\ud83d", "\ud83d\n", "\ud83dab"], ids=ascii
+)
+@pytest.mark.parametrize("rest", [{}, {"max_tokens": 1}])
+def test_half_a_surrogate_pair_is_named(server, text, rest):
+    response = server.http.post(COMPLETIONS, content=json.dumps({"prompt": text} | rest))
+    assert response.status_code == 400 and "half of a UTF-16 surrogate pair" in response.text
 
 
 def test_a_huge_body_a_wrong_route_and_a_wrong_method(server):

@@ -4,15 +4,14 @@ import asyncio
 import random
 import re
 
-import msgspec
 import numpy as np
 import pytest
 
 from latentserve import RequestError, SamplingParams
 from latentserve.demo import CHECKPOINT
-from latentserve.runtime.http.bodies import ChatBody, parse
-from latentserve.runtime.http.structure import call_grammar
-from latentserve.runtime.tokenizer import markers
+from latentserve.runtime.chat import markers
+from latentserve.runtime.chat.bodies import ChatBody, convert
+from latentserve.runtime.chat.structure import call_grammar, demand_of
 from latentserve.runtime.tokenizer.grammars import Grammars
 from latentserve.runtime.tokenizer.text import TextCodec
 from tests.http.harness import COUNT, WEATHER
@@ -21,10 +20,10 @@ from tests.text import vocabularies
 
 CODEC = TextCodec(CHECKPOINT, print)
 FORMS = {
-    "deepseek-v3": (markers.DEEPSEEK, markers.DEEPSEEK_FENCED),
-    "deepseek-v3.1": (markers.DEEPSEEK, markers.DEEPSEEK.spelling),
-    "kimi": (markers.KIMI, markers.KIMI.spelling),
-    "longcat": (markers.LONGCAT, markers.LONGCAT.spelling),
+    "deepseek-v3": markers.DEEPSEEK_FENCED,
+    "deepseek-v3.1": markers.DEEPSEEK,
+    "kimi": markers.KIMI,
+    "longcat": markers.LONGCAT,
 }
 
 
@@ -108,8 +107,8 @@ def test_the_answers_that_tools_allow(grammars, form):
     answers |= {"words": "a < b", "both": "<think>a</think>Well." + answers["one"], "json": '{"a": 1}'}
 
     def allowed(**fields):
-        body = parse(msgspec.json.encode({"messages": [], "tools": [COUNT, WEATHER]} | fields), ChatBody)
-        grammar = call_grammar(body, *FORMS[form])
+        body = convert({"messages": [], "tools": [COUNT, WEATHER]} | fields, ChatBody)
+        grammar = call_grammar(body, FORMS[form], demand_of(body, SamplingParams()))
         tokens = {name: [*CODEC.encode(text, False), *CODEC.eos_ids] for name, text in answers.items()}
         return {name for name in answers if start_of(grammars, grammar=grammar).consume_tokens(tokens[name])}
 
