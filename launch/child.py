@@ -15,6 +15,8 @@ from latentserve.runtime.lifeline import Event, Fatal, Start, decode_event, send
 from latentserve.runtime.logs import relay
 from latentserve.runtime.settings import Settings
 
+from .machine import interface_variables
+
 Role = Literal["tokenizer", "scheduler", "worker", "http"]
 
 
@@ -39,7 +41,7 @@ def _environment(settings: Settings, role: Role, rank: int) -> dict[str, str]:
     if 0 < settings.gpus < settings.local_workers or (node and node.share_gpu):
         # NCCL takes ranks with different host ids for different machines.
         env |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
-    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), node.interface if node else "lo") | env
+    return interface_variables(node.interface if node else "lo") | env
 
 
 class Child:

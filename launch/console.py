@@ -20,8 +20,15 @@ CLEAR_LINE = "\r\033[K"
 DIM = "\033[2m"
 PLAIN = "\033[0m"
 COLOURS = {"WARNING": "\033[33m", "ERROR": "\033[31m", "CRITICAL": "\033[31m"}
+# C0, DEL and C1, but for tab and newline: a terminal would obey them.
+ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n"}
 
 logger = logging.getLogger(__name__)
+
+
+def printable(text: str, stream: TextIO | None) -> str:
+    """For text from a model or a client. A pipe or a file gets it as it is."""
+    return text.translate(ESCAPES) if stream and stream.isatty() else text
 
 
 class _Handler(logging.Handler):
@@ -49,6 +56,8 @@ class _Handler(logging.Handler):
             vars(record).setdefault("role", "worker")
         try:
             line = self.format(record)
+            if not self.formatter.as_json:
+                line = line.translate(ESCAPES)  # a log is read on a terminal, sooner or later
             if self.draws:
                 line = CLEAR_LINE + self._short_prefix(record) + line.removeprefix(self.formatter.prefix(record))
             # tqdm draws the bars of downloads and of `generate_batch`.

@@ -1,11 +1,14 @@
 """An engine's options: the flags of the command line, and the keyword arguments of `Engine`."""
 
+import json
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from latentserve.errors import EngineError
+from latentserve.models.loading.files import HubOptions
 
 HTTP_HOST = "127.0.0.1"
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -26,11 +29,24 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     device: Annotated[Literal["auto", "cuda", "cpu"], Meta(description="auto takes GPUs if there are any")] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        Meta(description="auto is the checkpoint's 16-bit type on GPUs, and float32 on the CPU"),
+        Meta(description="auto is the checkpoint's 16-bit type on GPUs (for MLA, bfloat16), and float32 on the CPU"),
     ] = "auto"
     load_format: Annotated[
         Literal["auto", "dummy"], Meta(description="dummy makes seeded random weights, and reads no weight file")
     ] = "auto"
+    revision: Annotated[str | None, Meta(title="NAME", description="a Hugging Face branch, tag or commit")] = None
+    download_dir: Annotated[
+        str | None, Meta(title="DIR", description="where downloads are kept (default: Hugging Face's cache)")
+    ] = None
+    tokenizer: Annotated[
+        str | None, Meta(title="MODEL", description="take the tokenizer and chat template from this folder or id")
+    ] = None
+    hf_overrides: Annotated[
+        dict[str, Any] | None, Meta(title="JSON", description="keys that replace those of config.json")
+    ] = None
+    quantization: Annotated[
+        Literal["fp8"] | None, Meta(description="as --quantize, but a checkpoint that is quantised already is no error")
+    ] = None
     quantize: Annotated[Literal["fp8"] | None, Meta(description="quantise a 16-bit checkpoint as it loads")] = None
     kv_dtype: Annotated[
         Literal["auto", "fp8"], Meta(description="the KV cache's type; fp8 nearly doubles its tokens")
@@ -104,6 +120,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = "text"
     log_text: Annotated[bool, Meta(description="put prompts and answers in the request log")] = False
 
+    @property
+    def hub(self) -> HubOptions:
+        return HubOptions(self.revision, self.download_dir and os.path.abspath(os.path.expanduser(self.download_dir)))
+
 
 class OneRankOptions(Options, frozen=True):
     """Those of `bench --one-rank`: only rank 0 of the layout starts. No other command or keyword can ask for it."""
@@ -112,6 +132,11 @@ class OneRankOptions(Options, frozen=True):
 def checked_options(values: dict[str, Any], kind: type[Options] = Options) -> Options:
     if isinstance(level := values.get("log_level"), str):
         values = values | {"log_level": level.lower()}
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
+    try:
+        json.dumps(values.get("hf_overrides"), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise EngineError(f"bad option: `hf_overrides` must be JSON: {error}") from None
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:

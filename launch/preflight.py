@@ -1,37 +1,56 @@
 """Everything that can be refused before a worker starts or a weight is read."""
 
 import contextlib
+import logging
+import os
 from pathlib import Path
 
+import msgspec
 import torch
 
 from latentserve.errors import EngineError
 from latentserve.models.config import ModelConfig
 from latentserve.models.families.registry import read_config
-from latentserve.models.loading.files import SMALL_FILES, WEIGHT_FILES, find_model
+from latentserve.models.layers.mla import LatentConfig
+from latentserve.models.loading.files import (
+    CODE_FILES,
+    SMALL_FILES,
+    WEIGHT_FILES,
+    HubOptions,
+    find_model,
+    read_config_json,
+)
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, NodeSettings, Settings
 from latentserve.runtime.worker.assembly import assemble
 
+from .machine import check_compiler
 from .options import HTTP_HOST, OneRankOptions, Options
 from .planning.fit import check_fit
 
 # The shapes that get a CUDA graph. A longer step keeps the GPU busy for longer than Python needs to launch it.
 GRAPH_ROWS = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
 GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 2049, 256)]
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+logger = logging.getLogger(__name__)
 
 
 def resolve_settings(model: str, options: Options, private_dir: Path, node: NodeSettings | None = None) -> Settings:
     """Fill in the defaults from the model's config and the machine."""
-    folder = find_model(model, SMALL_FILES)
-    family, config = read_config(folder)
-    read_quantization(folder, None, options.quantize is not None, torch.device("meta"))  # refuses before any download
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    if gpus:
+        check_compiler()
+    folder = find_model(model, SMALL_FILES, options.hub)
+    family, config = read_config(folder, options.hf_overrides)
+    _warn_of_idle_options(model, options, folder, config)
+    # This refuses a format before any weight is downloaded.
+    stored = read_quantization(folder, None, bool(options.quantize), torch.device("meta"), options.hf_overrides)
     if options.draft_tokens:
         family.draft_builder(config)
     layout = _choose_layout(options, config)
-    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     if options.device == "cuda" and not gpus:
         raise EngineError("--device cuda: torch sees no GPU")
     if options.deterministic and not gpus:
@@ -50,9 +69,6 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
     if max_model_len > config.max_position_embeddings:
         raise EngineError(f"--max-model-len {max_model_len} is more than the model's {config.max_position_embeddings}")
 
-    dtype: str = options.dtype
-    if dtype == "auto":
-        dtype = "float32" if not gpus else "float16" if "float16" in (config.dtype, config.torch_dtype) else "bfloat16"
     # An MLP holds all replicas' tokens at once.
     max_step_tokens = options.max_step_tokens or (max(2048, 8192 // layout.dp) if gpus else 512)
     max_running = min(options.max_running or (512 if gpus else 64), max_step_tokens // (options.draft_tokens + 1))
@@ -64,13 +80,17 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
     return Settings(
         model=model,
         folder=str(folder),
+        revision=options.revision,
+        download_dir=options.hub.cache_dir,
+        tokenizer_folder=_find_tokenizer(model, options),
+        hf_overrides=options.hf_overrides or {},
         vocab_size=config.vocab_size,
         layout=layout,
         one_rank=one_rank,
         load_format=options.load_format,
         device="cuda" if gpus else "cpu",
-        dtype=dtype,
-        quantize=options.quantize is not None,
+        dtype=_choose_dtype(options, config, gpus),
+        quantize=bool(options.quantize or (options.quantization and not stored.is_stored)),
         fp8_cache=options.kv_dtype == "fp8",
         trust_remote_code=options.trust_remote_code,
         gpus=gpus,
@@ -100,6 +120,40 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
     )
 
 
+def _warn_of_idle_options(model: str, options: Options, folder: Path, config: ModelConfig) -> None:
+    if options.revision and os.path.isdir(os.path.expanduser(model)):
+        logger.warning("--revision has no effect: %s is a folder", model)
+    known = {*read_config_json(folder), *(field.encode_name for field in msgspec.structs.fields(config))}
+    known |= {"architectures", "model_type", "quantization_config", "eos_token_id"}
+    for key in sorted((options.hf_overrides or {}).keys() - known):
+        logger.warning("--hf-overrides: %s has no effect: config.json lacks it, and this family does not read it", key)
+
+
+def _find_tokenizer(model: str, options: Options) -> str | None:
+    if options.tokenizer in (None, model):
+        return None
+    patterns = SMALL_FILES + CODE_FILES if options.trust_remote_code else SMALL_FILES
+    try:
+        folder = find_model(options.tokenizer or "", patterns, options.hub._replace(revision=None))
+    except EngineError as error:
+        raise EngineError(f"--tokenizer: {error}") from None
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise EngineError(f"--tokenizer: {options.tokenizer} has none of {', '.join(TOKENIZER_FILES)}")
+    return str(folder)
+
+
+def _choose_dtype(options: Options, config: ModelConfig, gpus: int) -> str:
+    """DeepSeek's activations pass float16's range, though its quantised copies often state that type."""
+    is_latent = isinstance(config, LatentConfig)
+    if options.dtype == "float16" and is_latent:
+        logger.warning("in float16 the activations of DeepSeek and other MLA models can overflow; use --dtype bfloat16")
+    if options.dtype != "auto":
+        return options.dtype
+    if not gpus:
+        return "float32"
+    return "float16" if "float16" in (config.dtype, config.torch_dtype) and not is_latent else "bfloat16"
+
+
 def _http_settings(model: str, options: Options) -> HttpSettings | None:
     if options.http_port is None:
         if options.api_key is not None or options.served_model_name is not None or options.http_host != HTTP_HOST:
@@ -121,11 +175,18 @@ def _listed(names: str | list[str] | None) -> list[str]:
     return [name for name in ([names] if isinstance(names, str) else names or []) if name]
 
 
+def fetch(settings: Settings, patterns: list[str]) -> None:
+    """More of the model's files, into the folder that has its config."""
+    hub = HubOptions(settings.revision, settings.download_dir)
+    if find_model(settings.model, patterns, hub) != Path(settings.folder):
+        raise EngineError(f"{settings.model} changed while it was downloading; start again")
+
+
 def check_weights(settings: Settings) -> int:
     """Fetch the weight files and hold their headers against the model. Returns rank 0's bytes."""
     check_fit(settings)
-    if settings.load_format != "dummy" and find_model(settings.model, WEIGHT_FILES) != Path(settings.folder):
-        raise EngineError(f"{settings.model} changed while it was downloading; start again")
+    if settings.load_format != "dummy":
+        fetch(settings, WEIGHT_FILES)
     model, checkpoint = assemble(settings, Collectives(settings.layout), torch.device("meta"))
     if checkpoint:
         checkpoint.check(model.weights)

@@ -17,7 +17,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from latentserve.errors import EngineError
-from latentserve.models.loading.files import CODE_FILES, find_model
+from latentserve.models.loading.files import CODE_FILES
 from latentserve.protocol import ProcessInfo
 from latentserve.runtime.lifeline import (
     LAST_CALL_SIGNAL,
@@ -37,7 +37,7 @@ from latentserve.runtime.settings import Settings
 from .child import Child, Role, Source
 from .console import Console
 from .options import Options
-from .preflight import check_weights, checkpoint_stamps, resolve_settings
+from .preflight import check_weights, checkpoint_stamps, fetch, resolve_settings
 from .watchdog import TICK_SECONDS, Watchdog, report_stall
 
 T = TypeVar("T", Listening, Ready)
@@ -45,6 +45,9 @@ FAREWELL_SECONDS = 2  # for the tokenizer and the HTTP process to tell their cli
 EXIT_SECONDS = 60  # for a killed process to give back its memory
 LAST_LINES_SECONDS = 0.5  # for a log to end, which a process that the child started may keep open
 LONGEST_SOCKET_DIR = 60  # a socket's whole path has 107 bytes
+# The reasons for a stop that is no failure. The second follows a launcher's name.
+SHUT_DOWN = "the engine was shut down"
+GOT_SIGTERM = " got SIGTERM"
 
 
 class _WorkerFailure(EngineError):
@@ -99,8 +102,8 @@ class Supervisor:
 
     def _start(self, model: str) -> str:
         settings = self.settings = self._resolve_settings(model)
-        if settings.trust_remote_code and find_model(model, CODE_FILES) != Path(settings.folder):
-            raise EngineError(f"{model} changed while it was downloading; start again")
+        if settings.trust_remote_code:
+            fetch(settings, CODE_FILES)
         self._tokenizer = self._spawn("tokenizer")
         listening = self._wait_for(Listening, [self._tokenizer])
         self._tokenizer.signal_when_orphaned(LAST_CALL_SIGNAL)
@@ -121,13 +124,17 @@ class Supervisor:
         threading.Thread(target=self._watch, name="latentserve-supervisor", daemon=True).start()
         return listening.endpoint
 
+    @property
+    def has_failed(self) -> bool:
+        return self.stop_reason is not None and not self.stop_reason.endswith((SHUT_DOWN, GOT_SIGTERM))
+
     def drain(self) -> None:
         """Refuse new requests, and wait for the open ones until --drain-timeout."""
         self._tokenizer.send(Drain())
         self._console.warn(f"draining for up to {self._options.drain_timeout:g} s; a second signal stops at once")
         self._drained.wait(self._options.drain_timeout)
 
-    def stop(self, reason: str = "the engine was shut down") -> None:
+    def stop(self, reason: str = SHUT_DOWN) -> None:
         """Tell the clients why, and end every process. The first reason stands."""
         if os.getpid() != self._owner:  # a fork of the user's process does not own the engine
             return

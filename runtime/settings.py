@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -32,6 +32,10 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # as the user named it
     folder: str
+    revision: str | None = None
+    download_dir: str | None = None
+    tokenizer_folder: str | None = None  # if it is not `folder`
+    hf_overrides: dict[str, Any] = {}  # of config.json's keys
     vocab_size: int
     layout: Layout  # rank 0's
     one_rank: bool = False  # for a benchmark: rank 0 runs alone, and stubs stand in for its collectives

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NoReturn
 
 from latentserve.errors import EngineError, RequestError
-from latentserve.launch.console import log_as_command
+from latentserve.launch.console import log_as_command, printable
 from latentserve.runtime import throughput
 
 from .arguments import parse
@@ -50,7 +50,7 @@ def main() -> None:
         if log_format == "json":
             logger.error("%s", error)
         else:
-            print(f"latentserve: error: {error}", file=sys.stderr)
+            print(printable(f"latentserve: error: {error}", sys.stderr), file=sys.stderr)
         sys.exit(1)
     except (KeyboardInterrupt, Terminated) as stop:
         cause = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT

@@ -12,6 +12,7 @@ import latentserve
 from latentserve.client import Client
 from latentserve.demo import draw_number, in_words
 from latentserve.errors import EngineError, RequestError
+from latentserve.launch.console import printable
 from latentserve.launch.tools.batch.runner import run_batch
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta
@@ -62,7 +63,7 @@ def generate(args: Namespace, options: dict[str, Any]) -> None:
             _show(client.stream(prompts[0], sampling_params(args)))
         else:
             for output in client.generate_batch(prompts, sampling_params(args), progress=sys.stderr.isatty()):
-                print(output.text)
+                print(printable(output.text, sys.stdout))
 
 
 def chat(args: Namespace, options: dict[str, Any]) -> None:
@@ -93,7 +94,7 @@ def chat(args: Namespace, options: dict[str, Any]) -> None:
             except (KeyboardInterrupt, RequestError) as error:
                 if not interactive:
                     raise
-                print(f"[{str(error) or 'stopped'}]", file=sys.stderr)
+                print(printable(f"[{str(error) or 'stopped'}]", sys.stderr), file=sys.stderr)
 
 
 def _connect(target: str, options: dict[str, Any]) -> Client:
@@ -130,7 +131,7 @@ def _show(deltas: Iterable[Delta]) -> str:
     text = ""
     try:
         for delta in deltas:
-            print(delta.text, end="", flush=True)
+            print(printable(delta.text, sys.stdout), end="", flush=True)
             text += delta.text
     except (EngineError, KeyboardInterrupt):
         if text:

@@ -1,10 +1,11 @@
 """The command `serve`."""
 
+import logging
 from argparse import Namespace
 from typing import Any
 
 from latentserve.errors import EngineError
-from latentserve.launch.nodes.launchers import launcher_for
+from latentserve.launch.nodes.launchers import Follower, launcher_for
 from latentserve.launch.nodes.member import member_of_job, member_of_nodes, started_by_torchrun
 from latentserve.launch.options import Options, checked_options
 from latentserve.launch.supervisor import Supervisor
@@ -12,19 +13,33 @@ from latentserve.protocol import DEFAULT_ENDPOINT
 
 from .main import Terminated
 
+USUAL_HTTP_PORT = 8000
+HTTP_OPTIONS = {"http_host", "api_key", "served_model_name"}
+
+logger = logging.getLogger(__name__)
+
 
 def serve(args: Namespace, options: dict[str, Any]) -> None:
-    supervisor = _supervisor(args, checked_options({"endpoint": DEFAULT_ENDPOINT} | options))
+    supervisor = _supervisor(args, checked_options({"endpoint": DEFAULT_ENDPOINT} | with_http_port(options)))
+    if not isinstance(supervisor, Follower) and not options.keys() & {"http_port", *HTTP_OPTIONS}:
+        logger.info("there will be no HTTP, only the SDK's socket; --port %d adds the OpenAI API", USUAL_HTTP_PORT)
     try:
         supervisor.start(args.model)
         try:
             supervisor.stopped.wait()
         except Terminated:
             supervisor.drain()
-            raise
+            supervisor.stop()  # waits for a stop that has begun, whose reason stands
+            if not supervisor.has_failed:
+                raise
     finally:
         supervisor.stop()
     raise EngineError(supervisor.stop_reason)
+
+
+def with_http_port(options: dict[str, Any]) -> dict[str, Any]:
+    """A command that says how to serve HTTP gets it, on vLLM's port."""
+    return {"http_port": USUAL_HTTP_PORT} | options if options.keys() & HTTP_OPTIONS else options
 
 
 def _supervisor(args: Namespace, options: Options) -> Supervisor:

@@ -121,6 +121,7 @@ class TorchrunEngine(BlockingMethods):
         signature = inspect.signature(getattr(AsyncClient, method))
         bound = signature.bind(self, *args, **kwargs)
         bound.apply_defaults()
+        bound.arguments.update(bound.arguments.pop("body", {}))  # `chat` takes its fields as keywords
         arguments = {name: _comparable(name, value) for name, value in bound.arguments.items() if name != "self"}
 
         def work() -> Any:

@@ -23,7 +23,7 @@ from latentserve.errors import EngineError
 from latentserve.launch.child import Child, Source
 from latentserve.launch.options import Options
 from latentserve.launch.preflight import check_weights, resolve_settings
-from latentserve.launch.supervisor import Supervisor
+from latentserve.launch.supervisor import GOT_SIGTERM, Supervisor
 from latentserve.launch.watchdog import STACK_SECONDS, Finding, describe_stall, examine
 from latentserve.models.loading.files import read_json
 from latentserve.protocol import HEARTBEAT_TIMEOUT_MS, ProcessInfo
@@ -39,7 +39,7 @@ VERDICT_SECONDS = 3  # for the head to say which failure came first
 # A launcher's own business, or the head's alone.
 UNSHARED = {"model", "folder", "gpus", "memory_fraction", "endpoint", "private_dir", "max_queue", "allow_admin"}
 UNSHARED |= {"trust_remote_code", "chat_template", "http", "insecure", "log_level", "node"}
-UNSHARED |= {"split_special_tokens", "ignore_fields", "log_text"}
+UNSHARED |= {"split_special_tokens", "ignore_fields", "log_text", "revision", "download_dir", "tokenizer_folder"}
 
 
 @dataclass(eq=False)
@@ -199,7 +199,7 @@ class Head(Launcher):
                     self._remote[index] = processes
                 case Drain() if not self._leaving:
                     self._leaving = True
-                    threading.Thread(target=self._leave, args=(f"{peer} got SIGTERM",), daemon=True).start()
+                    threading.Thread(target=self._leave, args=(f"{peer}{GOT_SIGTERM}",), daemon=True).start()
         return [(source, replace(each, at=math.inf) if _is_echo(each) else each) for source, each in events]
 
     def drain(self) -> None:

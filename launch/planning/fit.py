@@ -51,7 +51,13 @@ def check_fit(settings: Settings) -> None:
 
 def _sizes(settings: Settings, quantize: bool, dtype: str | None = None) -> ModelSizes:
     drafts = bool(settings.draft_tokens)
-    return ModelSizes(Path(settings.folder), dtype or settings.dtype, quantize=quantize, drafts=drafts)
+    return ModelSizes(
+        Path(settings.folder),
+        dtype or settings.dtype,
+        quantize=quantize,
+        drafts=drafts,
+        overrides=settings.hf_overrides,
+    )
 
 
 def _is_plain(folder: Path) -> bool:

@@ -38,10 +38,17 @@ def _routed_bytes(moe: MixtureOfExperts) -> int:
 
 class ModelSizes:
     def __init__(
-        self, folder: Path, dtype: str, *, quantize: bool = False, fp8_cache: bool = False, drafts: bool = False
+        self,
+        folder: Path,
+        dtype: str,
+        *,
+        quantize: bool = False,
+        fp8_cache: bool = False,
+        drafts: bool = False,
+        overrides: dict[str, Any] | None = None,
     ) -> None:
-        self._family, self.config = read_config(folder)
-        self._quantization = read_quantization(folder, None, quantize, META)
+        self._family, self.config = read_config(folder, overrides)
+        self._quantization = read_quantization(folder, None, quantize, META, overrides)
         self._dtype = getattr(torch, dtype)
         self._fp8_cache = fp8_cache
         self._drafts = drafts

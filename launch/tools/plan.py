@@ -53,7 +53,7 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
     nodes = cluster.nodes_for(gpus)
     command = None
     if best:
-        given = "".join(f" {flag(option)} {value}" for option, value in options.items())
+        given = "".join(f" {flag(option)} {_typed(value)}" for option, value in options.items())
         command = f"latentserve serve {name} {best.layout}{given}"
         if nodes > 1:
             command += f' --nnodes {nodes} --node-rank "$NODE_RANK" --dist-init-addr "$HEAD:29500"'
@@ -73,6 +73,10 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
         console.print(f"\n  {command}", style="bold", soft_wrap=True)
 
 
+def _typed(value: object) -> str:
+    return shlex.quote(json.dumps(value) if isinstance(value, dict) else str(value))
+
+
 def _read(model: str, options: Options) -> tuple[ModelSizes, str]:
     """The sizes, and what `serve` would be given. A lone config has no folder to serve."""
     path = Path(model).expanduser()
@@ -81,10 +85,17 @@ def _read(model: str, options: Options) -> tuple[ModelSizes, str]:
         dtype = "bfloat16" if options.dtype == "auto" else options.dtype
         fp8_cache = options.kv_dtype == "fp8"
         drafts = bool(options.draft_tokens)
-        return ModelSizes(folder, dtype, quantize=bool(options.quantize), fp8_cache=fp8_cache, drafts=drafts)
+        return ModelSizes(
+            folder,
+            dtype,
+            quantize=bool(options.quantize),
+            fp8_cache=fp8_cache,
+            drafts=drafts,
+            overrides=options.hf_overrides,
+        )
 
     if not path.is_file():
-        return sizes(find_model(model, ["config.json"])), shlex.quote(model)
+        return sizes(find_model(model, ["config.json", "hf_quant_config.json"], options.hub)), shlex.quote(model)
     with config_folder(model, path) as folder:
         return sizes(folder), "MODEL"
 

@@ -22,7 +22,7 @@ from latentserve.launch.options import checked_options
 from latentserve.launch.preflight import check_weights, resolve_settings
 from latentserve.models.families.registry import read_config
 from latentserve.models.loading.checkpoint import INDEX, Checkpoint
-from latentserve.models.loading.files import WEIGHT_FILES, find_model, read_json
+from latentserve.models.loading.files import DEFAULT_HUB, WEIGHT_FILES, HubOptions, find_model, read_json
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.parallel.layout import Layout
 from latentserve.params import SamplingParams
@@ -59,8 +59,11 @@ def verify(args: Namespace, options: dict[str, Any]) -> None:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="latentserve-")))
         if args.layers and options.get("draft_tokens"):
             raise EngineError("--layers cuts the MTP layer off, so it does not go with --draft-tokens")
-        model = str(cut_model(args.model, args.layers, scratch / "cut")) if args.layers else args.model
-        settings = resolve_settings(model, checked_options(options), scratch)
+        checked = checked_options(options)
+        if checked.hf_overrides and args.reference == "transformers":
+            raise EngineError("--reference transformers reads config.json as it is, so it takes no --hf-overrides")
+        model = str(cut_model(args.model, args.layers, scratch / "cut", checked.hub)) if args.layers else args.model
+        settings = resolve_settings(model, checked, scratch)
         folder = Path(settings.folder)
         check_weights(settings)
         stored_quantized = read_quantization(folder, Checkpoint(folder).headers, False, torch.device("meta")).is_stored
@@ -79,20 +82,20 @@ def verify(args: Namespace, options: dict[str, Any]) -> None:
     _judge(f"{layout} in {settings.dtype} against {args.reference}", sequences, reference, limits)
 
 
-def cut_model(model: str, layers: int, cut: Path) -> Path:
+def cut_model(model: str, layers: int, cut: Path, hub: HubOptions = DEFAULT_HUB) -> Path:
     """Makes `cut` the model's first layers: a config, an index and links. Only their shards are downloaded."""
-    folder = find_model(model, ["config.json", INDEX])
+    folder = find_model(model, ["config.json", INDEX], hub)
     _, config = read_config(folder)
     if layers > config.num_hidden_layers:
         raise EngineError(f"--layers {layers} is more than the model's {config.num_hidden_layers}")
     if layers <= getattr(config, "first_k_dense_replace", 0):
         print(f"note: the first {layers} layers have no experts, so this does not check those", file=sys.stderr)
     files = read_json(folder / INDEX).get("weight_map") or {
-        name: header.file for name, header in Checkpoint(find_model(model, WEIGHT_FILES)).headers.items()
+        name: header.file for name, header in Checkpoint(find_model(model, WEIGHT_FILES, hub)).headers.items()
     }
     kept = {name: file for name, file in files.items() if not (found := LAYER.search(name)) or int(found[1]) < layers}
     shards = sorted(set(kept.values()))
-    folder = find_model(model, shards)
+    folder = find_model(model, shards, hub)
     for shard in shards:
         (cut / shard).parent.mkdir(parents=True, exist_ok=True)
         (cut / shard).symlink_to(folder / shard)

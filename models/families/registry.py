@@ -1,6 +1,7 @@
 """From config.json to a family and its checked config."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -8,7 +9,7 @@ from latentserve.errors import EngineError
 
 from ..config import ModelConfig
 from ..family import Family
-from ..loading.files import read_json
+from ..loading.files import read_config_json
 from .chatglm import CHATGLM
 from .command_r import COMMAND_R
 from .dbrx import DBRX
@@ -32,9 +33,9 @@ FAMILIES = (
 )
 
 
-def read_config(folder: Path) -> tuple[Family, ModelConfig]:
+def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> tuple[Family, ModelConfig]:
     path = folder / "config.json"
-    raw = read_json(path, required=True)
+    raw = read_config_json(folder, overrides)
     stated = raw.get("architectures") or [raw.get("model_type")]
     if not isinstance(stated, list):
         raise EngineError(f"{path}: architectures must be a list of names")

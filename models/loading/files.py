@@ -6,8 +6,9 @@ import os
 import re
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentserve import demo
 from latentserve.errors import EngineError
@@ -16,9 +17,18 @@ SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 CODE_FILES = ["*.py", "*.tiktoken", "*.txt"]  # a remote-code tokenizer, and vocabularies that only it reads
 WEIGHT_FILES = ["model*.safetensors"]
 QUIET_SECONDS = 2  # a download that is over by then shows no progress bar
+ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 
 
-def find_model(model: str, patterns: list[str]) -> Path:
+class HubOptions(NamedTuple):
+    revision: str | None = None
+    cache_dir: str | None = None
+
+
+DEFAULT_HUB = HubOptions()
+
+
+def find_model(model: str, patterns: list[str], hub: HubOptions = DEFAULT_HUB) -> Path:
     """The folder for a path, `demo` or a Hugging Face id. Of an id, `patterns` are downloaded."""
     folder = Path(os.path.expanduser(model))
     if model == "demo" and not os.path.exists(folder / "config.json"):
@@ -29,10 +39,10 @@ def find_model(model: str, patterns: list[str]) -> Path:
         raise EngineError(
             f"{model or 'an empty name'} is not a folder; give a model's folder, a Hugging Face id or `demo`"
         )
-    return _download(model, patterns)
+    return _download(model, patterns, hub)
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def _download(model: str, patterns: list[str], hub: HubOptions) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -48,15 +58,40 @@ def _download(model: str, patterns: list[str]) -> Path:
             return time.monotonic() > shown_from and super().display(*args, **options)
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar))
+        folder = snapshot_download(
+            model,
+            revision=hub.revision,
+            cache_dir=hub.cache_dir,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=Bar,
+        )
+        return Path(folder)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise EngineError(f"{model} is not a folder, and Hugging Face did not give it: {reason}") from error
+        raise EngineError(_why_not(model, hub, error)) from error
     finally:
         for bar in bars:  # left open, they would print themselves when Python exits
             bar.close()
         if sys.stderr.isatty():  # a cleared bar leaves the cursor at the line's end
             print(end="\r", file=sys.stderr, flush=True)
+
+
+def _why_not(model: str, hub: HubOptions, error: Exception) -> str:
+    from huggingface_hub import errors, get_token
+
+    token = "the token in use (HF_TOKEN, or that of `hf auth login`) has no access" if get_token() else "set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model} is gated: accept its terms on its Hugging Face page. If you have, {token}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{model} has no branch, tag or commit {hub.revision or 'main'}"
+    reason = str(error).strip().partition("\n")[0]
+    if isinstance(error, errors.RepositoryNotFoundError):
+        reason = f"there is no such model. If it is private, {token}"
+    elif isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+        reason = f"access is denied ({error.response.status_code}); {token}"
+    elif isinstance(error, OSError) and error.filename:
+        return f"cannot download {model} to {error.filename}: {error.strerror}. --download-dir names another place"
+    return f"{model} is not a folder, and Hugging Face did not give it: {reason}"
 
 
 def read_text(path: Path) -> str:
@@ -86,3 +121,17 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise EngineError(f"{path} must hold a JSON object")
     return content
+
+
+def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Each of `overrides` replaces a top-level key whole, under either of RoPE's spellings."""
+    config = read_json(folder / "config.json", required=True)
+    overrides = overrides or {}
+    for name in ROPE_SPELLINGS:
+        rope = config.get(name)
+        is_replaced = any(spelling in overrides for spelling in ROPE_SPELLINGS)
+        if isinstance(rope, dict) and "rope_theta" in rope and (is_replaced or "rope_theta" in overrides):
+            config["rope_theta"] = rope.pop("rope_theta")
+        if is_replaced:
+            config.pop(name, None)
+    return config | dict(overrides)

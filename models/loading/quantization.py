@@ -8,16 +8,20 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 
 from latentserve.errors import EngineError
 
-from .files import read_json
-from .schemes import FP8, FP8_AT_LOAD, INT8, PLAIN, QUANTIZED_FORMATS, Format, Rule, TensorHeader, parse_method
+from .files import read_config_json, read_json
+from .schemes import FP8, FP8_AT_LOAD, INT8, METHODS, PLAIN, QUANTIZED_FORMATS, Format, Rule, TensorHeader, parse_method
 
 PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
+PLAIN_FP8_ALGOS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")  # ModelOpt's formats whose tensors say all that is needed
+# Tools that state their format beside config.json, and the key that only such a file has.
+SIDE_FILES = {"quantize_config.json": ("bits", "GPTQ"), "quant_config.json": ("w_bit", "AWQ")}
 
 
 def _matches(pattern: str, module: str) -> bool:
@@ -71,16 +75,40 @@ def _fp8_type(device: torch.device) -> torch.dtype | None:
     return torch.float8_e4m3fn if torch.cuda.get_device_capability(device) >= (8, 9) else None
 
 
+def _refuse_formats_stated_elsewhere(folder: Path, config: dict[str, Any]) -> None:
+    """Without a quantization_config, such a checkpoint would pass for a plain one until its tensors are here."""
+    supported = f"these are, in config.json's quantization_config: {', '.join(METHODS)}"
+    modelopt = read_json(path := folder / "hf_quant_config.json")
+    section = modelopt.get("quantization", modelopt)
+    algo = section.get("quant_algo") if isinstance(section, dict) else None
+    if algo and str(algo).upper() not in PLAIN_FP8_ALGOS:
+        raise EngineError(f"{path}: ModelOpt's format {algo} is not supported; {supported}")
+    if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
+        raise EngineError(f"{folder / 'config.json'}: MLX's {mlx['bits']}-bit format is not supported; {supported}")
+    weights = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if isinstance(weights, dict) and not any(name.endswith(".qweight") for name in weights):
+        return  # a dequantised copy may still have such a file
+    for file, (key, name) in SIDE_FILES.items():
+        if key in read_json(folder / file):
+            raise EngineError(f"{folder / file}: {name} that only this file states is not supported; {supported}")
+
+
 def read_quantization(
-    folder: Path, headers: Mapping[str, TensorHeader] | None, at_load: bool, device: torch.device
+    folder: Path,
+    headers: Mapping[str, TensorHeader] | None,
+    at_load: bool,
+    device: torch.device,
+    overrides: dict[str, Any] | None = None,
 ) -> Quantization:
     path = folder / "config.json"
-    config = read_json(path, required=True)
+    config = read_config_json(folder, overrides)
     stated = config.get("quantization_config") or config.get("compression_config")
     quantization = Quantization(headers=headers, at_load=at_load, fp8_type=_fp8_type(device))
     if at_load and (stated or quantization.is_stored):
         raise EngineError(f"--quantize is for 16-bit checkpoints, and {folder} is quantised already")
     if not stated:
+        if headers is None:
+            _refuse_formats_stated_elsewhere(folder, config)
         return quantization
     try:
         method = parse_method(stated)

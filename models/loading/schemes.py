@@ -201,12 +201,25 @@ METHODS: dict[str, type[Method]] = {
     "w8a8_int8": _Channel,
     "compressed-tensors": _CompressedTensors,
     "awq": _Awq,
+    "awq_marlin": _Awq,  # the name of a kernel that reads the same tensors
 }
 
 
 def parse_method(config: object) -> Method:
     """Raises ValueError for what is malformed or unsupported."""
-    name = msgspec.convert(config, Method).quant_method
-    if name not in METHODS:
-        raise ValueError(f"the format {name!r} is not supported; these are: {', '.join(METHODS)}")
-    return msgspec.convert(config, METHODS[name])
+    stated = msgspec.convert(config, dict[str, Any])
+    name = stated.get("quant_method")
+    if not isinstance(name, str) or name.lower() not in METHODS:
+        what = f"the format {name!r}" if name else "a format without a quant_method"
+        if algo := stated.get("quant_algo"):
+            what += f" ({algo})"
+        raise ValueError(f"{what} is not supported; these are: {', '.join(METHODS)}")
+    try:
+        return msgspec.convert(stated | {"quant_method": name.lower()}, METHODS[name.lower()])
+    except msgspec.ValidationError as error:
+        if not (found := re.fullmatch(r"Invalid enum value (.*) - at `\$\.(.*)`", str(error))):
+            raise ValueError(f"this kind of {name} is not supported: {error}") from None
+        value, key = found[1], re.sub(r"^config_groups\[...\]\.|\[\d\]$", "", found[2])
+        raise ValueError(
+            f"{name} with {key} {value} is not supported; weights can be FP8 (e4m3), symmetric INT8, or 4-bit AWQ"
+        ) from None

@@ -17,12 +17,14 @@ def assemble(settings: Settings, collectives: Collectives, device: torch.device)
     """There is no checkpoint for dummy weights."""
     folder = Path(settings.folder)
     checkpoint = None if settings.load_format == "dummy" else Checkpoint(folder)
+    headers = checkpoint.headers if checkpoint else None
     weights = Weights(
         layout=collectives.layout,
         device=device,
         dtype=getattr(torch, settings.dtype),
-        quantization=read_quantization(folder, checkpoint.headers if checkpoint else None, settings.quantize, device),
+        quantization=read_quantization(folder, headers, settings.quantize, device, settings.hf_overrides),
         max_len=settings.max_model_len,
         batch_invariant=settings.deterministic,
     )
-    return Decoder(*read_config(folder), weights, collectives, drafts=settings.draft_tokens > 0), checkpoint
+    family, config = read_config(folder, settings.hf_overrides)
+    return Decoder(family, config, weights, collectives, drafts=settings.draft_tokens > 0), checkpoint

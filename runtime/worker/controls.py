@@ -103,7 +103,8 @@ class Controls:
         """Weights that were trained with other settings would run under the old ones, with no error."""
         if not (folder / "config.json").exists():
             return
-        old, new = (msgspec.structs.asdict(config) for config in (self._worker.model.config, read_config(folder)[1]))
+        _, theirs = read_config(folder, self._settings.hf_overrides)
+        old, new = (msgspec.structs.asdict(config) for config in (self._worker.model.config, theirs))
         if changed := [name for name in old if name not in ("dtype", "torch_dtype") and old[name] != new.get(name)]:
             raise EngineError(f"{folder / 'config.json'} has another {changed[0]} than the running model")
 

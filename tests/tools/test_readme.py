@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from latentserve.launch.cli.aliases import RENAMED
 from latentserve.launch.cli.arguments import parse
 from latentserve.launch.cli.flags import engine_options
+from latentserve.launch.cli.peer_flags import RENAMED
 from latentserve.launch.options import Options
 from latentserve.models.families import registry
 from latentserve.parallel.layout import Layout

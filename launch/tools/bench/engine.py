@@ -91,7 +91,7 @@ def _find_or_generate(args: Namespace, options: Options, on_gpu: bool, cleanup: 
     if (path := Path(model).expanduser()).is_file():
         return str(cleanup.enter_context(config_folder(model, path))), False
     if args.one_rank:  # given a folder and not an id, the engine downloads no weights
-        found = find_model(model, SMALL_FILES + CODE_FILES if options.trust_remote_code else SMALL_FILES)
+        found = find_model(model, SMALL_FILES + CODE_FILES if options.trust_remote_code else SMALL_FILES, options.hub)
         return str(found), _holds_all_weights(found)
     return model, True
 
