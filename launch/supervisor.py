@@ -113,6 +113,8 @@ class Supervisor:
             self.http_url = self._wait_for(Listening, [http]).endpoint
             http.signal_when_orphaned(LAST_CALL_SIGNAL)
             self._console.info(f"the OpenAI API will be at {self.http_url}/v1")
+        elif self._options.endpoint:
+            self._console.info("there is no HTTP, only the SDK's socket; --port 8000 adds the OpenAI API")
         with self._watching():
             self._console.layout(settings, check_weights(settings))
         self._stamps = checkpoint_stamps(Path(settings.folder))

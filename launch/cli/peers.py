@@ -71,7 +71,7 @@ def refusal(command: Command, names: list[str]) -> str:
             lines.append(f"{name}: {advice}")
         elif "--tp" in command.flags:
             lines.append(f"{name}: nothing here corresponds to it; leave it out")
-    return "\n  ".join(lines)
+    return " | ".join(lines)
 
 
 def add_peer_flags(command: Command) -> None:

@@ -1,11 +1,10 @@
 """The command `serve`."""
 
-import logging
 from argparse import Namespace
 from typing import Any
 
 from latentserve.errors import EngineError
-from latentserve.launch.nodes.launchers import Follower, launcher_for
+from latentserve.launch.nodes.launchers import launcher_for
 from latentserve.launch.nodes.member import member_of_job, member_of_nodes, started_by_torchrun
 from latentserve.launch.options import Options, checked_options
 from latentserve.launch.supervisor import Supervisor
@@ -16,13 +15,9 @@ from .main import Terminated
 USUAL_HTTP_PORT = 8000
 HTTP_OPTIONS = {"http_host", "api_key", "served_model_name"}
 
-logger = logging.getLogger(__name__)
-
 
 def serve(args: Namespace, options: dict[str, Any]) -> None:
     supervisor = _supervisor(args, checked_options({"endpoint": DEFAULT_ENDPOINT} | with_http_port(options)))
-    if not isinstance(supervisor, Follower) and not options.keys() & {"http_port", *HTTP_OPTIONS}:
-        logger.info("there will be no HTTP, only the SDK's socket; --port %d adds the OpenAI API", USUAL_HTTP_PORT)
     try:
         supervisor.start(args.model)
         try:

@@ -61,9 +61,9 @@ class _StopTokens(msgspec.Struct):
         return [*stated, *UNSTATED_EOS.get((self.model_type, self.padded_vocab_size), [])]
 
 
-def _read(path: Path, fields: type[T]) -> tuple[dict[str, Any], T]:
+def _read(path: Path, fields: type[T], overrides: dict[str, Any] | None = None) -> tuple[dict[str, Any], T]:
     """An optional file's content, and its checked `fields`."""
-    content = read_json(path)
+    content = read_json(path) | (overrides or {})
     try:
         return content, msgspec.convert(content, fields)
     except msgspec.ValidationError as error:
@@ -109,7 +109,11 @@ class TextCodec:
         notify: Callable[[str], None],
         trust_remote_code: bool = False,
         chat_template: str | None = None,
+        *,
+        model_folder: Path | None = None,
+        overrides: dict[str, Any] | None = None,
     ) -> None:
+        """`model_folder` has the model's configs, if they are not beside the tokenizer. `overrides` win over both."""
         self._folder = folder
         self._given_template = None if chat_template is None else ChatTemplate.from_flag(chat_template)
         config, self._config = _read(folder / "tokenizer_config.json", _TokenizerConfig)
@@ -137,13 +141,20 @@ class TextCodec:
                 notify(f"the {name} {self._specials[name]!r} is not in the tokenizer's vocabulary")
 
         # Models spread their stop tokens over three files.
-        files = folder / "config.json", folder / "generation_config.json"
-        ids = [token for path in files for token in _read(path, _StopTokens)[1].ids]
+        files = [(model_folder or folder) / name for name in ("config.json", "generation_config.json")]
+        ids = [token for path in files for token in _read(path, _StopTokens, overrides)[1].ids]
         self.eos_ids = {token for token in [*ids, self._special_id("eos_token")] if token is not None}
 
     @classmethod
     def of(cls, settings: Settings, notify: Callable[[str], None]) -> "TextCodec":
-        return cls(Path(settings.folder), notify, settings.trust_remote_code, settings.chat_template)
+        return cls(
+            Path(settings.tokenizer_folder or settings.folder),
+            notify,
+            settings.trust_remote_code,
+            settings.chat_template,
+            model_folder=Path(settings.folder),
+            overrides=settings.hf_overrides,
+        )
 
     @property
     def has_tokenizer(self) -> bool:
