@@ -11,10 +11,18 @@ from typing import Any, NoReturn
 
 from .values import json_object, merged
 
-# Flags that came after 0.1.0. An abbreviation that also fits an older flag keeps its meaning.
-LATER_FLAGS = {"--load-format", "--log-level", "--log-format", "--log-text", "--ignore-fields", "--config", "--model"}
-LATER_FLAGS |= {"--revision", "--download-dir", "--tokenizer", "--hf-overrides", "--quantization"}
-LATER_FLAGS |= {"--split-special-tokens"}
+# The flags of 0.1.0. An abbreviation that fits one of them keeps its meaning as others are added.
+FIRST_FLAGS = """
+    --nnodes --node-rank --dist-init-addr --tp --dp --ep --moe-dispatch --dense-tp --redundant-experts --device
+    --share-gpu --dtype --quantize --kv-dtype --trust-remote-code --draft-tokens --chat-template --max-model-len
+    --max-running --max-step-tokens --kv-tokens --memory-fraction --max-queue --max-restarts --step-timeout
+    --start-timeout --drain-timeout --endpoint --insecure --allow-admin --http-port --http-host --api-key
+    --served-model-name --page-size --deterministic --no-prefix-cache --no-cuda-graphs --enable-dp-attention
+    --enable-expert-parallel --watch --json --interval --input --output --max-tokens --temperature --top-p --top-k
+    --seed --stop --system --gpus --gpu-memory --gpus-per-node --memory-rate --batch --context --reference --layers
+    --tolerance --mean-tolerance --rows --runs --checkpoint-dir --rate --concurrency --requests --prompt-tokens
+    --output-tokens --help
+""".split()  # noqa: SIM905
 FLAG = re.compile(r"-[A-Za-z]\S*|--[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
 
 
@@ -106,7 +114,7 @@ class Command:
 
     def _unabbreviated(self, name: str) -> str:
         fitting = [flag for flag in self.listed if name.startswith("--") and flag.startswith(name)]
-        fitting = [flag for flag in fitting if flag not in LATER_FLAGS] or fitting
+        fitting = [flag for flag in fitting if flag in FIRST_FLAGS] or fitting
         if len(fitting) > 1:
             raise UsageError(f"ambiguous option: {name} could match {', '.join(fitting)}")
         return fitting[0] if fitting else name
