@@ -54,8 +54,11 @@ class V2Config(LatentConfig, frozen=True, kw_only=True):
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
     norm_topk_prob: bool | None = False
     routed_scaling_factor: float = 1.0
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None  # wins over first_k_dense_replace
 
     def __post_init__(self) -> None:
+        if self.mlp_layer_types and len(self.mlp_layer_types) < self.num_hidden_layers:
+            raise ValueError("mlp_layer_types has fewer entries than num_hidden_layers")
         rule = self.routing
         group_size, rest = divmod(self.routed_experts, rule.groups)
         if rest or rule.top_groups > rule.groups:
@@ -83,10 +86,16 @@ class V3Config(V2Config, frozen=True, kw_only=True):
     norm_topk_prob: bool | None = True
 
 
+def _is_dense(config: V1Config | V2Config, index: int) -> bool:
+    if isinstance(config, V2Config) and config.mlp_layer_types:
+        return index < config.num_hidden_layers and config.mlp_layer_types[index] == "dense"  # MTP has experts
+    return index < config.first_k_dense_replace or index % config.moe_layer_freq > 0
+
+
 def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> DenseMlp | MixtureOfExperts:
     name = f"model.layers.{index}.mlp"
     hidden = config.hidden_size
-    if index < config.first_k_dense_replace or index % config.moe_layer_freq:
+    if _is_dense(config, index):
         return DenseMlp(weights, SwigluMatrices.under(name, hidden, config.intermediate_size))
     routed = config.routed_experts
     width = config.expert_width

@@ -20,8 +20,6 @@ from ..loading.weights import Copy, Weights, span
 from .linear import Linear, Projection
 from .rope import shared_cos_sin, yarn_mscale
 
-LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's own code, whatever rms_norm_eps says
-
 
 class LatentConfig(ModelConfig, frozen=True, kw_only=True):
     q_lora_rank: Size | None
@@ -31,12 +29,22 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
     v_head_dim: Size
     rope_interleave: Literal[True] = True
 
+    @property
+    def latent_norm_eps(self) -> float:
+        """Fixed in DeepSeek's own code, whatever rms_norm_eps says."""
+        return 1e-6
 
-def _latent_norm(weights: Weights, name: str, size: int, gain: float) -> Norm:
+    @property
+    def softmax_scale(self) -> float:
+        width = self.qk_nope_head_dim + self.qk_rope_head_dim
+        return width**-0.5 * yarn_mscale(self.rope, self.rope.mscale_all_dim) ** 2
+
+
+def _latent_norm(weights: Weights, name: str, size: int, gain: float, eps: float) -> Norm:
     weights.expect(f"{name}.weight", (size,))
     scaled = weights.empty(size, dtype=torch.float32)
     weights.copies.append(Copy(f"{name}.weight", (), scaled, lambda stored: stored.float() * gain))
-    return Norm(scaled, LATENT_NORM_EPS)
+    return Norm(scaled, eps)
 
 
 class LatentAttention:
@@ -56,7 +64,7 @@ class LatentAttention:
         held, _ = weights.layout.heads(all_heads, all_heads)
         self._heads = len(held)
         self._batch_invariant = weights.batch_invariant
-        self.softmax_scale = (nope + rope) ** -0.5 * yarn_mscale(config.rope, config.rope.mscale_all_dim) ** 2
+        self.softmax_scale = config.softmax_scale
         self._cos_sin = shared_cos_sin(weights, config, rope)
         self._kv_cache = Cache(PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held)))
         self.caches: tuple[Cache, ...] = (self._kv_cache,)
@@ -65,12 +73,12 @@ class LatentAttention:
         q = Projection(f"{name}.{q_name}", all_heads * (nope + rope), span(held, nope + rope))
         self._q_up = None
         if q_rank := config.q_lora_rank:
-            self._q_norm = _latent_norm(weights, f"{name}.q_a_layernorm", q_rank, q_gain)
+            self._q_norm = _latent_norm(weights, f"{name}.q_a_layernorm", q_rank, q_gain, config.latent_norm_eps)
             self._q_up = Linear(weights, q_rank, q)
             q = Projection(f"{name}.q_a_proj", q_rank)
         self._down = Linear(weights, hidden, q, Projection(f"{name}.kv_a_proj_with_mqa", latent + rope))
         self.act_quant = self._down.act_quant
-        self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain)
+        self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain, config.latent_norm_eps)
         kv_up = Projection(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value))
         self._kv_up = Linear(weights, latent, kv_up, plain=True)
         self._out = Linear(weights, all_heads * value, Projection(f"{name}.o_proj", hidden), columns=span(held, value))
