@@ -13,7 +13,7 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from ._secret import HANDSHAKE_FAILURES, MISMATCH, Handshakes, guard_caller
-from .errors import EngineError, RequestError
+from .errors import HALF_A_PAIR, EngineError, RequestError
 from .protocol import (
     HEARTBEAT_MS,
     HEARTBEAT_TIMEOUT_MS,
@@ -47,7 +47,8 @@ def _encode(message: Any, name: str = "request") -> bytes:
     except (RequestError, TypeError, ValueError, OverflowError, RecursionError) as error:
         for field in getattr(message, "__struct_fields__", ()):
             _encode(getattr(message, field), field)  # raises for the field at fault
-        raise RequestError(str(error), getattr(error, "code", "invalid"), field=name) from None
+        reason = HALF_A_PAIR if isinstance(error, UnicodeEncodeError) else str(error)
+        raise RequestError(reason, getattr(error, "code", "invalid"), field=name) from None
 
 
 def check_timeout(timeout: float | None) -> None:

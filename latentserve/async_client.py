@@ -209,8 +209,8 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _token_bytes(self, ids: list[int]) -> list[bytes]:
-        return (await self._ask(lambda request_id: protocol.GetTokenBytes(request_id, ids), None)).token_bytes
+    async def _consult(self, question: Any) -> Any:
+        return (await self._ask(lambda request_id: protocol.Consult(request_id, question), None)).answer
 
     def _connect(self) -> Connection:
         if self._closed:

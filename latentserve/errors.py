@@ -5,6 +5,7 @@ from typing import Literal, Self
 # The request is wrong; it is past a size limit; the queue is full; the engine is shutting down;
 # the engine could not run it.
 ErrorCode = Literal["invalid", "too_large", "busy", "unavailable", "failed"]
+HALF_A_PAIR = "holds half a surrogate pair, which is no character; it may have been cut in the middle of an emoji"
 
 
 class RequestError(Exception):

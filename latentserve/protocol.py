@@ -46,7 +46,6 @@ class Generate(_Request, forbid_unknown_fields=True):
     stream: bool = False  # otherwise each sample comes as one Delta
     caller: str = ""  # for a client that serves many: each caller gets a client's share of the engine
     body: dict[str, Any] | None = None  # further fields of a chat, as over HTTP: tools, response_format...
-    model_defaults: bool = False  # `body` is all of an HTTP body: what it leaves out is as the checkpoint says
     answer: dict[str, Any] | None = None  # for a chat that the client has rendered: the form of its thinking and calls
 
 
@@ -58,10 +57,10 @@ class GetStats(_Request):
     """Answered by `Stats` once the engine is ready."""
 
 
-class GetTokenBytes(_Request):
-    """Answered by `Done` with what each token stands for, or by `Refused`."""
+class Consult(_Request):
+    """For `generate --input`, which has no tokenizer of its own. Answered by `Done` or `Refused`."""
 
-    token_ids: list[int]
+    question: dict[str, Any]
 
 
 class StartProfile(_Request):
@@ -126,7 +125,7 @@ class Done(Message):
     files: list[str] = []  # of `StopProfile`, in the order of the ranks
     moved: int = 0  # by `RebalanceExperts`
     load: ExpertLoad | None = None
-    token_bytes: list[bytes] = []
+    answer: Any = None  # to `Consult`
 
 
 class Delta(Message):
@@ -231,7 +230,7 @@ class Stats(Load, tag=True, kw_only=True):
 
 Admin = StartProfile | StopProfile | UpdateWeights | FlushCache | Pause | Resume | Sleep | Wake | RebalanceExperts
 WorkerCommand = Admin | GetExpertLoad  # a public socket takes the first kind only with --allow-admin
-Request = Generate | Abort | GetStats | GetTokenBytes | WorkerCommand
+Request = Generate | Abort | GetStats | Consult | WorkerCommand
 Reply = Delta | Refused | Failed | Stats | Done
 
 

@@ -45,6 +45,8 @@ class Commands:
                 raise RequestError(f"{MOST_ASKERS} requests wait for the experts' load already", "busy", field="engine")
             sent.askers.append((client, action.id))
             return []
+        if len(self._sent) >= MOST_ASKERS:
+            raise RequestError(f"{MOST_ASKERS} commands wait for the workers already", "busy", field="engine")
         command = Command(next(self._ids), action)
         self._sent[command.id] = _Sent([(client, action.id)])
         self._load_command = command.id if is_load else -1  # a later asker must see what this command does

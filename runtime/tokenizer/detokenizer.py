@@ -126,16 +126,26 @@ def special_ids(tokenizer: Tokenizer) -> set[int]:
     return {token for token, entry in added.items() if entry.special and entry.content not in MARKERS}
 
 
-def detokenizer_factory(tokenizer: Tokenizer | None) -> Callable[[], Detokenizer]:
+def detokenizer_factory(tokenizer: Tokenizer | None) -> Callable[[bool], Detokenizer]:
+    """Its argument is whether special tokens are skipped."""
     if tokenizer is None:
-        return Detokenizer
+        return lambda *_: Detokenizer()
     special = special_ids(tokenizer)
-    if not is_byte_level(tokenizer):
-        decode = functools.partial(tokenizer.decode, skip_special_tokens=False)
-        return lambda: WindowDetokenizer(tokenizer.id_to_token, decode, special)
+    decode = functools.partial(tokenizer.decode, skip_special_tokens=False)
+    byte_level = is_byte_level(tokenizer)
 
     @functools.cache
-    def token_bytes(token: int) -> bytes:
-        return b"" if token in special else spelled_bytes(tokenizer.id_to_token(token) or "")
+    def any_bytes(token: int) -> bytes:
+        spelling = tokenizer.id_to_token(token) or ""
+        return spelling.encode() if token in special else spelled_bytes(spelling)
 
-    return lambda: ByteDetokenizer(token_bytes)
+    @functools.cache
+    def plain_bytes(token: int) -> bytes:
+        return b"" if token in special else any_bytes(token)
+
+    def new(skips_special: bool = True) -> Detokenizer:
+        if byte_level:
+            return ByteDetokenizer(plain_bytes if skips_special else any_bytes)
+        return WindowDetokenizer(tokenizer.id_to_token, decode, special if skips_special else set())
+
+    return new

@@ -1,131 +1,133 @@
 """Open requests, between clients' frames and the scheduler's messages. It holds no socket."""
 
 import asyncio
-import itertools
+import logging
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
-from weakref import WeakValueDictionary
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import msgspec
 
 from latentserve.errors import RequestError
-from latentserve.params import SamplingParams
-from latentserve.protocol import Abort, Delta, Done, Generate, GetStats, GetTokenBytes, Load, Refused, Reply, Stats
+from latentserve.protocol import Abort, Consult, Delta, Done, Generate, GetStats, Load, Refused, Reply, Stats
 from latentserve.runtime.lifeline import Ready
 from latentserve.runtime.messages import Allow, AskLoad, Cancel, Command, LoadReport, Outcome, Progress, Submit
+from latentserve.runtime.request_log import MAX_TEXT
 from latentserve.runtime.settings import Settings
 
 from .commands import Commands, error_from_engine
-from .grammars import Grammar, Grammars, has_grammar
-from .masks import Guide, MaskMaker, Masks
+from .frames import Head, read_request
+from .guide import Guide
+from .masks import MaskMaker, Masks
+from .open_request import OpenRequest, log_ending, new_record
+from .prepare import Prepared, Preparer, is_quick
 from .quota import Quota
+from .relay import relay_id
 from .sample import Sample
-from .text import TextCodec
-from .validation import check_params, check_token_list, check_volume, prompt_ids, read_request, resolved_params
+from .validation import check_caller, check_samples
+from .vocabulary import Mask
 
-MAX_QUEUED_TOKENS = 1 << 27
-LONG_TEXT_BYTES = 8192  # a few milliseconds of encoding; more is done beside the loop
-ENCODING_THREADS = 4
-THREADS_PER_CLIENT = 2
-Prepared = tuple[list[int], Grammar | None]  # a request's prompt and grammar
+T = TypeVar("T")
+
+MAX_QUEUED_TOKENS = 1 << 27  # of four bytes: prompts, and as much memory of other kinds
+LOGPROB_WEIGHT = 4  # in those, one of the best logprobs that an unstreamed sample has gathered
+
+logger = logging.getLogger(__package__)
 
 
-@dataclass(eq=False, slots=True)
-class _Open:
-    """A request, until its last reply. It holds `n` samples and `tokens` of the quotas."""
-
-    client: bytes
-    id: int
-    stream: bool
-    n: int
-    tokens: int = 0
-    arrived: float = field(default_factory=time.monotonic)
-    samples: set[int] = field(default_factory=set)  # those that have not finished
-    encoding: asyncio.Task[Prepared] | None = None
+def _as_refusal(error: BaseException) -> RequestError:
+    """Whatever goes wrong with a request is that request's failure alone."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, RecursionError):
+        return RequestError("it is nested too deeply", field="request")
+    logger.error("a request failed", exc_info=error)
+    return RequestError(f"the server failed on it with a {type(error).__name__}", "failed", field="request")
 
 
 class Frontend:
     """Calls leave their messages in `to_clients` and `to_scheduler`, for the caller to send.
 
     `wake` is called when work beside the loop (a long text, a grammar, masks) has left messages there too.
+    A panic in a Rust library is no `Exception`, so it is `BaseException` that fails a request.
     """
 
-    def __init__(
-        self, settings: Settings, codec: TextCodec, grammars: Grammars, ready: Ready, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: Settings, preparer: Preparer, ready: Ready, wake: Callable[[], None]) -> None:
         self._settings = settings
-        self._codec = codec
-        self._grammars = grammars
+        self._preparer = preparer
         self._wake = wake
+        self._relay = relay_id(settings)
         self.ready = ready
         self.draining = False
         self.to_clients: defaultdict[bytes, list[Reply]] = defaultdict(list)
         self.to_scheduler: list[Submit | Allow | Cancel | AskLoad | Command] = []
-        self.requests: dict[bytes, dict[int, _Open]] = {}  # by client and its id; none is empty
-        self._sample_ids = itertools.count()  # the scheduler never sees a client's id
-        self._samples: dict[int, tuple[Sample, _Open]] = {}
-        self._guides: dict[int, Guide] = {}  # of the samples that have a grammar
-        self._mask_maker = MaskMaker(self._allow)
+        self.requests: dict[bytes, dict[int, OpenRequest]] = {}  # by client and its id; none is empty
+        self._next_sample = 0  # the scheduler never sees a client's id
+        self._samples: dict[int, tuple[Sample, OpenRequest]] = {}
+        self._guides: dict[int, Guide] = {}  # of the samples that have masks
+        self._mask_maker = MaskMaker(self._samples.__contains__, self._masks_made)
         self._sample_quota = Quota(settings.max_queue, "samples (--max-queue)")
-        self._token_quota = Quota(MAX_QUEUED_TOKENS, "prompt tokens")
-        self._threads = ThreadPoolExecutor(ENCODING_THREADS)
-        self._thread_shares: WeakValueDictionary[bytes, asyncio.Semaphore] = WeakValueDictionary()
+        self._token_quota = Quota(MAX_QUEUED_TOKENS, "tokens of prompts, parameters and logprobs")
         self._first_tokens = 0
         self._first_token_seconds = 0.0
-        self._asking_stats: deque[tuple[bytes, int]] = deque()
+        # One question is with the scheduler at a time. Those who come meanwhile share the next.
+        self._awaiting_stats: list[tuple[bytes, int]] = []
+        self._asking_stats: list[tuple[bytes, int]] = []
         self._commands = Commands(settings)
 
+    @property
+    def ready(self) -> Ready:
+        return self._ready
+
+    @ready.setter
+    def ready(self, ready: Ready) -> None:
+        self._ready = ready
+        self._preparer.model.context = ready.max_model_len
+
     def waiting_clients(self) -> set[bytes]:
-        return {*self.requests, *(ask[0] for ask in self._asking_stats), *self._commands.waiting_clients()}
+        askers = (client for client, _ in (*self._awaiting_stats, *self._asking_stats))
+        return {*self.requests, *askers, *self._commands.waiting_clients()}
 
     def from_client(self, client: bytes, frame: bytes) -> None:
-        request = read_request(frame)
+        request = None
         try:
-            match request:
-                case Generate():
-                    self._open(client, request, len(frame))
+            match request := read_request(frame):
+                case Generate() | Consult() | Head():
+                    self._open(client, request, frame)
                 case Abort():
                     if entry := self.requests.get(client, {}).get(request.id):
                         self._abort(entry)
                 case GetStats():
                     self._asking_stats.append((client, request.id))
-                    self.to_scheduler.append(AskLoad())
-                case GetTokenBytes():
-                    check_token_list(request.token_ids, self._settings.vocab_size)
-                    spelled = list(map(self._codec.token_bytes, request.token_ids))
-                    self.to_clients[client].append(Done(request.id, token_bytes=spelled))
+                    self._ask_load()
                 case Refused():
-                    self.to_clients[client].append(request)
+                    self.refuse_unopened(client, request.id, request.as_error())
                 case _:
                     self.to_scheduler += self._commands.open(client, request)
-        except RequestError as error:
-            self.to_clients[client].append(Refused.of(request.id, error))
+        except BaseException as error:
+            self.refuse_unopened(client, request.id if request else -1, _as_refusal(error))
 
     def from_scheduler(self, update: Progress | LoadReport | Outcome) -> None:
         if isinstance(update, Progress):
-            if not (found := self._samples.get(update.id)):
-                return
-            sample, entry = found
-            if update.failure:
-                return self._refuse(entry, error_from_engine(update.failure, "failed"))
-            if not sample.generated and update.tokens:
-                self._first_tokens += 1
-                self._first_token_seconds += time.monotonic() - entry.arrived
-            sample.add(update)
-            if sample.finished:
-                return self._finish(update.id, cancel=not update.finish_reason)
-            if guide := self._guides.get(update.id):
-                self._mask_maker.ask(update.id, guide, *update.tokens)
-            if entry.stream:
-                self.to_clients[entry.client].append(sample.take_delta())
+            if found := self._samples.get(update.id):
+                try:
+                    self._advance(update, *found)
+                except BaseException as error:
+                    self._refuse(found[1], error)
         elif isinstance(update, LoadReport):
-            client, request_id = self._asking_stats.popleft()
-            self.to_clients[client].append(self._stats(request_id, update))
+            for client, request_id in self._awaiting_stats:
+                self.to_clients[client].append(self._stats(request_id, update))
+            self._awaiting_stats = []
+            self._ask_load()
         else:
             for client, reply in self._commands.note(update):
                 self.to_clients[client].append(reply)
+
+    def refuse_unopened(self, client: bytes, request_id: int, error: RequestError) -> None:
+        self.to_clients[client].append(Refused.of(request_id, error))
+        if self._is_logged(client):
+            log_ending(new_record(client, request_id), error, self._settings.log_text)
 
     def refuse_all(self, client: bytes, error: RequestError) -> None:
         for entry in list(self.requests.get(client, {}).values()):
@@ -137,111 +139,181 @@ class Frontend:
             self._close(entry)
         self.to_clients.pop(client, None)
 
-    def _open(self, client: bytes, request: Generate, size: int) -> None:
+    # From a frame to the scheduler.
+
+    def _open(self, client: bytes, request: Generate | Consult | Head, frame: bytes) -> None:
+        is_consult = request.type == "Consult" if isinstance(request, Head) else isinstance(request, Consult)
+        head = Head(request.id) if is_consult or isinstance(request, Consult) else request
+        n = head.params.n
         if request.id in self.requests.get(client, ()):
             raise RequestError(f"request {request.id} is still open", field="id")
         if self.draining:
             raise RequestError("it is shutting down, and takes no new requests", "unavailable", field="engine")
-        check_params(request.params, self._settings.vocab_size, self._settings.max_queue)
-        self._sample_quota.check(client, request.params.n)
-        self._sample_quota.add(client, request.params.n)
-        entry = _Open(client=client, id=request.id, stream=request.stream, n=request.params.n)
+        check_caller(head.caller)
+        check_samples(n, self._settings.max_queue)
+        caller = bytes([len(client)]) + client + head.caller.encode()
+        self._sample_quota.check(caller, n)
+        self._sample_quota.add(caller, n)
+        record = new_record(client, request.id, head.caller) if self._is_logged(client) and not is_consult else None
+        entry = OpenRequest(client=client, id=request.id, caller=caller, stream=head.stream, n=n, record=record)
         self.requests.setdefault(client, {})[request.id] = entry
-        encode = partial(prompt_ids, request, self._codec, self._settings.vocab_size, self.ready.max_model_len)
         try:
-            if not has_grammar(request.params) and (size <= LONG_TEXT_BYTES or isinstance(request.prompt, list)):
-                return self._submit(entry, request, encode(), None)
-            self._hold_tokens(entry, size)  # a byte stands for a token until the count is known
-            entry.encoding = asyncio.create_task(self._prepare_aside(client, encode, request.params))
-            entry.encoding.add_done_callback(partial(self._encoded, entry, request))
-        except RequestError as error:
-            self._refuse(entry, error)
-
-    async def _prepare_aside(self, client: bytes, encode: Callable[[], list[int]], params: SamplingParams) -> Prepared:
-        async with self._thread_shares.setdefault(client, asyncio.Semaphore(THREADS_PER_CLIENT)):
-            prompt = await asyncio.get_running_loop().run_in_executor(self._threads, encode)
-        return prompt, await self._grammars.of(params) if has_grammar(params) else None
-
-    def _encoded(self, entry: _Open, request: Generate, task: asyncio.Task[Prepared]) -> None:
-        if entry.encoding is None:  # it was closed meanwhile
-            if not task.cancelled():
-                task.exception()  # asyncio reports an error that nobody has looked at
-            return
-        entry.encoding = None
-        try:
-            self._submit(entry, request, *task.result())
-        except RequestError as error:
-            self._refuse(entry, error)
-        self._wake()
-
-    def _submit(self, entry: _Open, request: Generate, prompt: list[int], grammar: Grammar | None) -> None:
-        context = self.ready.max_model_len
-        params = resolved_params(request.params, self._codec, self._settings.vocab_size, context, len(prompt))
-        check_volume(params, len(prompt))
-        self._hold_tokens(entry, params.n * (len(prompt) + (len(grammar.first_mask) // 4 if grammar else 0)))
-        for index in range(params.n):
-            sample_id = next(self._sample_ids)
-            entry.samples.add(sample_id)
-            sample = Sample(request.id, index, len(prompt), params, self._codec.new_detokenizer())
-            self._samples[sample_id] = sample, entry
-            submit = Submit(id=sample_id, prompt=prompt, params=params, index=index, client=entry.client)
-            if grammar:
-                guide = self._guides[sample_id] = Guide(grammar, params)
-                submit.mask = guide.with_min_tokens(grammar.first_mask)
-            self.to_scheduler.append(submit)
-
-    def _allow(self, masks: Masks) -> None:
-        for sample_id, mask in masks.items():
-            if sample_id not in self._samples:  # it has ended meanwhile
-                continue
-            if isinstance(mask, RequestError):
-                self._refuse(self._samples[sample_id][1], mask)
+            if isinstance(request, Generate) and is_quick(request):
+                return self._submit(entry, self._preparer.at_once(request))
+            self._hold_tokens(entry, len(frame))  # a byte stands for a token until the count is known
+            if is_consult:
+                self._await(entry, self._preparer.consult(frame, caller), self._answer)
             else:
-                self.to_scheduler.append(Allow(sample_id, mask))
-        self._wake()
+                self._await(entry, self._preparer.aside(frame, caller), self._submit)
+        except BaseException as error:
+            self._refuse(entry, error)
 
-    def _hold_tokens(self, entry: _Open, tokens: int) -> None:
+    def _await(self, entry: OpenRequest, work: Coroutine[Any, Any, T], then: Callable[[OpenRequest, T], None]) -> None:
+        def done(task: asyncio.Task[T]) -> None:
+            if entry.preparing is None:  # it was closed meanwhile
+                if not task.cancelled():
+                    task.exception()  # asyncio reports an error that nobody has looked at
+                return
+            entry.preparing = None
+            try:
+                then(entry, task.result())
+            except BaseException as error:
+                self._refuse(entry, error)
+            self._wake()
+
+        entry.preparing = asyncio.create_task(work)
+        entry.preparing.add_done_callback(done)
+
+    def _answer(self, entry: OpenRequest, answer: msgspec.Raw) -> None:
+        self.to_clients[entry.client].append(Done(entry.id, answer=answer))
+        self._close(entry)
+
+    def _submit(self, entry: OpenRequest, prepared: Prepared) -> None:
+        prompt = prepared.prompt
+        mask = prepared.first_mask
+        self._hold_tokens(entry, prepared.weight + entry.n * (len(prompt) + len(mask or b"") // 4))
+        if entry.record:
+            entry.record.prompt_tokens = len(prompt)
+            if self._settings.log_text and (codec := self._preparer.model.codec).has_tokenizer:
+                entry.record.prompt = codec.decode(prompt if len(prompt) < MAX_TEXT else prompt[:4096] + prompt[-4096:])
+                entry.texts = []
+        first = self._next_sample
+        self._next_sample += entry.n
+        for index, sample_id in enumerate(range(first, self._next_sample)):
+            self._samples[sample_id] = Sample(prepared.reading, index), entry
+            entry.samples.add(sample_id)
+            if prepared.rules:
+                self._guides[sample_id] = Guide(prepared.rules)
+            self.to_scheduler.append(Submit(sample_id, prompt, prepared.params, index, entry.caller, mask))
+
+    def _hold_tokens(self, entry: OpenRequest, tokens: int) -> None:
         if tokens > entry.tokens:
-            self._token_quota.check(entry.client, tokens - entry.tokens)
-        self._token_quota.add(entry.client, tokens - entry.tokens)
+            self._token_quota.check(entry.caller, tokens - entry.tokens)
+        self._token_quota.add(entry.caller, tokens - entry.tokens)
         entry.tokens = tokens
 
-    def _abort(self, entry: _Open) -> None:
-        if entry.encoding:
-            self.to_clients[entry.client] += [Delta(entry.id, index, finish_reason="abort") for index in range(entry.n)]
+    # From the scheduler to the client.
+
+    def _advance(self, update: Progress, sample: Sample, entry: OpenRequest) -> None:
+        if update.failure:
+            raise error_from_engine(update.failure, "failed")
+        if not sample.generated and update.tokens:
+            waited = time.monotonic() - entry.arrived
+            self._first_tokens += 1
+            self._first_token_seconds += waited
+            if entry.record and entry.record.first_token_seconds is None:
+                entry.record.first_token_seconds = waited
+        gathers = update.top_logprobs and not entry.stream
+        gathered = sample.unsent_top_logprobs if gathers else 0
+        sample.add(update)
+        if gathers:
+            self._hold_tokens(entry, entry.tokens + LOGPROB_WEIGHT * (sample.unsent_top_logprobs - gathered))
+        if sample.finished:
+            return self._finish(update.id, cancel=not update.finish_reason)
+        if guide := self._guides.get(update.id):
+            guide.advance(*update.tokens)
+            if guide.unmatched:
+                self._mask_maker.ask(update.id, guide, entry.caller)
+            else:
+                self._allow(update.id, guide, None)
+        if entry.stream:
+            self._send(entry, sample.take_delta())
+
+    def _allow(self, sample_id: int, guide: Guide, of_matcher: Mask | None) -> None:
+        self.to_scheduler.append(Allow(sample_id, guide.mask(of_matcher).tobytes()))
+
+    def _masks_made(self, masks: Masks) -> None:
+        for sample_id, mask in masks.items():
+            if found := self._samples.get(sample_id):  # or it has ended meanwhile
+                try:
+                    if isinstance(mask, BaseException):
+                        raise mask
+                    self._allow(sample_id, self._guides[sample_id], mask)
+                except BaseException as error:
+                    self._refuse(found[1], error)
+        self._wake()
+
+    def _send(self, entry: OpenRequest, delta: Delta) -> None:
+        entry.note(delta)
+        self.to_clients[entry.client].append(delta)
+
+    # Endings.
+
+    def _abort(self, entry: OpenRequest) -> None:
+        if entry.preparing:
+            for index in range(entry.n):
+                self._send(entry, Delta(entry.id, index, finish_reason="abort"))
             return self._close(entry)
-        for sample_id in sorted(entry.samples):
-            self._samples[sample_id][0].finish("abort")
-            self._finish(sample_id, cancel=True)
+        try:
+            for sample_id in sorted(entry.samples):
+                self._samples[sample_id][0].finish("abort")
+                self._finish(sample_id, cancel=True)
+        except BaseException as error:
+            self._refuse(entry, error)
 
     def _finish(self, sample_id: int, cancel: bool) -> None:
-        sample, entry = self._samples.pop(sample_id)
-        self.to_clients[entry.client].append(sample.take_delta())
+        sample, entry = self._samples[sample_id]
+        if not entry.stream and (gathered := sample.unsent_top_logprobs):
+            self._hold_tokens(entry, entry.tokens - LOGPROB_WEIGHT * gathered)
+        self._send(entry, sample.take_delta())
         entry.samples.remove(sample_id)
-        self._guides.pop(sample_id, None)
-        if cancel:
-            self.to_scheduler.append(Cancel(sample_id))
+        self._drop(sample_id, cancel)
         if not entry.samples:
             self._close(entry)
 
-    def _refuse(self, entry: _Open, error: RequestError) -> None:
-        self.to_clients[entry.client].append(Refused.of(entry.id, error))
-        self._close(entry)
-
-    def _close(self, entry: _Open) -> None:
-        """The one way that a request gives back what it holds."""
-        if entry.encoding:
-            entry.encoding.cancel()
-            entry.encoding = None
-        for sample_id in entry.samples:
-            del self._samples[sample_id]
-            self._guides.pop(sample_id, None)
+    def _drop(self, sample_id: int, cancel: bool) -> None:
+        del self._samples[sample_id]
+        self._guides.pop(sample_id, None)
+        if cancel:
             self.to_scheduler.append(Cancel(sample_id))
-        self._sample_quota.add(entry.client, -entry.n)
+
+    def _refuse(self, entry: OpenRequest, cause: BaseException) -> None:
+        error = _as_refusal(cause)
+        self.to_clients[entry.client].append(Refused.of(entry.id, error))
+        self._close(entry, error)
+
+    def _close(self, entry: OpenRequest, error: RequestError | None = None) -> None:
+        """The one way that a request gives back what it holds."""
+        if entry.preparing:
+            entry.preparing.cancel()
+            entry.preparing = None
+        for sample_id in entry.samples:
+            self._drop(sample_id, cancel=True)
+        self._sample_quota.add(entry.caller, -entry.n)
         self._hold_tokens(entry, 0)
         del self.requests[entry.client][entry.id]
         if not self.requests[entry.client]:
             del self.requests[entry.client]
+        entry.log(error, self._settings.log_text)
+
+    def _is_logged(self, client: bytes) -> bool:
+        """An engine with no address of its own serves one program, which has the outputs."""
+        return client != self._relay and self._settings.private_dir not in self._settings.endpoint
+
+    def _ask_load(self) -> None:
+        if self._asking_stats and not self._awaiting_stats:
+            self._awaiting_stats, self._asking_stats = self._asking_stats, []
+            self.to_scheduler.append(AskLoad())
 
     def _stats(self, request_id: int, report: LoadReport) -> Stats:
         return Stats(

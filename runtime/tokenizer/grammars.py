@@ -1,121 +1,117 @@
 """From a request's schema, regex or grammar to an llguidance matcher over the model's vocabulary."""
 
-import asyncio
-import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import json
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import numpy as np
+from llguidance import LLMatcher
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
-from latentserve.runtime.messages import mask_words
 
-from .text import TextCodec
-from .trial import Trial, complaint
+from .schemas import narrowed
+from .trial import TOO_DEEP, Trial, complaint, new_matcher
+from .turns import Turns
+from .vocabulary import Mask, Vocabulary
 
 FIELDS = ("json_schema", "regex", "grammar")
 MAX_SOURCE_BYTES = 256 << 10
-MAX_TOKEN_BYTES = 512  # llguidance cannot index very long tokens, so no grammar allows them
 CACHED_GRAMMARS = 64
+# A grammar is first given the shorter time. One that needs more starts again in a line of its own.
+CPU_SECONDS = (0.05, 3)
 # JSON on one line. Where white space is free, a model that is kept from what it wants to say writes it without end.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise, where only one text can follow, the mask holds only one way to cut it, which may not be the model's.
+NO_FORCING = '\n%llguidance {"no_forcing": true}'
 
 
-class Grammar(NamedTuple):
+class Source(NamedTuple):
     field: str  # of SamplingParams
+    text: str
+
+
+@dataclass(eq=False, kw_only=True)
+class Grammar:
+    field: str
     start: LLMatcher  # never advanced: each sample takes a copy
-    first_mask: bytes
+    first_mask: Mask
+    # What `MaskMaker` has learnt of its masks.
+    quick_batches: int = 0  # in a row
+    was_slow: bool = False
+    is_costly: bool = False
 
 
 def has_grammar(params: SamplingParams) -> bool:
     return params.json_schema is not None or params.regex is not None or params.grammar is not None
 
 
-class _Vocabulary:
-    """As llguidance wants it. The markers of thinking and tool calls are text here, as they are in an answer."""
+def grammar_source(params: SamplingParams) -> Source | None:
+    if not has_grammar(params):
+        return None
+    field, *others = (name for name in FIELDS if getattr(params, name) is not None)
+    if others:
+        raise RequestError(f"cannot be given together with {others[0]}", field=field)
+    if params.ignore_eos:
+        raise RequestError("structured output ends with the EOS token, so it cannot be ignored", field="ignore_eos")
+    given = getattr(params, field)
+    try:
+        return Source(field, given if isinstance(given, str) else msgspec.json.encode(given).decode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"is not JSON: {error}", field=field) from None
 
-    bos_token_id = None
 
-    def __init__(self, codec: TextCodec, size: int, eos_ids: list[int]) -> None:
-        self._codec = codec
-        self.eos_token_id = eos_ids[0]
-        self._special = special = {token for token in (*codec.special_ids, *eos_ids) if token < size}
-        self.tokens = [text if len(text) <= MAX_TOKEN_BYTES else b"" for text in map(codec.token_bytes, range(size))]
-        self.special_token_ids = sorted(special)
-        self._ids = {text: token for token, text in enumerate(self.tokens) if token not in special}
-        self._longest = max(map(len, self._ids))
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Tokens for text that a grammar forces: the usual ones, unless they add a space or are special."""
-        with contextlib.suppress(UnicodeError, RequestError, IndexError):
-            ids = self._codec.encode(text.decode(), add_special_tokens=False)
-            if self._special.isdisjoint(ids) and b"".join(self.tokens[token] for token in ids) == text:
-                return ids
-        ids = []
-        at = 0
-        while at < len(text):
-            pieces = (text[at:end] for end in range(min(at + self._longest, len(text)), at, -1))
-            if (piece := next((piece for piece in pieces if piece in self._ids), None)) is None:
-                break
-            ids.append(self._ids[piece])
-            at += len(piece)
-        return ids
+def _definition(source: Source) -> str:
+    """In llguidance's Lark. Raises `ValueError`."""
+    if source.field == "grammar":  # which may also be llguidance's list of grammars, in JSON
+        return source.text if source.text.lstrip().startswith("{") else source.text + NO_FORCING
+    if source.field == "regex":
+        return json.loads(LLMatcher.grammar_from_regex(source.text))["grammars"][0]["lark_grammar"] + NO_FORCING
+    schema = json.dumps(narrowed(msgspec.json.decode(source.text)))
+    styled = json.loads(LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE))["grammars"][0]["json_schema"]
+    return f"start: %json {json.dumps(styled)}{NO_FORCING}"
 
 
 class Grammars:
-    """Indexing a large vocabulary takes a second or two, so make this while the workers start."""
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._lines = [(Turns(1), Trial(seconds)) for seconds in CPU_SECONDS]
+        self._known: dict[Source, Grammar | str] = {}  # or why it is refused; the last used is last
 
-    def __init__(self, codec: TextCodec, vocab_size: int) -> None:
-        self._vocabulary = None
-        if codec.has_tokenizer and (eos_ids := sorted(token for token in codec.eos_ids if 0 <= token < vocab_size)):
-            self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(codec, vocab_size, eos_ids)), eos_token=eos_ids)
-        self._thread = ThreadPoolExecutor(1)
-        self._trial = Trial()
-        self._known: dict[tuple[str, bytes], Grammar | str] = {}  # or why it is refused; only `_thread` writes
-
-    async def of(self, params: SamplingParams) -> Grammar:
-        """New grammars are compiled one at a time, beside the loop."""
-        field, *others = (name for name in FIELDS if getattr(params, name) is not None)
-        if others:
-            raise RequestError(f"cannot be given together with {others[0]}", field=field)
-        if params.ignore_eos:
-            raise RequestError("structured output ends with the EOS token, so it cannot be ignored", field="ignore_eos")
-        given = getattr(params, field)
-        try:
-            source = given.encode() if isinstance(given, str) else msgspec.json.encode(given)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"is not JSON: {error}", field=field) from None
-        if len(source) > MAX_SOURCE_BYTES:
-            raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=field)
-        found = self._known.get((field, source))
-        found = found or await asyncio.get_running_loop().run_in_executor(self._thread, self._learn, field, source)
+    async def of(self, source: Source, caller: bytes = b"") -> Grammar:
+        """New grammars are compiled beside the loop."""
+        if len(source.text) > MAX_SOURCE_BYTES or len(source.text.encode()) > MAX_SOURCE_BYTES:
+            raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=source.field)
+        found = self._known.pop(source, None)
+        for turns, trial in self._lines:
+            found = found or await turns.run(caller, partial(self._compile, source, trial))
+        found = self._known[source] = found or f"takes more than {CPU_SECONDS[-1]} s to compile"
+        if len(self._known) > CACHED_GRAMMARS:
+            del self._known[next(iter(self._known))]
         if isinstance(found, str):
-            raise RequestError(found, field=field)
+            raise RequestError(found, field=source.field)
         return found
 
-    def _learn(self, field: str, source: bytes) -> Grammar | str:
-        if (field, source) not in self._known:
-            if len(self._known) == CACHED_GRAMMARS:
-                del self._known[next(iter(self._known))]
-            self._known[field, source] = self._compile(field, source.decode())
-        return self._known[field, source]
-
-    def _compile(self, field: str, source: str) -> Grammar | str:
-        if self._vocabulary is None:
+    def _compile(self, source: Source, trial: Trial) -> Grammar | str | None:
+        """None: it needs more time."""
+        if found := self._known.get(source):  # for a request that was ahead in the line
+            return found
+        if self._vocabulary.index is None:
             return "needs a model with a tokenizer and an EOS token"
-        if field == "regex" and (len(source) - len(source.rstrip("\\"))) % 2:  # llguidance would drop it
-            return "ends in a lone backslash"
+        if source.field == "regex" and (len(source.text) - len(source.text.rstrip("\\"))) % 2:
+            return "ends in a lone backslash"  # llguidance would drop it
         try:
-            if field == "json_schema":
-                definition = LLMatcher.grammar_from_json_schema(source, defaults=JSON_STYLE)
-            else:
-                definition = (LLMatcher.grammar_from_regex if field == "regex" else LLMatcher.grammar_from_lark)(source)
+            definition = _definition(source)
+            if objection := trial.objection(definition):
+                return objection
         except ValueError as error:
             return f"cannot be read: {error!s:.500}"
-        if objection := self._trial.objection(definition):
-            return objection
-        matcher = LLMatcher(self._vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        mask = matcher.compute_bitmask()[: 4 * mask_words(self._vocabulary.vocab_size)]  # it can have a spare word
-        return complaint(matcher) if matcher.is_error() else Grammar(field, matcher, mask)
+        except RecursionError:
+            return TOO_DEEP
+        except TimeoutError:
+            return None
+        matcher = new_matcher(self._vocabulary.index, definition)
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: self._vocabulary.mask_bytes]  # less a spare word
+        return complaint(matcher) if matcher.is_error() else Grammar(field=source.field, start=matcher, first_mask=mask)

@@ -1,87 +1,160 @@
-"""Follows samples through their grammars, and makes the mask for each next token beside the loop."""
+"""Makes grammars' masks beside the loop, so that a costly grammar delays only other costly ones.
+
+Cheap grammars share one batch on several cores. A batch can only be timed as a whole, so a grammar that is new, or was
+in a slow batch, has small batches to itself for a while. One that proves costly moves to a second thread, at which
+callers take turns.
+"""
 
 import asyncio
 import os
+import time
+from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
+from llguidance import LLExecutor
 from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 
 from latentserve.errors import RequestError
-from latentserve.params import SamplingParams
 
 from .grammars import Grammar
+from .guide import Guide
 from .trial import complaint
+from .turns import Turns
+from .vocabulary import Mask
 
 MASK_THREADS = 8
-Masks = dict[int, bytes | RequestError]  # by sample
+WATCHED_BATCHES = 8  # in a row that must be quick, before a grammar joins the others
+SMALL_BATCH = 4
+SLOW_SECONDS = 0.005  # a batch is slow if it takes this, and
+SECONDS_PER_MASK = 0.0002  # this for each of its masks
+MOST_SECONDS = 5  # for one mask; a grammar's masks tend to get dearer from there
+Masks = dict[int, Mask | BaseException]  # by sample
 
 
-class Guide:
-    """One sample's place in its grammar."""
-
-    def __init__(self, grammar: Grammar, params: SamplingParams) -> None:
-        self.grammar = grammar
-        self._params = params
-        self.generated = 0
-
-    @cached_property
-    def matcher(self) -> LLMatcher:
-        return self.grammar.start.deep_copy()
-
-    def with_min_tokens(self, mask: bytes) -> bytes:
-        """The sample may not stop early, unless its grammar allows nothing else."""
-        if self.generated >= self._params.min_tokens:
-            return mask
-        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
-        bits[self._params.stop_token_ids or []] = 0
-        return np.packbits(bits, bitorder="little").tobytes() if bits.any() else mask
+class _Ask(NamedTuple):
+    sample_id: int
+    guide: Guide
+    grammar: Grammar
+    caller: bytes
 
 
 class MaskMaker:
-    """What is asked for in one turn of the loop is made together, on several cores, and given to `deliver`."""
+    """What is asked for in one turn of the loop is made together, and given to `deliver`."""
 
-    def __init__(self, deliver: Callable[[Masks], None]) -> None:
+    def __init__(self, is_open: Callable[[int], bool], deliver: Callable[[Masks], None]) -> None:
+        self._is_open = is_open
         self._deliver = deliver
-        self._asked: dict[int, tuple[Guide, int]] = {}
-        self._thread = ThreadPoolExecutor(1)
-        self._busy = False
+        self._asked: list[_Ask] = []
+        self._is_busy = False
+        self._quick = Turns(1)
+        self._slow = Turns(1)
+        self._costly: dict[bytes, list[_Ask]] = {}  # by caller, while its task runs
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def ask(self, sample_id: int, guide: Guide, token: int) -> None:
-        """For the mask that follows `token`."""
-        self._asked[sample_id] = guide, token
-        if not self._busy:
-            self._busy = True
-            asyncio.get_running_loop().call_soon(self._start)
+    def ask(self, sample_id: int, guide: Guide, caller: bytes) -> None:
+        """For the matcher's mask after the guide's unmatched tokens."""
+        assert guide.rules.grammar
+        self._route(_Ask(sample_id, guide, guide.rules.grammar, caller))
 
-    def _start(self) -> None:
-        asked, self._asked = self._asked, {}
-        asyncio.get_running_loop().run_in_executor(self._thread, self._make, asked).add_done_callback(self._made)
+    def _route(self, ask: _Ask) -> None:
+        if not ask.grammar.is_costly:
+            self._asked.append(ask)
+            if self._is_busy:
+                return
+            self._is_busy = True
+            task = asyncio.create_task(self._serve_cheap())
+        elif ask.caller in self._costly:
+            return self._costly[ask.caller].append(ask)
+        else:
+            self._costly[ask.caller] = [ask]
+            task = asyncio.create_task(self._serve_costly(ask.caller))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    def _made(self, masks: asyncio.Future[Masks]) -> None:
-        self._busy = bool(self._asked)
-        if self._busy:
-            self._start()
-        self._deliver(masks.result())
+    async def _serve_cheap(self) -> None:
+        while self._asked:
+            asked, self._asked = self._asked, []
+            batches: defaultdict[Grammar | None, list[_Ask]] = defaultdict(list)
+            for ask in asked:
+                own = None if ask.grammar.quick_batches >= WATCHED_BATCHES else ask.grammar
+                if ask.grammar.is_costly or (own and len(batches[own]) == SMALL_BATCH):
+                    self._route(ask)
+                else:
+                    batches[own].append(ask)
+            await self._make(self._quick, b"", list(batches.values()), self._cores)
+        self._is_busy = False
+
+    async def _serve_costly(self, caller: bytes) -> None:
+        line = self._costly[caller]
+        while line:
+            ask = line.pop(0)
+            if ask.grammar.is_costly:
+                await self._make(self._slow, caller, [[ask]], self._one_core)
+            else:
+                self._route(ask)
+        del self._costly[caller]
+
+    async def _make(self, turns: Turns, caller: bytes, batches: list[list[_Ask]], cores: LLExecutor) -> None:
+        batches = [live for batch in batches if (live := [ask for ask in batch if self._is_open(ask.sample_id)])]
+        self._deliver(await turns.run(caller, partial(_made, batches, cores)))
 
     @cached_property
     def _cores(self) -> LLExecutor:
         return LLExecutor(min(MASK_THREADS, len(os.sched_getaffinity(0))))
 
-    def _make(self, asked: dict[int, tuple[Guide, int]]) -> Masks:
-        guides = [guide for guide, _ in asked.values()]
-        words = np.zeros((len(guides), len(guides[0].grammar.first_mask) // 4), np.int32)
-        consume_token_par(self._cores, [(guide.matcher, token) for guide, token in asked.values()])
-        fill_next_token_bitmask_par(self._cores, [(guide.matcher, at) for at, guide in enumerate(guides)], words)
-        masks: Masks = {}
-        for sample_id, guide, mask in zip(asked, guides, words, strict=True):
-            guide.generated += 1
-            if guide.matcher.is_error():
-                reason = f"cannot be followed after {guide.generated} tokens: {complaint(guide.matcher)}"
-                masks[sample_id] = RequestError(reason, "failed", field=guide.grammar.field)
-            else:
-                masks[sample_id] = guide.with_min_tokens(mask.tobytes())
-        return masks
+    @cached_property
+    def _one_core(self) -> LLExecutor:
+        return LLExecutor(1)
+
+
+def _made(batches: list[list[_Ask]], cores: LLExecutor) -> Masks:
+    masks: Masks = {}
+    for batch in batches:
+        try:
+            masks |= _made_together(batch, cores)
+        except BaseException as error:  # a panic is no Exception
+            masks |= {ask.sample_id: error for ask in batch}
+    return masks
+
+
+def _made_together(batch: list[_Ask], cores: LLExecutor) -> Masks:
+    started = time.monotonic()
+    guides = [ask.guide for ask in batch]
+    words = np.zeros((len(batch), len(batch[0].grammar.first_mask) // 4), np.int32)
+    for guide in guides:
+        if len(guide.unmatched) > 1:
+            guide.matcher.consume_tokens(guide.unmatched[:-1])
+    consume_token_par(cores, [(guide.matcher, guide.unmatched[-1]) for guide in guides])
+    fill_next_token_bitmask_par(cores, [(guide.matcher, at) for at, guide in enumerate(guides)], words)
+    seconds = time.monotonic() - started
+
+    grammars = {ask.grammar for ask in batch}
+    for grammar in grammars:
+        _judge(grammar, seconds / (SLOW_SECONDS + SECONDS_PER_MASK * len(batch)), is_alone=len(grammars) == 1)
+    is_hopeless = seconds > MOST_SECONDS and len(batch) == 1
+    return {
+        ask.sample_id: _failure(ask) if is_hopeless or ask.guide.matcher.is_error() else mask
+        for ask, mask in zip(batch, words.view(np.uint8), strict=True)
+    }
+
+
+def _judge(grammar: Grammar, slowness: float, is_alone: bool) -> None:
+    """One slow batch may be the machine's doing. Two in a row, or a very slow one, are the grammar's."""
+    is_slow = slowness > 1
+    if is_slow and is_alone and (grammar.was_slow or slowness > 4):
+        grammar.is_costly = True
+    grammar.was_slow = is_slow
+    grammar.quick_batches = 0 if is_slow else grammar.quick_batches + 1
+    if grammar.is_costly and grammar.quick_batches == WATCHED_BATCHES:
+        grammar.is_costly = False
+        grammar.quick_batches = 0
+
+
+def _failure(ask: _Ask) -> RequestError:
+    matcher = ask.guide.matcher
+    why = complaint(matcher) if matcher.is_error() else f"one mask takes more than {MOST_SECONDS} s"
+    reason = f"cannot be followed after {ask.guide.generated} tokens: {why}"
+    return RequestError(reason, "failed", field=ask.grammar.field)

@@ -3,10 +3,14 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+import msgspec
 import zmq
+
+from latentserve.protocol import Failed
 
 SOCKET_FRAMES = 256  # ZeroMQ queues this many for each client; the rest wait here, where they can be counted
 MAX_BACKLOG_BYTES = 64 << 20
+MAX_LATE_FRAMES = 1 << 16
 _FIRST_PART = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 
@@ -14,10 +18,12 @@ _FIRST_PART = int(zmq.SNDMORE | zmq.NOBLOCK)
 class _Backlog:
     frames: deque[bytes] = field(default_factory=deque)
     size: int = 0
+    late_frames: int = 0  # that its client has sent while this was past the limit
 
 
 class Outbox:
-    def __init__(self, router: zmq.Socket) -> None:
+    def __init__(self, router: zmq.Socket, relay: bytes) -> None:
+        self._relay = relay  # it always reads, and speaks for many: a pause of its own must not end them all
         self._router = router
         router.sndhwm = SOCKET_FRAMES
         router.router_mandatory = True
@@ -31,9 +37,26 @@ class Outbox:
         backlog.frames.append(frame)
         backlog.size += len(frame)
 
+    @property
+    def complaint(self) -> str:
+        return f"this client has left more than {MAX_BACKLOG_BYTES / 2**20:g} MiB of replies unread"
+
     def past_limit(self) -> list[bytes]:
         """The clients that should get no more work. Their frames are kept all the same."""
-        return [client for client, backlog in self.backlogs.items() if backlog.size > MAX_BACKLOG_BYTES]
+        return [client for client in self.backlogs if self._is_past_limit(client)]
+
+    def is_cut_off(self, client: bytes) -> bool:
+        """For each frame that comes. Refusals fill a backlog too, so after many, one `Failed` answers all the rest."""
+        if client not in self.backlogs or not self._is_past_limit(client):
+            return False
+        backlog = self.backlogs[client]
+        backlog.late_frames += 1
+        if backlog.late_frames == MAX_LATE_FRAMES:
+            self.send(client, msgspec.msgpack.encode([Failed(-1, f"backlog: {self.complaint}")]))
+        return backlog.late_frames >= MAX_LATE_FRAMES
+
+    def _is_past_limit(self, client: bytes) -> bool:
+        return self.backlogs[client].size > MAX_BACKLOG_BYTES and client != self._relay
 
     def retry(self) -> None:
         for client, backlog in list(self.backlogs.items()):

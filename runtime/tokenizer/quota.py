@@ -18,6 +18,8 @@ class Quota:
         self._total = 0
 
     def check(self, client: bytes, amount: int) -> None:
+        if amount > self._limit:
+            raise RequestError(f"it needs {amount} {self._unit}, of {self._limit} in all", "too_large", field="request")
         held = self._held[client]
         allowed = max(0, self._limit - (self._total - held + 1) // 2)
         if held + amount > allowed:

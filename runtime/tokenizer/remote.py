@@ -59,12 +59,11 @@ class RemoteTokenizer:
                 ids += self._theirs.build_single_message(message["role"], "", message["content"])
             return [*ids, self._theirs.get_command("<|assistant|>")] if add_generation_prompt else ids
 
-    def new_detokenizer(self) -> Detokenizer:
-        return (
-            ByteDetokenizer(self._token_bytes)
-            if self.byte_level
-            else WindowDetokenizer(self.id_to_token, self.decode, self.special_ids)
-        )
+    def new_detokenizer(self, skips_special: bool = True) -> Detokenizer:
+        skipped = self.special_ids if skips_special else set()
+        if self.byte_level:
+            return ByteDetokenizer(lambda token: b"" if token in skipped else self._token_bytes(token))
+        return WindowDetokenizer(self.id_to_token, self.decode, skipped)
 
     def decode(self, ids: list[int]) -> str:
         return self._theirs.convert_tokens_to_string([self.id_to_token(token) for token in ids])
@@ -76,8 +75,6 @@ class RemoteTokenizer:
         return None
 
     def _token_bytes(self, token: int) -> bytes:
-        if token in self.special_ids:
-            return b""
         if token in self._added:
             return self._added[token].content.encode()
         return spelled_bytes(self.id_to_token(token) or b"")

@@ -15,6 +15,7 @@ from latentserve.models.loading.files import read_json, read_text
 from latentserve.runtime.settings import Settings
 
 from .detokenizer import Detokenizer, detokenizer_factory, is_byte_level, piece_bytes, special_ids, spelled_bytes
+from .literal import MARK, Literals
 from .remote import RemoteTokenizer, load_remote
 from .template import ChatTemplate
 
@@ -54,11 +55,13 @@ class _StopTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
     model_type: str = ""
     padded_vocab_size: int = 0
+    text_config: "_StopTokens | None" = None  # of a model that wraps its decoder
 
     @property
     def ids(self) -> list[int | None]:
         stated = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
-        return [*stated, *UNSTATED_EOS.get((self.model_type, self.padded_vocab_size), [])]
+        nested = self.text_config.ids if self.text_config else []
+        return [*stated, *nested, *UNSTATED_EOS.get((self.model_type, self.padded_vocab_size), [])]
 
 
 def _read(path: Path, fields: type[T], overrides: dict[str, Any] | None = None) -> tuple[dict[str, Any], T]:
@@ -127,11 +130,12 @@ class TextCodec:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._remote = self._tokenizer if isinstance(self._tokenizer, RemoteTokenizer) else None
-        self.new_detokenizer: Callable[[], Detokenizer] = (
+        self.new_detokenizer: Callable[[bool], Detokenizer] = (
             self._tokenizer.new_detokenizer
             if isinstance(self._tokenizer, RemoteTokenizer)
             else detokenizer_factory(self._tokenizer)
         )
+        self._literals: Literals | None = None
         self.token_bytes = cache(self._token_bytes)
         if isinstance(self._tokenizer, Tokenizer):
             self._tokenizer.no_truncation()
@@ -147,7 +151,7 @@ class TextCodec:
 
     @classmethod
     def of(cls, settings: Settings, notify: Callable[[str], None]) -> "TextCodec":
-        return cls(
+        codec = cls(
             Path(settings.tokenizer_folder or settings.folder),
             notify,
             settings.trust_remote_code,
@@ -155,6 +159,14 @@ class TextCodec:
             model_folder=Path(settings.folder),
             overrides=settings.hf_overrides,
         )
+        if settings.split_special_tokens:
+            codec.split_special_tokens()
+        return codec
+
+    def split_special_tokens(self) -> None:
+        """From now on, their spellings in a chat's messages and tools stay text."""
+        if self._tokenizer:
+            self._literals = Literals(self._tokenizer)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -177,7 +189,11 @@ class TextCodec:
         """`variables` are for the template: `tools`, `add_generation_prompt` and its own. `edit` gets its text."""
         if self._chat_builder:
             return self._chat_builder.build_chat(messages, (variables or {}).get("add_generation_prompt", True))
+        if literals := self._literals:
+            messages, variables = literals.marked(messages, variables or {})
         text = edit(self.render_chat(messages, variables))
+        if literals and MARK in text:
+            return literals.encode(text)
         return self._encode(text, "messages", add_special_tokens=False)  # templates write their own
 
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
@@ -204,7 +220,7 @@ class TextCodec:
         if isinstance(tokenizer, RemoteTokenizer):
             text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
             return text if self._byte_level else text.removeprefix(" ")
-        return tokenizer.decode(ids, skip_special_tokens=False)
+        return tokenizer.decode_batch([ids], skip_special_tokens=False)[0]  # unlike `decode`, it lets other threads run
 
     def _token_bytes(self, token: int) -> bytes:
         """What a token stands for in the middle of a text; nothing, for an id that only pads the model's tables."""

@@ -5,63 +5,95 @@ llguidance cannot be interrupted, and a long chain of references overflows its s
 
 import contextlib
 import json
+import os
+import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import warnings
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-CPU_SECONDS = 3
 STACK_BYTES = 1 << 20  # less than any thread has that will use the grammar
 MEMORY_BYTES = 4 << 30
+TOO_DEEP = "is too deeply nested or too large to compile"
+# An object takes four items of a row for each optional property. The defaults end at 500 of them, in mid-answer.
+JSON_ROW_ITEMS = 50_000
+
+
+def new_matcher(vocabulary: LLTokenizer, definition: str) -> LLMatcher:
+    wider = {"max_items_in_row": JSON_ROW_ITEMS, "step_max_items": 10 * JSON_ROW_ITEMS} if "%json" in definition else {}
+    return LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False, **wider))
 
 
 def complaint(matcher: LLMatcher) -> str:
-    reason = matcher.get_error().partition("<non-verbose/>")[0].strip()
+    """Without the lines of the grammar that llguidance quotes, which the user may never have seen."""
+    lines = matcher.get_error().partition("<non-verbose/>")[0].strip().splitlines()
+    reason = " ".join(line.strip() for line in lines if not re.match(r"\s*\d* \| |\s*\^+$", line))
+    reason = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", reason)
     return "no text can satisfy it" if reason == "NoExtensionBias" else reason[:500]
 
 
 class Trial:
-    """For one thread. The process starts at the first use, and ends with this one."""
+    """For one thread. Its process ends with this one, and forks for each grammar, so that a failure costs no start."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpu_seconds: float) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, str(cpu_seconds)]
         self._process: subprocess.Popen[bytes] | None = None
 
     def objection(self, definition: str) -> str | None:
-        """Why this must not be compiled here. Any error counts, since the trial may have stopped short of worse."""
+        """Why this must not be compiled here. Any error counts, since the trial may have stopped short of worse.
+
+        Raises `TimeoutError` if the CPU time was not enough to tell.
+        """
         if self._process is None or self._process.poll() is not None:
-            command = [sys.executable, "-P", "-m", __name__]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         process = self._process
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(msgspec.json.encode(definition) + b"\n")
             process.stdin.flush()
-        if line := process.stdout.readline():
-            return msgspec.json.decode(line, type=str | None)
-        process.communicate()
-        if process.returncode == -signal.SIGPROF:
-            return f"takes more than {CPU_SECONDS} s to compile"
-        return "is too deeply nested or too large to compile"
+        if not (line := process.stdout.readline()):
+            process.communicate()
+            raise RuntimeError("the process that tries grammars has ended")
+        signal_number, objection = msgspec.json.decode(line, type=tuple[int, str])
+        if signal_number == signal.SIGPROF:
+            raise TimeoutError
+        return TOO_DEEP if signal_number else objection or None
 
 
-def _try_each_line() -> None:
+def _try_in_child(vocabulary: LLTokenizer, definition: str, cpu_seconds: float) -> tuple[int, str]:
+    """The signal that ended the child, or 0, and its objection."""
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+            matcher = new_matcher(vocabulary, definition)
+            matcher.compute_bitmask()
+            os.write(writing, (complaint(matcher) or TOO_DEEP).encode() if matcher.is_error() else b"")
+            os._exit(0)
+        finally:
+            os.abort()
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        objection = pipe.read().decode()
+    return -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), objection
+
+
+def _try_each_line(cpu_seconds: float) -> None:
     vocabulary = LLTokenizer("byte")
-    limits = LLParserLimits(verbose_errors=False)
     for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        matcher = LLMatcher(vocabulary, msgspec.json.decode(line), log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        print(json.dumps(complaint(matcher) if matcher.is_error() else None), flush=True)
+        print(json.dumps(_try_in_child(vocabulary, msgspec.json.decode(line), cpu_seconds)), flush=True)
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    warnings.simplefilter("ignore", DeprecationWarning)  # of fork beside a thread; the main one only waits
     for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
         with contextlib.suppress(ValueError):  # it is lower already
             resource.setrlimit(limit, (value, value))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_try_each_line).start()
+    threading.Thread(target=_try_each_line, args=[float(sys.argv[1])]).start()

@@ -27,14 +27,16 @@ def dictate(script):
 
 def fail_masks():
     """The matcher of a request with FAILING_SEED is given a token that no grammar allows, as its third."""
-    from latentserve.runtime.tokenizer.masks import MaskMaker
+    from latentserve.runtime.tokenizer.frontend import Frontend
 
-    ask = MaskMaker.ask
+    advance = Frontend._advance
 
-    def ask_wrongly(self, sample_id, guide, token):
-        ask(self, sample_id, guide, 0 if guide._params.seed == FAILING_SEED and guide.generated == 2 else token)
+    def advance_wrongly(self, update, sample, entry):
+        if sample._params.seed == FAILING_SEED and sample.generated == 2:
+            update.tokens = [0]
+        advance(self, update, sample, entry)
 
-    MaskMaker.ask = ask_wrongly
+    Frontend._advance = advance_wrongly
 
 
 def wait_for_file(path):

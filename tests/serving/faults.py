@@ -94,12 +94,12 @@ def in_tokenizer(folder, backlog_bytes):
 
     faults, encode = Faults(folder), TextCodec.encode
 
-    def gated_encode(codec, text):
+    def gated_encode(codec, text, **options):
         if text == "hold the GIL":
             hold_the_gil(faults)
         while text.startswith(GATED) and faults.get("gate"):
             time.sleep(0.01)
-        return encode(codec, "7" if text.startswith(GATED) else text)
+        return encode(codec, "7" if text.startswith(GATED) else text, **options)
 
     TextCodec.encode = gated_encode
     if backlog_bytes:

@@ -106,7 +106,11 @@ def test_chat_in_a_terminal_survives_a_refusal(engine):
     ours, theirs = os.openpty()
     with subprocess.Popen([*COMMAND, "chat", engine.endpoint], stdin=theirs, stdout=theirs, stderr=theirs) as chat:
         try:
-            for typed, shown in (("", "Ctrl-D"), ("1" * 2100 + "\n", "more than the context"), (f"{PROMPT}\n", ANSWER)):
+            for typed, shown in (
+                ("", "Ctrl-D"),
+                ("1" * 2100 + "\n", "maximum context length"),
+                (f"{PROMPT}\n", ANSWER),
+            ):
                 os.write(ours, typed.encode())
                 screen = ""
                 while not re.search(f"(?s){shown}.*> ", screen):

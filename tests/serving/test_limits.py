@@ -144,7 +144,7 @@ def test_long_texts_wait_for_their_encoding_beside_other_requests(engine, faults
         refused = wire.ask("Generate", prompt=LONG_TEXT, params={"top_p": 2})
         assert wire.stats()["running"] == 0
         assert engine.generate(PROMPT, GREEDY).text == ANSWER
-        with pytest.raises(RequestError, match="more than the context"):  # another client's long text has a thread
+        with pytest.raises(RequestError, match="maximum context length"):  # another client's long text has a thread
             engine.generate("1" * 10_000)
         for request in (requests[0], requests[-1]):  # one on a thread, one waiting for it
             wire.abort(request)

@@ -5,16 +5,11 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-import msgpack
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from latentserve import RequestError, SamplingParams, protocol
-from latentserve.demo import CHECKPOINT, in_words
+from latentserve import SamplingParams, protocol
+from latentserve.demo import in_words
 from latentserve.errors import ErrorCode
-from latentserve.runtime.tokenizer.text import TextCodec
-from latentserve.runtime.tokenizer.validation import check_params, prompt_ids, read_request, resolved_params
 
 from .harness import ANSWER, PROMPT, aborting, run
 from .wire import WireClient, joined
@@ -78,41 +73,3 @@ def test_another_version_is_told_so_whatever_it_sends(wire, kind, fields):
 def test_a_frame_past_the_limit_is_refused_by_its_id(wire):
     [reply] = wire.result(wire.ask("Generate", prompt="1" * (64 << 20)))
     assert reply["code"] == "too_large" and "64 MiB" in reply["reason"]
-
-
-CODEC = TextCodec(CHECKPOINT, print)
-numbers = st.integers(-2, 600) | st.integers(-(2**63), 2**64 - 1) | st.floats()
-scalars = numbers | st.none() | st.booleans() | st.text(max_size=5) | st.binary(max_size=3)
-keys = st.sampled_from(["role", "content"]) | st.integers(-1, 600)
-values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=5)
-params = st.dictionaries(st.sampled_from(SamplingParams.__struct_fields__), values, max_size=2)
-plausible = st.fixed_dictionaries(
-    {"type": st.just("Generate"), "id": st.just(1), "prompt": st.just("1"), "params": params}
-)
-changes = st.dictionaries(st.sampled_from(["type", *protocol.Generate.__struct_fields__]), values, max_size=1)
-
-
-@st.composite
-def frames(draw):
-    frame = bytearray(msgpack.packb(draw(plausible) | draw(changes)))
-    for at, byte in draw(st.lists(st.tuples(st.integers(0, len(frame) - 1), st.integers(0, 255)), max_size=1)):
-        frame[at] = byte
-    return bytes(frame)
-
-
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(frames() | st.binary())
-def test_any_frame_is_refused_or_safe_to_run(frame):
-    request = read_request(frame)
-    if isinstance(request, protocol.Refused):
-        assert re.match(r"(?s).+: .", request.reason) and len(request.reason) < 1000
-        return
-    try:
-        check_params(request.params, 512, 4096)
-        prompt = prompt_ids(request, CODEC, 512, 64)
-        checked = resolved_params(request.params, CODEC, 512, 64, len(prompt))
-    except RequestError:
-        return
-    assert all(0 <= token < 512 for token in [*prompt, *checked.stop_token_ids, *(checked.logit_bias or ())])
-    assert 0 <= checked.min_tokens <= checked.max_tokens <= 64 - len(prompt)
-    assert checked.temperature >= 0 and 0 < checked.top_p <= 1 and checked.repetition_penalty > 0

@@ -12,8 +12,9 @@ from latentserve.demo import CHECKPOINT
 from latentserve.runtime.chat import markers
 from latentserve.runtime.chat.bodies import ChatBody, convert
 from latentserve.runtime.chat.structure import call_grammar, demand_of
-from latentserve.runtime.tokenizer.grammars import Grammars
+from latentserve.runtime.tokenizer.grammars import Grammars, grammar_source
 from latentserve.runtime.tokenizer.text import TextCodec
+from latentserve.runtime.tokenizer.vocabulary import Vocabulary
 from tests.http.harness import COUNT, WEATHER
 from tests.http.templates import written_calls
 from tests.text import vocabularies
@@ -29,11 +30,11 @@ FORMS = {
 
 @pytest.fixture(scope="module")
 def grammars():
-    return Grammars(CODEC, 512)
+    return Grammars(Vocabulary(CODEC, 512))
 
 
 def start_of(grammars, **fields):
-    return asyncio.run(grammars.of(SamplingParams(**fields))).start.deep_copy()
+    return asyncio.run(grammars.of(grammar_source(SamplingParams(**fields)))).start.deep_copy()
 
 
 def chain(length):
@@ -73,7 +74,7 @@ def test_refusals(grammars, fields, reason):
 
 def test_a_model_without_a_tokenizer_is_refused(tmp_path):
     with pytest.raises(RequestError, match=r"^regex: needs a model with a tokenizer"):
-        start_of(Grammars(TextCodec(vocabularies.write_checkpoint(tmp_path), print), 512), regex="a")
+        start_of(Grammars(Vocabulary(TextCodec(vocabularies.write_checkpoint(tmp_path), print), 512)), regex="a")
 
 
 @pytest.mark.parametrize("vocabulary", [vocabularies.byte_level, vocabularies.byte_fallback])
@@ -81,7 +82,11 @@ def test_any_walk_through_the_masks_decodes_to_a_match(tmp_path, vocabulary):
     """The pattern spells out a special token, which would leave no text, and an added one, which does."""
     (tokenizer := vocabulary()).add_tokens(["z" * 5000])  # too long for llguidance
     codec = TextCodec(vocabularies.write_checkpoint(tmp_path, tokenizer), print)
-    grammars, pattern, rng = Grammars(codec, 500), r"ab<turn>[ab é日語]{1,5} a<think>.{0,3}", random.Random(0)
+    grammars, pattern, rng = (
+        Grammars(Vocabulary(codec, 500)),
+        r"ab<turn>[ab é日語]{1,5} a<think>.{0,3}",
+        random.Random(0),
+    )
     for _ in range(30):
         matcher, detokenizer, text, token = start_of(grammars, regex=pattern), codec.new_detokenizer(), "", None
         while token not in codec.eos_ids:

@@ -7,7 +7,8 @@ import pytest
 from latentserve import SamplingParams
 from latentserve.runtime.messages import Progress
 from latentserve.runtime.tokenizer.detokenizer import detokenizer_factory
-from latentserve.runtime.tokenizer.sample import Sample, StopStrings
+from latentserve.runtime.tokenizer.sample import Reading, Sample
+from latentserve.runtime.tokenizer.stops import StopSet, StopStrings
 
 from .vocabularies import byte_fallback, byte_level
 
@@ -15,7 +16,10 @@ kinds = pytest.mark.parametrize("build", [byte_level, byte_fallback])
 
 
 def deltas(tokenizer, ids, stops, per_step=1, **params):
-    sample = Sample(0, 0, 1, SamplingParams(stop=stops, **params), detokenizer_factory(tokenizer)())
+    reading = Reading(
+        params=SamplingParams(**params), new_detokenizer=detokenizer_factory(tokenizer), stops=StopSet(stops)
+    )
+    sample = Sample(reading, 0)
     for start in range(0, len(ids), per_step):
         tokens = ids[start : start + per_step]
         sample.add(Progress(0, tokens, [0.0] * len(tokens), 0, "length" if start + per_step >= len(ids) else None))
@@ -39,9 +43,9 @@ def expected(tokenizer, ids, stops):
 
 
 def test_only_a_possible_stop_is_held_back():
-    stops = StopStrings(["END", "\n\n"])
+    stops = StopStrings(StopSet(["END", "\n\n"]))
     assert [stops.push(text) for text in ("an E", "N", "E", "x\n", "y EN")] == ["an ", "", "EN", "Ex", "\ny "]
-    assert (stops.hit, stops.flush()) == (False, "EN")
+    assert (stops.hit, stops.flush()) == (None, "EN")
 
 
 @kinds

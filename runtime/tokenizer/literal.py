@@ -1,0 +1,71 @@
+"""For `--split-special-tokens`: a special token's spelling in a chat stays text, though the template's own do not.
+
+A mark goes into each spelling before the template runs. Added tokens are looked for before a text is normalised, so
+the marked ones are missed; the normaliser then removes the marks, and the text is cut as any other.
+"""
+
+import itertools
+import json
+import re
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from latentserve.runtime.chat.markers import MARKERS
+
+from .remote import RemoteTokenizer
+
+Json = dict[str, Any]
+
+MARK = secrets.token_hex(8)
+OWN_ROLES = ("system", "assistant")  # these hold the markers of thinking and calls that the server writes
+
+
+def _any_of(words: Collection[str]) -> str:
+    """A pattern in the shape of a trie, whose cost does not grow with the number of words."""
+    if "" in words:
+        return ""
+    groups = itertools.groupby(sorted(words), key=lambda word: word[0])
+    branches = [re.escape(first) + _any_of([word[1:] for word in group]) for first, group in groups]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+
+def _marked(value: Any, spellings: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return spellings.sub(rf"\g<0>{MARK}", value)
+    if isinstance(value, dict):
+        return {_marked(key, spellings): _marked(each, spellings) for key, each in value.items()}
+    return [_marked(each, spellings) for each in value] if isinstance(value, list) else value
+
+
+class Literals:
+    def __init__(self, tokenizer: Tokenizer | RemoteTokenizer) -> None:
+        self._tokenizer = tokenizer if isinstance(tokenizer, RemoteTokenizer) else _removing_marks(tokenizer)
+        added = tokenizer.get_added_tokens_decoder().values()
+        # DeepSeek's role tokens are not called special.
+        words = {each.content for each in added if (each.special or each.content[:1] in "<[") and len(each.content) > 1}
+        self._all = re.compile(f"(?={_any_of(words)})(?s:.)")
+        self._no_markers = re.compile(f"(?={_any_of(words - MARKERS)})(?s:.)")
+
+    def marked(self, messages: list[Json], variables: Json) -> tuple[list[Json], Json]:
+        messages = [
+            _marked(each, self._no_markers if each.get("role") in OWN_ROLES else self._all) for each in messages
+        ]
+        listed = variables.keys() & {"tools", "documents"}
+        return messages, variables | {name: _marked(variables[name], self._all) for name in listed}
+
+    def encode(self, text: str) -> list[int]:
+        if isinstance(self._tokenizer, RemoteTokenizer):  # it has no normaliser, so a mark is a boundary of tokens
+            return [token for part in text.split(MARK) for token in self._tokenizer.encode(part, "messages", False)]
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def _removing_marks(tokenizer: Tokenizer) -> Tokenizer:
+    config = json.loads(tokenizer.to_str())
+    for token in config["added_tokens"]:
+        token["normalized"] = False
+    removal = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}
+    config["normalizer"] = {"type": "Sequence", "normalizers": [removal, *filter(None, [config["normalizer"]])]}
+    return Tokenizer.from_str(json.dumps(config))

@@ -1,0 +1,149 @@
+"""From a request to all that its samples need. What can take more than a few milliseconds is done beside the loop."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from latentserve.errors import RequestError
+from latentserve.params import SamplingParams
+from latentserve.protocol import Consult, Generate
+from latentserve.runtime.chat import wire
+from latentserve.runtime.chat.form import AnswerForm
+from latentserve.runtime.chat.model import ChatModel, Job
+from latentserve.runtime.settings import Settings
+
+from .frames import read_whole
+from .grammars import Grammar, Grammars, Source, grammar_source, has_grammar
+from .guide import Guide, Rules, needs_rules
+from .sample import Reading
+from .stops import StopSet
+from .text import TextCodec
+from .turns import Turns
+from .validation import check_params, check_prompt, check_volume, prompt_ids, resolved_params, stop_strings
+from .vocabulary import Vocabulary
+
+THREADS = 4
+THREADS_PER_CALLER = 2
+# The quota counts memory in tokens of four bytes. These are what a Python object takes of them, about.
+ID_WEIGHT = 24
+STRING_WEIGHT = 32
+_WITHOUT_LISTS: dict[str, Any] = dict.fromkeys(("stop", "bad_words", "allowed_token_ids"))
+
+
+@dataclass(kw_only=True, slots=True)
+class Prepared:
+    prompt: list[int]
+    params: SamplingParams  # as the scheduler wants them
+    reading: Reading
+    weight: int  # of the parameters, in the quota's tokens
+    rules: Rules | None = None
+    first_mask: bytes | None = None
+
+
+@dataclass(slots=True)
+class _Draft:
+    """All but the grammar and the rules."""
+
+    prepared: Prepared
+    params: SamplingParams
+    source: Source | None
+
+
+def is_quick(request: Generate) -> bool:
+    """Of a small frame: whether it needs no template and no masks."""
+    params = request.params
+    may_mask = params.allowed_token_ids or params.bad_words or has_grammar(params)
+    may_mask = may_mask or (request.answer and (params.thinking_token_budget is not None or params.min_tokens))
+    return request.messages is None and request.body is None and not may_mask
+
+
+class Preparer:
+    def __init__(self, settings: Settings, codec: TextCodec, model: ChatModel) -> None:
+        self._settings = settings
+        self._codec = codec
+        self.model = model
+        self._vocabulary = Vocabulary(codec, settings.vocab_size)
+        self._grammars = Grammars(self._vocabulary)
+        self._turns = Turns(THREADS, THREADS_PER_CALLER)
+
+    def at_once(self, request: Generate) -> Prepared:
+        return self._draft(request).prepared
+
+    async def aside(self, frame: bytes, caller: bytes) -> Prepared:
+        """A request waits as its frame, whose size the quota knows; decoded, it may be sixty times as large."""
+        draft = await self._turns.run(caller, lambda: self._draft(read_whole(frame, Generate)))
+        form = draft.prepared.reading.form
+        grammar = await self._grammar(draft.source, form and form.fallback, caller) if draft.source else None
+        if grammar or needs_rules(draft.params, form):
+            await self._turns.run(caller, partial(self._add_rules, draft, grammar))
+        return draft.prepared
+
+    async def consult(self, frame: bytes, caller: bytes) -> msgspec.Raw:
+        def answer() -> msgspec.Raw:
+            return msgspec.Raw(msgspec.msgpack.encode(wire.consult(self.model, read_whole(frame, Consult).question)))
+
+        return await self._turns.run(caller, answer)
+
+    async def _grammar(self, source: Source, fallback: str | None, caller: bytes) -> Grammar:
+        try:
+            return await self._grammars.of(source, caller)
+        except RequestError:
+            if not fallback:
+                raise
+        return await self._grammars.of(Source("grammar", fallback), caller)
+
+    def _draft(self, request: Generate) -> _Draft:
+        codec = self._codec
+        vocab_size = self._settings.vocab_size
+        context = self.model.context
+        prompt, given, form = self._job(request)[:3]
+        check_prompt(prompt, "prompt" if request.messages is None else "messages", vocab_size, context)
+        source = grammar_source(given)
+        params = resolved_params(given, codec, vocab_size, context, len(prompt))
+        check_volume(params, len(prompt))
+
+        eos_ids = () if params.ignore_eos else self._vocabulary.eos_ids
+        own_ids = frozenset(params.stop_token_ids or ()).difference(eos_ids)
+        is_own = bool(form and form.thinking)  # only this process knows when the thinking is over
+        for_scheduler = replace(params, **_WITHOUT_LISTS, stop_token_ids=[*eos_ids, *(() if is_own else own_ids)])
+        stops = stop_strings(params)
+        reading = Reading(
+            request_id=request.id,
+            prompt_tokens=len(prompt),
+            params=replace(for_scheduler, logit_bias=None, stop_token_ids=None),
+            new_detokenizer=partial(codec.new_detokenizer, params.skip_special_tokens),
+            stops=StopSet(stops) if stops else None,
+            stop_ids=own_ids,
+            form=form,
+            takes_apart=request.messages is not None,
+        )
+        strings = [*stops, *(params.bad_words or ()), *(form.tools if form else ())]
+        weight = ID_WEIGHT * (len(params.logit_bias or ()) + len(own_ids))
+        weight += STRING_WEIGHT * len(strings) + 2 * sum(map(len, strings))
+        weight += len(source.text if source else "") + len((form and form.fallback) or "")
+        return _Draft(Prepared(prompt=prompt, params=for_scheduler, reading=reading, weight=weight), params, source)
+
+    def _job(self, request: Generate) -> Job:
+        settings = self._settings
+        check_params(request.params, settings.vocab_size, settings.max_queue)
+        if request.prompt is not None and request.messages is not None:
+            raise RequestError("give a prompt or messages, not both", field="prompt")
+        if request.messages is None and request.body is None:
+            form = None if request.answer is None else AnswerForm.read(request.answer)
+            return Job(
+                prompt_ids(request.prompt, request.params, self._codec, self.model.context), request.params, form
+            )
+        if request.answer is not None:
+            raise RequestError("is only for a prompt without a body", field="answer")
+        job = wire.prepare(self.model, request.messages, request.prompt, request.body, request.params)
+        check_params(job.params, settings.vocab_size, settings.max_queue)
+        return job
+
+    def _add_rules(self, draft: _Draft, grammar: Grammar | None) -> None:
+        prepared = draft.prepared
+        prepared.rules = Rules(draft.params, prepared.reading.form, grammar, self._vocabulary)
+        prepared.first_mask = Guide(prepared.rules).mask().tobytes()
+        prepared.weight += len(prepared.first_mask) // 4
