@@ -56,7 +56,7 @@ def plain_entries(entries: Tensor, shape: EntryShape, dtype: torch.dtype) -> Ten
 
 
 @triton.jit
-def _scale_of(entry: Pointer, PART: constexpr, ENTRY: constexpr) -> Pointer:
+def scale_of(entry: Pointer, PART: constexpr, ENTRY: constexpr) -> Pointer:
     return (entry + (ENTRY - SCALE_BYTES)).to(tl.pointer_type(tl.float32)) + PART
 
 
@@ -68,7 +68,7 @@ def store_part(
     """Store one token's part 0 or 1. x is zero past WIDTH."""
     if entry.dtype.element_ty == tl.uint8:
         scale = scale_for(tl.max(tl.abs(x.to(tl.float32))), 448.0, False)
-        tl.store(_scale_of(entry, PART, ENTRY), scale)
+        tl.store(scale_of(entry, PART, ENTRY), scale)
         tl.store(entry + START + column, to_e4m3(x.to(tl.float32) / scale, NATIVE), column < WIDTH)
     else:
         tl.store(entry + START + column, x, column < WIDTH)
@@ -82,7 +82,7 @@ def load_part(
     """[len(entries), columns] of part 0 or 1, with zeros where nothing is present."""
     part = tl.load(entries[:, None] + START + column, present[:, None] & (column < WIDTH), 0)
     if entries.dtype.element_ty == tl.uint8:
-        scale = tl.load(_scale_of(entries, PART, ENTRY), present, 0.0)
+        scale = tl.load(scale_of(entries, PART, ENTRY), present, 0.0)
         return (from_e4m3(part, NATIVE).to(tl.float32) * scale[:, None]).to(dtype)
     else:
         return part

@@ -45,7 +45,7 @@ class PagedQueries:
     page_size: int
     group_size: int  # consecutive tokens that share a row
     splits: Tensor | None = None  # [splits, (group, first key, end key, the group's split count)]
-    group_splits: Tensor | None = None  # [groups, (first split, split count)]
+    group_splits: Tensor | None = None  # [groups, (first split, split count)]; none if each has one split
     group_starts: Tensor | None = None  # [groups + 1] first tokens: with fixed splits, instead of the two above
 
 
@@ -335,12 +335,13 @@ def paged_attention_triton(
     tokens, heads, width = q.shape
     _, kv_heads, entry = cache.shape
     queries = plan.group_size * heads // kv_heads
+    merges = plan.group_splits is not None or plan.group_starts is not None
     if plan.group_starts is None:
         assert plan.splits is not None
         fixed_splits = 0
         splits = plan.splits
         all_splits = splits.shape[0]
-        partials = all_splits * plan.group_size
+        partials = all_splits * plan.group_size if merges else 1
     else:
         fixed_splits = _fixed_split_count(heads)
         splits = plan.group_starts
@@ -370,6 +371,8 @@ def paged_attention_triton(
             BLOCK_K=tile.keys, BLOCK_W=block_for(width), BLOCK_T=block_for(tail), UNCHAIN=tile is WIDE,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+    if not merges:
+        return out
     block_s, block_w, warps = _merge_tile(tokens, fixed_splits)
     launch(
         _merge_splits, (tokens, heads, ceil_div(width, block_w)),

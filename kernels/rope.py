@@ -15,7 +15,7 @@ from .norm import Norm, norm_torch
 HEADS_PER_PROGRAM = 16
 
 
-def _rotate_torch(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+def rotate_torch(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     """x is [tokens, heads, width]; cos_sin is [tokens, width]."""
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
@@ -34,8 +34,8 @@ def rope_cache_latent_torch(
     """
     latent = len(norm.weight)
     kv[:, :latent] = norm_torch(kv[:, :latent], norm)
-    _rotate_torch(q_rope, cos_sin[positions], interleaved=True)
-    _rotate_torch(kv[:, None, latent:], cos_sin[positions], interleaved=True)
+    rotate_torch(q_rope, cos_sin[positions], interleaved=True)
+    rotate_torch(kv[:, None, latent:], cos_sin[positions], interleaved=True)
     write_entries_torch(cache, slot_mapping, kv[:, None, :latent], kv[:, None, latent:])
 
 
@@ -54,7 +54,7 @@ def rope_cache_heads_torch(
     Rotates as many leading columns of each head as `cos_sin` is wide.
     """
     for heads in (q, k):
-        _rotate_torch(heads[..., : cos_sin.shape[1]], cos_sin[positions], interleaved)
+        rotate_torch(heads[..., : cos_sin.shape[1]], cos_sin[positions], interleaved)
     write_entries_torch(cache, slot_mapping, k, v)
 
 

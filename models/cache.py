@@ -16,6 +16,7 @@ class PagedSpec:
     heads: int  # this rank's query heads that attend over it; 0 if the attention kernels do not read it
     tokens_per_entry: int = 1  # a compressed cache gets an entry from every so many tokens
     fp8: bool | None = None  # None follows --kv-dtype
+    top_k: int = 0  # sparse attention: a token reads only so many entries, which an indexer selects
 
     def allocate(self, tokens: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tensor:
         fp8 = fp8 if self.fp8 is None else self.fp8

@@ -17,6 +17,7 @@ from ..batch import Batch
 from ..cache import Cache, PagedSpec
 from ..config import ModelConfig, Size
 from ..loading.weights import Copy, Weights, span
+from .indexer import Indexer
 from .linear import Linear, Projection
 from .rope import shared_cos_sin, yarn_mscale
 
@@ -39,6 +40,11 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
         width = self.qk_nope_head_dim + self.qk_rope_head_dim
         return width**-0.5 * yarn_mscale(self.rope, self.rope.mscale_all_dim) ** 2
 
+    @property
+    def selected_keys(self) -> int:
+        """The most that a token attends to, as an indexer chooses; 0 for all."""
+        return 0
+
 
 def _latent_norm(weights: Weights, name: str, size: int, gain: float, eps: float) -> Norm:
     weights.expect(f"{name}.weight", (size,))
@@ -48,12 +54,22 @@ def _latent_norm(weights: Weights, name: str, size: int, gain: float, eps: float
 
 
 class LatentAttention:
-    """`q_gain` and `kv_gain` multiply the two normed latents."""
+    """`q_gain` and `kv_gain` multiply the two normed latents.
+
+    With `config.selected_keys`, it attends to what its `indexer` selects, or else to what the last one did.
+    """
 
     scope = Scope.REPLICA
 
     def __init__(
-        self, weights: Weights, name: str, config: LatentConfig, q_gain: float = 1, kv_gain: float = 1
+        self,
+        weights: Weights,
+        name: str,
+        config: LatentConfig,
+        q_gain: float = 1,
+        kv_gain: float = 1,
+        *,
+        indexer: Indexer | None = None,
     ) -> None:
         hidden = config.hidden_size
         all_heads = config.num_attention_heads
@@ -66,17 +82,20 @@ class LatentAttention:
         self._batch_invariant = weights.batch_invariant
         self.softmax_scale = config.softmax_scale
         self._cos_sin = shared_cos_sin(weights, config, rope)
-        self._kv_cache = Cache(PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held)))
-        self.caches: tuple[Cache, ...] = (self._kv_cache,)
+        spec = PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held), top_k=config.selected_keys)
+        self._kv_cache = Cache(spec)
+        self._indexer = indexer
+        self.caches: tuple[Cache, ...] = (self._kv_cache, indexer.cache) if indexer else (self._kv_cache,)
 
         q_name = "q_b_proj" if config.q_lora_rank else "q_proj"
         q = Projection(f"{name}.{q_name}", all_heads * (nope + rope), span(held, nope + rope))
         self._q_up = None
         if q_rank := config.q_lora_rank:
             self._q_norm = _latent_norm(weights, f"{name}.q_a_layernorm", q_rank, q_gain, config.latent_norm_eps)
-            self._q_up = Linear(weights, q_rank, q)
+            self._q_up = Linear(weights, q_rank, q, *([indexer.queries] if indexer else []))
             q = Projection(f"{name}.q_a_proj", q_rank)
-        self._down = Linear(weights, hidden, q, Projection(f"{name}.kv_a_proj_with_mqa", latent + rope))
+        kv = Projection(f"{name}.kv_a_proj_with_mqa", latent + rope)  # last: it ends inside a block of FP8 scales
+        self._down = Linear(weights, hidden, q, *([indexer.key] if indexer else []), kv)
         self.act_quant = self._down.act_quant
         self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain, config.latent_norm_eps)
         kv_up = Projection(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value))
@@ -92,11 +111,14 @@ class LatentAttention:
 
     def project(self, x: Normed, batch: Batch) -> tuple[Tensor, Tensor]:
         """q [tokens, heads, nope | rope] and kv [tokens, latent | rope], after RoPE. kv also goes to the cache."""
-        q, kv = self._down(x).split(self._down.sizes, dim=1)
+        cache, metadata = batch.paged_cache(self._kv_cache)
+        q, *index_key, kv = self._down(x).split(self._down.sizes, dim=1)
         if self._q_up:
             q = self._q_up(add_norm(q, None, self._q_norm, act_quant=self._q_up.act_quant))
+            if self._indexer:
+                q, index_queries = q.split(self._q_up.sizes, dim=1)
+                self._indexer(x.values, index_key[0], index_queries, metadata, batch)
         q = q.unflatten(1, (self._heads, -1))
-        cache, metadata = batch.paged_cache(self._kv_cache)
         q_rope = q[..., self._nope :]
         rope_cache_latent(
             q_rope, kv, self._kv_norm, self._cos_sin, batch.tokens.positions, metadata.slot_mapping, cache

@@ -15,9 +15,15 @@ from .residual import Partial, Residual
 
 
 class MtpLayer:
-    """It shares the model's embedding and head; the checkpoint's copies of them are not read."""
+    """It shares the model's embedding and head; the checkpoint's copies of them are not read.
 
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, layer: Layer) -> None:
+    With `selects_once`, the later passes of a step attend to the keys that its first pass selected.
+    """
+
+    def __init__(
+        self, weights: Weights, name: str, config: ModelConfig, layer: Layer, *, selects_once: bool = False
+    ) -> None:
+        self.selects_once = selects_once
         hidden = config.hidden_size
         self._token_norm = rms_norm(weights, f"{name}.enorm", config)
         self._state_norm = rms_norm(weights, f"{name}.hnorm", config)
