@@ -17,6 +17,9 @@ class TensorHeader(NamedTuple):
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     file: str = ""
+    # Of a view: the tensor that it is part of, by its name in the file, and which part.
+    stored: str = ""
+    part: tuple[int | slice, ...] = ()
 
 
 @dataclass(frozen=True)

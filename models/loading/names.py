@@ -1,0 +1,72 @@
+"""Other spellings of a checkpoint's tensors, as views under the names that the families use.
+
+A multimodal wrapper puts a prefix before its text model. A trainer or transformers may stack a layer's experts:
+`experts.gate_up_proj` is [experts, gate | up, ...], `experts.down_proj` is [experts, ...], and so are their scales.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from latentserve.errors import EngineError
+
+from .schemes import TensorHeader
+
+WRAPPED = re.compile(r"(?:model\.)?language_model\.(?:model\.)*(?:(?P<head>lm_head\.)|(?P<blocks>blocks\.))?")
+STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|down)_proj(?:[._](?P<part>\w+))?")
+PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}  # of a stack, where a lone matrix calls them otherwise
+
+
+def usual_name(name: str) -> str:
+    if wrapped := WRAPPED.match(name):
+        start = wrapped["head"] or ("model.layers." if wrapped["blocks"] else "model.")
+        name = start + name[wrapped.end() :]
+    return name.removesuffix("activation_scale") + "input_scale" if name.endswith("activation_scale") else name
+
+
+def by_usual_names(stored: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
+    """A header that is a view says which tensor it is of, and which part."""
+    headers: dict[str, TensorHeader] = {}
+    for name, header in _views(stored):
+        if (other := headers.setdefault(name, header)) is not header:
+            raise EngineError(
+                f"{name} is stored twice: as {other.stored or name} ({other.file}) "
+                f"and as {header.stored or name} ({header.file})"
+            )
+    return headers
+
+
+def _views(stored: Mapping[str, TensorHeader]) -> Iterator[tuple[str, TensorHeader]]:
+    stacks: dict[tuple[str, str], dict[str, TensorHeader]] = {}
+    for name, header in stored.items():
+        usual = usual_name(name)
+        if stack := STACKED.fullmatch(usual):
+            parts = stacks.setdefault((stack["experts"], stack["matrix"]), {})
+            parts[PARTS.get(stack["part"], stack["part"])] = header._replace(stored=name)
+        else:
+            yield usual, header if usual == name else header._replace(stored=name)
+    for (prefix, matrix), parts in stacks.items():
+        values = parts.get("weight", max(parts.values(), key=lambda header: len(header.shape)))
+        count = values.shape[:1] or (1,)
+        for part, header in parts.items():
+            if matrix == "gate_up" and _meet_inside_a_block(values.shape, header.shape):
+                raise EngineError(f"{header.file}: in {header.stored}, gate and up meet inside a block of scales")
+            for expert in range(count[0]):
+                own = header._replace(shape=header.shape[1:], part=(expert,)) if header.shape[:1] == count else header
+                for name, view in _halves(own) if matrix == "gate_up" else (("down", own),):
+                    yield f"{prefix}.{expert}.{name}_proj.{part}", view
+
+
+def _halves(header: TensorHeader) -> Iterator[tuple[str, TensorHeader]]:
+    """What has no two halves, such as a lone scale, serves gate and up alike."""
+    half, odd = divmod(header.shape[0], 2) if header.shape else (0, 1)
+    for at, name in enumerate(("gate", "up")):
+        index = (*header.part, slice(at * half, (at + 1) * half))
+        yield name, header if odd else header._replace(shape=(half, *header.shape[1:]), part=index)
+
+
+def _meet_inside_a_block(values: tuple[int, ...], scales: tuple[int, ...]) -> bool:
+    """Blocks are a power of two high, so whole ones divide the rows by that."""
+    if len(values) != 3 or len(scales) != 3 or scales[1] * scales[2] <= 2 or scales[1] >= values[1]:
+        return False
+    height, rest = divmod(values[1], scales[1])
+    return bool(rest or height & (height - 1) or scales[1] % 2)
