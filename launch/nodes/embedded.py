@@ -95,7 +95,7 @@ class TorchrunEngine(BlockingMethods):
             try:
                 self._calls.make(
                     "update_weights",
-                    {"weights": sorted(tensors.headers.items())},
+                    {"weights": sorted(tensors.stored_headers.items())},
                     lambda: self._client.update_weights(HANDED, partial=True, timeout=timeout),
                     None,
                 )
@@ -123,6 +123,7 @@ class TorchrunEngine(BlockingMethods):
         bound.apply_defaults()
         bound.arguments.update(bound.arguments.pop("body", {}))  # `chat` takes its fields as keywords
         arguments = {name: _comparable(name, value) for name, value in bound.arguments.items() if name != "self"}
+        arguments |= arguments.pop("body", {})
 
         def work() -> Any:
             with self._generating() if method in GENERATING else contextlib.nullcontext():

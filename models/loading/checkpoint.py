@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from latentserve.errors import EngineError
 
 from .files import read_json
+from .names import by_usual_names, usual_name
 from .schemes import TensorHeader
 from .weights import Copy, Weights
 
@@ -52,52 +53,83 @@ def _first_cut_tensor(path: Path) -> str | None:
 
 
 class Checkpoint:
+    """`stored_headers` has the tensors as the files name them, and `headers` as the families do."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder: Path | str = folder
         index = read_json(folder / INDEX).get("weight_map", {})
         if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
             raise EngineError(f"{folder / INDEX}: weight_map must map tensor names to file names")
         files = sorted(set(index.values())) or sorted(path.name for path in folder.glob("*.safetensors"))
         if not files:
             raise EngineError(f"{folder} has no .safetensors file")
-        self._index: dict[str, str] = index
         self._files: dict[str, Any] = {file: _open(folder / file) for file in files}
-        self.headers: dict[str, TensorHeader] = {}
+        stored: dict[str, TensorHeader] = {}
         for file, handle in self._files.items():
             for name in handle.keys():  # noqa: SIM118 (not a dict)
-                if name in self.headers and not index:
-                    raise EngineError(f"{folder}: {name} is in both {self.headers[name].file} and {file}")
+                if name in stored and not index:
+                    raise EngineError(f"{folder}: {name} is in both {stored[name].file} and {file}")
                 if index.get(name, file) == file:
-                    stored = handle.get_slice(name)
-                    self.headers[name] = TensorHeader(stored.get_dtype(), tuple(stored.get_shape()), file)
+                    tensor = handle.get_slice(name)
+                    stored[name] = TensorHeader(tensor.get_dtype(), tuple(tensor.get_shape()), file)
+        self._list(str(folder), stored, index)
+
+    def _list(self, origin: str, stored: dict[str, TensorHeader], index: dict[str, str]) -> None:
+        self._origin = origin
+        self._index = index
+        self.stored_headers = stored
+        self.headers = by_usual_names(stored)
 
     def check(self, weights: Weights, partial: bool = False) -> None:
         """A `partial` checkpoint may lack tensors."""
-        present = {name: self.headers[name] for name in weights.shapes if name in self.headers}
-        for name, (dtype, _, file) in present.items():  # first: a wrong type makes other tensors seem missing
-            if dtype not in weights.dtypes[name]:
+        present = {name: header for name, header in self.headers.items() if name in weights.shapes}
+        for name, header in present.items():  # first: a wrong type makes other tensors seem missing
+            if header.dtype not in weights.dtypes[name]:
+                usable = ", ".join(weights.dtypes[name])
+                raise EngineError(f"{self._located(name)} is {header.dtype}, and only {usable} can be used there")
+        for name, header in present.items():  # such as one rank's shard of a stack, whose experts are not the first
+            if header.part and isinstance(expert := header.part[0], int):
+                following = name.replace(f".experts.{expert}.", f".experts.{expert + 1}.")
+                if following in weights.shapes and following not in present:
+                    raise EngineError(
+                        f"{header.file}: {header.stored} has {expert + 1} experts, and config.json calls for more"
+                    )
+        if not partial:
+            self.require(weights.shapes)
+        for name, header in present.items():
+            if header.shape != (wanted := weights.shapes[name]):
                 raise EngineError(
-                    f"{file}: {name} is {dtype}, and only {', '.join(weights.dtypes[name])} can be used there"
-                )
-        if missing := [name for name in weights.shapes if name not in present and not partial]:
-            raise EngineError(f"{self._folder} lacks tensors that its config.json calls for: {self._some(missing)}")
-        for name, (_, shape, file) in present.items():
-            if shape != weights.shapes[name]:
-                raise EngineError(
-                    f"{file}: {name} has shape {list(shape)}, but config.json calls for {list(weights.shapes[name])}"
+                    f"{self._located(name)} has shape {list(header.shape)}, but config.json calls for {list(wanted)}"
                 )
         unused = (name for name in self.headers if name not in present)
         ignored = CACHE_SCALES, *weights.ignored
         if unexpected := [name for name in unused if not any(rule.fullmatch(name) for rule in ignored)]:
-            raise EngineError(f"{self._folder} has tensors that the model does not use: {self._some(unexpected)}")
+            raise EngineError(f"{self._origin} has tensors that the model does not use: {self._some(unexpected)}")
 
-    def _tensor(self, name: str) -> Tensor:
-        return self._files[self.headers[name].file].get_tensor(name)
+    def require(self, names: Iterable[str]) -> None:
+        if missing := [name for name in names if name not in self.headers]:
+            raise EngineError(f"{self._origin} lacks tensors that its config.json calls for: {self._some(missing)}")
+
+    def tensor(self, name: str) -> Tensor:
+        header = self.headers[name]
+        return self._stored_tensor(header.stored or name)[header.part]
+
+    def _stored_tensor(self, name: str) -> Tensor:
+        return self._files[self.stored_headers[name].file].get_tensor(name)
+
+    def _spelled(self, name: str) -> str:
+        header = self.headers.get(name)
+        return (
+            name if not header or not header.stored else f"{name} of {header.stored}" if header.part else header.stored
+        )
+
+    def _located(self, name: str) -> str:
+        return f"{self.headers[name].file}: {self._spelled(name)}"
 
     def _some(self, names: list[str]) -> str:
         """The first few, each with the file that holds it or, by the index, should."""
-        files = self._index | {name: header.file for name, header in self.headers.items()}
-        shown = ", ".join(f"{name} ({files[name]})" if name in files else name for name in names[:3])
+        files = {usual_name(name): file for name, file in self._index.items()}
+        files |= {name: header.file for name, header in self.headers.items()}
+        shown = ", ".join(f"{self._spelled(name)} ({files[name]})" if name in files else name for name in names[:3])
         return shown + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     def load(self, weights: Weights, threads: int, on_progress: Callable[[float], None]) -> None:
@@ -105,7 +137,7 @@ class Checkpoint:
         local = threading.local()
 
         def load_one(copy: Copy) -> int:
-            source = self._tensor(copy.name)[copy.part]
+            source = self.tensor(copy.name)[copy.part]
             convert = copy.convert
             if convert and (not copy.target.is_cuda or source.nbytes <= HOST_CONVERSION_BYTES):
                 source = convert(source)
@@ -133,10 +165,8 @@ class NamedTensors(Checkpoint):
     """Whole tensors in memory, on any device, by their names in a checkpoint. `check` refuses anything else."""
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self._folder = "the call"
-        self._index = {}
         self._tensors = tensors
-        self.headers = {str(name): _header(tensor) for name, tensor in tensors.items()}
+        self._list("the call", {str(name): _header(tensor) for name, tensor in tensors.items()}, {})
 
     def problem(self) -> str | None:
         """What is wrong with them, whatever the model."""
@@ -148,7 +178,7 @@ class NamedTensors(Checkpoint):
             raise EngineError(problem)
         super().check(weights, partial)
 
-    def _tensor(self, name: str) -> Tensor:
+    def _stored_tensor(self, name: str) -> Tensor:
         return self._tensors[name].detach()
 
 

@@ -14,9 +14,18 @@ from .schemes import TensorHeader
 WRAPPED = re.compile(r"(?:model\.)?language_model\.(?:model\.)*(?:(?P<head>lm_head\.)|(?P<blocks>blocks\.))?")
 STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|down)_proj(?:[._](?P<part>\w+))?")
 PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}  # of a stack, where a lone matrix calls them otherwise
+# GraniteMoe's stacks are published as they are held, and transformers' modules only call them otherwise.
+RENAMED = {
+    "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
+    "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
+    "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
+}
 
 
 def usual_name(name: str) -> str:
+    for end, published in RENAMED.items():
+        if name.endswith(end):
+            name = name.removesuffix(end) + published
     if wrapped := WRAPPED.match(name):
         start = wrapped["head"] or ("model.layers." if wrapped["blocks"] else "model.")
         name = start + name[wrapped.end() :]

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -12,6 +11,7 @@ from latentserve import protocol
 from latentserve.errors import EngineError, RequestError
 from latentserve.models.families.registry import read_config
 from latentserve.models.loading.checkpoint import Checkpoint
+from latentserve.models.loading.same_model import first_difference
 from latentserve.protocol import Done, ExpertLoad
 from latentserve.runtime.lifeline import Event, WeightsChanged
 from latentserve.runtime.messages import Command, Outcome
@@ -88,7 +88,12 @@ class Controls:
         refusal = None
         try:
             checkpoint = self._open_weights(folder)
-            checkpoint.check(self._weights, partial)
+            checkpoint.check(self._weights, partial=True)
+            if not partial:  # transformers neither trains nor saves the MTP layer, and an old one only drafts worse
+                optional = self._weights.ignored
+                checkpoint.require(
+                    name for name in self._weights.shapes if not any(r.fullmatch(name) for r in optional)
+                )
             self._check_config(Path(folder))
         except (EngineError, OSError, ValueError) as error:
             refusal = f"weights: {error}"
@@ -104,9 +109,8 @@ class Controls:
         if not (folder / "config.json").exists():
             return
         _, theirs = read_config(folder, self._settings.hf_overrides)
-        old, new = (msgspec.structs.asdict(config) for config in (self._worker.model.config, theirs))
-        if changed := [name for name in old if name not in ("dtype", "torch_dtype") and old[name] != new.get(name)]:
-            raise EngineError(f"{folder / 'config.json'} has another {changed[0]} than the running model")
+        if changed := first_difference(self._worker.model.config, theirs):
+            raise EngineError(f"{folder / 'config.json'} has another {changed} than the running model")
 
     def _sleep(self) -> None:
         """Weights go to the host; the KV cache and the graphs are given up."""
