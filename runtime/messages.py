@@ -38,14 +38,14 @@ def mask_words(vocab_size: int) -> int:
 
 
 class Submit(_Message):
-    """One sample. `params` is checked; its max_tokens is set and its stop_token_ids include the EOS."""
+    """A prompt's `params.n` samples. `params` is checked; its max_tokens is set, and its stop tokens have the EOS."""
 
-    id: int
+    id: int  # of the first sample; the others count on from it
     prompt: list[int]
     params: SamplingParams
-    index: int = 0
-    client: bytes = b""  # clients take turns in the queue
-    mask: bytes | None = None  # for its first token, if it has a grammar; each further token waits for an `Allow`
+    client: bytes = b""  # clients get equal shares of the rows
+    mask: bytes | None = None  # for the first token, if it has a grammar; each further token waits for an `Allow`
+    mask_is_last: bool = False  # it holds for all tokens, and no `Allow` comes
 
 
 class Allow(_Message):
@@ -53,6 +53,7 @@ class Allow(_Message):
 
     id: int
     mask: bytes
+    last: bool = False  # it holds for all further tokens
 
 
 class Cancel(_Message):
@@ -83,6 +84,7 @@ class Progress(_Message):
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[TopLogprobs] | None = None
     failure: str | None = None  # for the client; the sample has then finished with "abort"
+    queue_seconds: float = 0.0  # in a sample's first: from its arrival to its first admission
 
 
 class LoadReport(_Message):
@@ -153,7 +155,7 @@ class Admission(_Message):
     seed: int
     prompt_length: int
     history: list[int]  # the prompt and what it has generated, if a penalty needs them
-    masked: bool = False  # each of its samples comes with a mask
+    masked: bool = False  # it samples under its row's latest mask
 
 
 class Chunk(_Message):

@@ -19,7 +19,7 @@ NOT_FINITE = "logits: the model gave NaN or infinity for this request; its weigh
 
 class _ScoreReader:
     def __init__(self, scores: Scores, width: int) -> None:
-        self.logprobs: list[float] = np.frombuffer(scores.logprobs, np.float32).tolist()
+        self.logprobs = np.frombuffer(scores.logprobs, np.float32)
         self._top_ids = np.frombuffer(scores.top_ids, np.int32)
         self._top_logprobs = np.frombuffer(scores.top_logprobs, np.float32)
         self._width = width
@@ -39,9 +39,9 @@ class Committer:
         self._queries = settings.queries
 
     def commit(self, step: InFlightStep, result: Result) -> list[Progress]:
-        tokens = np.frombuffer(result.tokens, np.int32).tolist()
+        tokens = np.frombuffer(result.tokens, np.int32)
         sampled = _ScoreReader(result.sampled, step.work.top_logprobs)
-        updates = self._commit_decodes(step, tokens, sampled)
+        updates = self._commit_decodes(step, tokens, sampled) if step.decoding else []
         if step.prefilling:
             updates += self._commit_chunks(step, tokens, sampled, _ScoreReader(result.scored, step.work.top_logprobs))
         for running in step.masked:
@@ -49,21 +49,26 @@ class Committer:
                 self._replica.await_mask(running)
         return updates
 
-    def _commit_decodes(self, step: InFlightStep, tokens: list[int], sampled: _ScoreReader) -> list[Progress]:
+    def _commit_decodes(self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader) -> list[Progress]:
         generated = self._totals.generated_tokens
-        rows = enumerate(step.decoding)
+        shape = len(step.decoding), self._queries
+        rows = np.frombuffer(step.work.decode_rows, np.int32)
+        tokens = tokens[: len(rows) * self._queries].reshape(shape)
+        logprobs = sampled.logprobs[: tokens.size].reshape(shape)
+        kept = tokens >= 0
+        unusual = (kept & ~np.isfinite(logprobs)).any(1)
+        if step.work.top_logprobs:
+            unusual |= np.isin(rows, list(self._replica.top_logprobs))
+        counts = kept.sum(1)
+        updates, ended = self._confirm_runs(step.decoding, tokens[kept], logprobs[kept], counts, unusual, sampled)
         if self._queries > 1:
-            updates = [self._confirm_drafts(running, tokens, sampled, at) for at, running in rows if running.is_current]
-        elif step.work.top_logprobs or not math.isfinite(sum(sampled.logprobs)):
-            updates = [self._confirm(running, tokens, sampled, at) for at, running in rows if running.is_current]
-        else:
-            updates = self._confirm_plain(step.decoding, tokens, sampled)
+            self._replica.accept_drafts(np.delete(rows, ended), np.delete(counts, ended) - 1)
         self._totals.decode_steps += len(updates)
         self._totals.decoded_tokens += self._totals.generated_tokens - generated
         return updates
 
     def _commit_chunks(
-        self, step: InFlightStep, tokens: list[int], sampled: _ScoreReader, scored: _ScoreReader
+        self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader, scored: _ScoreReader
     ) -> list[Progress]:
         """Only the last chunk of a prefill has something to report."""
         updates = []
@@ -75,7 +80,7 @@ class Committer:
             if running.is_current:
                 self._replica.cache_prefix(running, end)
                 scores = range(score, score + len(chunk.targets))
-                running.prompt_logprobs += scored.logprobs[scores.start : scores.stop]
+                running.prompt_logprobs += scored.logprobs[scores.start : scores.stop].tolist()
                 if top := request.params.prompt_logprobs:
                     running.prompt_top_logprobs += [scored.top(index, top) for index in scores]
                 if end >= len(request.tokens):
@@ -86,84 +91,97 @@ class Committer:
         return updates
 
     def _finish_prefill(
-        self, running: Running, chunk: Chunk, tokens: list[int], sampled: _ScoreReader, index: int
+        self, running: Running, chunk: Chunk, tokens: np.ndarray, sampled: _ScoreReader, index: int
     ) -> Progress:
         request = running.request
         if not math.isfinite(sum(running.prompt_logprobs)):
-            return self._fail_on_nan(running)
-        if len(request.tokens) == request.prompt_length:
+            return self._fail_on_nan(running, Progress(request.id, [], [], request.cached_tokens))
+        is_first = len(request.tokens) == request.prompt_length
+        if is_first:
             self._totals.cached_tokens += request.cached_tokens
         if chunk.sample:
-            update = self._confirm(running, tokens, sampled, index)
+            update = self._confirm(running, [int(tokens[index])], sampled, index)
         else:  # max_tokens is 0
             update = Progress(request.id, [], [], cached_tokens=request.cached_tokens, finish_reason="length")
             self._replica.remove(request)
+        if is_first:
+            update.queue_seconds = request.queue_seconds
         if request.unscored:
             request.unscored = False
             update.prompt_logprobs = running.prompt_logprobs
             update.prompt_top_logprobs = running.prompt_top_logprobs if request.params.prompt_logprobs else None
         return update
 
-    def _confirm_plain(self, decoding: list[Running], tokens: list[int], sampled: _ScoreReader) -> list[Progress]:
-        """Most of the scheduler's time goes here, so it makes no call for a token that ends no page or request."""
+    def _confirm_runs(
+        self,
+        decoding: list[Running],
+        tokens: np.ndarray,
+        logprobs: np.ndarray,
+        counts: np.ndarray,
+        unusual: np.ndarray,
+        sampled: _ScoreReader,
+    ) -> tuple[list[Progress], list[int]]:
+        """Each decode row's run of `counts` samples. Also returns the indices of the rows that run no more.
+
+        Most of the scheduler's time goes here, so it makes no call for a run that ends no page or request.
+        """
         updates = []
+        ended = []
         page_size = self._page_size
-        logprobs = sampled.logprobs
+        all_tokens, all_logprobs = tokens.tolist(), logprobs.tolist()
         appended = 0
-        for index, running in enumerate(decoding):
+        end = 0
+        for index, (running, count, is_unusual) in enumerate(
+            zip(decoding, counts.tolist(), unusual.tolist(), strict=True)
+        ):
+            start = end
+            end += count
             request = running.request
             if request.running is not running:
+                ended.append(index)
                 continue
-            token = tokens[index]
-            length = len(request.tokens)
-            if length % page_size and length + 1 < request.final_length and token not in request.stop_tokens:
-                request.tokens.append(token)
-                updates.append(Progress(request.id, (token,), (logprobs[index],), request.cached_tokens))
-                appended += 1
-            else:
-                updates.append(self._confirm(running, tokens, sampled, index))
+            run = all_tokens[start:end]
+            length = len(request.tokens) + count
+            if is_unusual or length >= request.final_length or not request.stop_tokens.isdisjoint(run):
+                updates.append(self._confirm(running, run, sampled, index * self._queries))
+                if not running.is_current:
+                    ended.append(index)
+                continue
+            request.tokens.fromlist(run)
+            updates.append(Progress(request.id, run, all_logprobs[start:end], request.cached_tokens))
+            appended += count
+            if (length - 1) % page_size < count:
+                self._replica.cache_prefix(running, length - 1)
         self._totals.generated_tokens += appended
-        return updates
+        return updates, ended
 
-    def _confirm_drafts(self, running: Running, tokens: list[int], sampled: _ScoreReader, at: int) -> Progress:
-        """Speculative decoding: the samples of decode row `at`, up to its first rejected draft or the request's end."""
-        first = at * self._queries
-        update = self._confirm(running, tokens, sampled, first)
-        for index in range(first + 1, first + self._queries):
-            if update.finish_reason or tokens[index] < 0:
-                break
-            more = self._confirm(running, tokens, sampled, index)
-            update.tokens = [*update.tokens, *more.tokens]
-            update.logprobs = [*update.logprobs, *more.logprobs]
-            update.finish_reason = more.finish_reason
-            update.failure = more.failure
-            if update.top_logprobs and more.top_logprobs:
-                update.top_logprobs += more.top_logprobs
-        if not update.finish_reason:
-            self._replica.accept_drafts(running.row, len(update.tokens) - 1)
-        return update
-
-    def _confirm(self, running: Running, tokens: list[int], sampled: _ScoreReader, index: int) -> Progress:
-        """Any one sample."""
-        logprob = sampled.logprobs[index]
-        if not math.isfinite(logprob):
-            return self._fail_on_nan(running)
+    def _confirm(self, running: Running, run: list[int], sampled: _ScoreReader, first: int) -> Progress:
+        """Any run of samples, up to the request's end. `first` is the index of its first in the step."""
         request = running.request
-        token = tokens[index]
-        computed = len(request.tokens)
-        finish_reason = request.append(token)
-        update = Progress(request.id, [token], [logprob], request.cached_tokens, finish_reason)
-        if computed % self._page_size == 0:
-            self._replica.cache_prefix(running, computed)
-        self._totals.generated_tokens += 1
-        if request.params.logprobs:
-            update.top_logprobs = [sampled.top(index, request.params.logprobs)]
+        tokens = []
+        finish_reason = None
+        for index, token in enumerate(run, first):
+            if finish_reason or not math.isfinite(sampled.logprobs[index]):
+                break
+            finish_reason = request.append(token)
+            tokens.append(token)
+        self._totals.generated_tokens += len(tokens)
+        indices = range(first, first + len(tokens))
+        logprobs = sampled.logprobs[indices.start : indices.stop].tolist()
+        update = Progress(request.id, tokens, logprobs, request.cached_tokens, finish_reason)
+        if top := request.params.logprobs:
+            update.top_logprobs = [sampled.top(index, top) for index in indices]
+        if len(tokens) < len(run) and not finish_reason:
+            return self._fail_on_nan(running, update)
+        self._replica.cache_prefix(running, len(request.tokens) - 1)
         if finish_reason:
             self._replica.remove(request)
         return update
 
-    def _fail_on_nan(self, running: Running) -> Progress:
+    def _fail_on_nan(self, running: Running, update: Progress) -> Progress:
         """Any of the request's pages may hold the NaN, also those that it found in the prefix cache."""
         self._replica.discard_prefix(running)
         self._replica.remove(running.request)
-        return running.request.failure(NOT_FINITE)
+        update.finish_reason = "abort"
+        update.failure = NOT_FINITE
+        return update

@@ -64,6 +64,9 @@ class PagePool:
             node.ref_count += 1
             self._evictable.pop(node, None)
 
+    def has_child(self, path: Sequence[RadixNode], key: bytes) -> bool:
+        return key in (path[-1] if path else self._root).children
+
     def insert(self, path: list[RadixNode], key: bytes, page: int) -> int:
         """Extend a held path by a request's own full page, and return the page to use from now on.
 

@@ -1,7 +1,8 @@
 """One replica's queue, rows and KV pages, and the planning of its steps: continuous batching with chunked prefill.
 
 Pages and rows are reused at once, even with a step in flight that still touches them: the device runs
-steps in order, so the old step is done with them before the new one starts.
+steps in order, so the old step is done with them before the new one starts. For the same reason a prompt's pages
+enter the prefix cache when their chunk is planned: within a step, too, each layer writes its KV before it reads any.
 
 With speculative decoding, only the device knows how far a step in flight takes a row. Pages are given for the
 furthest that it can go, but not past the request's end, where the device writes to the null page instead.
@@ -12,20 +13,27 @@ one sample in flight at most, and keeps its mask until that is confirmed.
 
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Admission, Chunk, Work
+from latentserve.runtime.messages import Admission, Allow, Chunk, Work
 from latentserve.runtime.settings import Settings
 
 from .pages import PagePool, RadixNode
+from .preemption import least_deserving, victims
 from .request import Request, Running
 from .waiting import WaitingQueue
 
 MASK_PATIENCE = 0.01  # seconds that a step waits for a row's mask, before it goes without that row
+ROW_WORK = 1024  # a decode row's projections and experts cost about as much as attention over this many tokens
+ADMISSION_ENTRIES = 1 << 16  # of biases, stop tokens and histories in one step, which a worker unpacks on the host
+
+Key = TypeVar("Key")
 
 
 @dataclass
@@ -38,6 +46,17 @@ class InFlightStep:
     masked: list[Running] = field(default_factory=list)  # those that sample under a mask
 
 
+def _count_down(counts: Counter[Key], key: Key) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
+
+
+def _entries(admission: Admission) -> int:
+    params = admission.params
+    return len(params.logit_bias or ()) + len(params.stop_token_ids or ()) + len(admission.history)
+
+
 class Replica:
     def __init__(self, settings: Settings, pages: int) -> None:
         self._settings = settings
@@ -48,10 +67,12 @@ class Replica:
         self._pool = PagePool(pages)
         self._waiting = WaitingQueue()
         self._running: dict[int, Running] = {}  # by row, oldest first
+        self._client_rows: Counter[bytes] = Counter()  # none is 0
+        self._priority_rows: Counter[int] = Counter()
         self._chunked: Running | None = None  # the one with part of its prompt still to schedule
         self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
-        self._top_logprobs: dict[int, int] = {}  # row: how many it wants
+        self.top_logprobs: dict[int, int] = {}  # row: how many it wants
         self._masks_ready: set[int] = set()  # the rows whose mask has come, and is still to be planned
         self.masks_due: dict[int, float] = {}  # row: until when its mask is worth waiting for
         self.totals = Load(kv_tokens=pages * settings.page_size)
@@ -77,6 +98,32 @@ class Replica:
             kv_tokens_cached=self._pool.cached * self._page_size,
         )
 
+    # What placement asks.
+
+    @property
+    def work(self) -> int:
+        """What a decode step of all its requests would cost, in tokens of context."""
+        return ROW_WORK * len(self) + self._waiting.tokens + int(self._allocated_lens.sum())
+
+    @property
+    def prefill_backlog(self) -> int:
+        chunked = self._chunked
+        unplanned = len(chunked.request.tokens) - int(self._seq_lens[chunked.row]) if chunked else 0
+        return self._waiting.uncached_tokens + unplanned
+
+    @property
+    def can_decode(self) -> bool:
+        return bool(self._decodes().any())
+
+    @property
+    def must_prefill(self) -> bool:
+        """It has begun a prompt, or one waits that is more urgent than a running request."""
+        top = self._waiting.top_priority
+        return bool(self._chunked) or (top is not None and any(top < priority for priority in self._priority_rows))
+
+    def uncached_tokens(self, request: Request) -> int:
+        return len(request.tokens) - len(self._match_prefix(request)) * self._page_size
+
     # Requests coming and going.
 
     def add(self, request: Request) -> None:
@@ -94,19 +141,25 @@ class Replica:
             self._chunked = None
         row = running.row
         del self._running[row]
-        self._top_logprobs.pop(row, None)
+        _count_down(self._client_rows, request.client)
+        _count_down(self._priority_rows, request.params.priority)
+        self.top_logprobs.pop(row, None)
         self._masks_ready.discard(row)
         self.masks_due.pop(row, None)
         self._can_decode[row] = False
         self._drafts_in_flight[row] = 0
+        self._allocated_lens[row] = 0
         self._free_rows.append(row)
         self._pool.release(running.radix_path, running.block_table[len(running.radix_path) :])
 
     def preempt(self, request: Request) -> None:
-        """It goes to the head of the queue, and will be recomputed from its confirmed tokens."""
+        """It goes to the head of its client's queue, and will be recomputed from its confirmed tokens."""
         self.remove(request)
         request.preempted = True
-        self._waiting.put_back(request)
+        request.uncached_tokens = len(request.tokens)
+        if not request.is_promoted:
+            request.priority = request.params.priority
+        self._waiting.add(request)
 
     def reset(self, pages: int) -> None:
         """The workers' rows and KV count for nothing any more."""
@@ -118,25 +171,38 @@ class Replica:
 
     # Planning.
 
-    def schedule(self, only: Request | None = None) -> InFlightStep:
+    def schedule(self, only: Request | None = None, *, admit: bool = True) -> InFlightStep:
         """Decode rows first, then prefill chunks up to the step's token budget. `only` keeps all others waiting."""
         preemptions = self.totals.preemptions
         rows = self._schedule_decodes()
-        work = Work(decode_rows=rows.astype(np.int32).tobytes())
-        step = InFlightStep(work, list(map(self._running.__getitem__, rows.tolist())))
-        while self._masks_ready:
-            self._attach_mask(self._running[self._masks_ready.pop()], step)
+        step = InFlightStep(Work(), list(map(self._running.__getitem__, rows.tolist())))
+        work = step.work
+        admit = admit and self.totals.preemptions == preemptions
+        if admit and not only:
+            self._interrupt_prefill()
 
         budget = self._settings.max_step_tokens - len(rows) * self._queries
-        may_admit = self.totals.preemptions == preemptions
-        while budget and (running := self._chunked or (self._admit(work, only) if may_admit else None)):
+        entries = 0
+        while budget:
+            running = self._chunked
+            if not running and admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only)):
+                entries += _entries(work.admissions[-1])
+            if not running:
+                break
             chunk = self._next_chunk(running, budget)
             step.prefilling.append(running)
             work.chunks.append(chunk)
             budget -= len(chunk.tokens)
             if chunk.sample:
                 self._attach_mask(running, step)
-        work.top_logprobs = max(self._top_logprobs.values(), default=0)
+
+        if self.totals.preemptions != preemptions:  # a newcomer may have the row and the pages of one that decoded
+            step.decoding = [running for running in step.decoding if running.is_current]
+            rows = np.array([running.row for running in step.decoding])
+        while self._masks_ready:
+            self._attach_mask(self._running[self._masks_ready.pop()], step)
+        work.decode_rows = rows.astype(np.int32).tobytes()
+        work.top_logprobs = max(self.top_logprobs.values(), default=0)
         return step
 
     def take_block_table_changes(self) -> list[int]:
@@ -145,9 +211,12 @@ class Replica:
         self._block_table_changes = {}
         return [value for (row, index), page in changes.items() for value in (row, index, page)]
 
+    def _decodes(self) -> np.ndarray:
+        return self._can_decode & (self._seq_lens < self._max_seq_lens)
+
     def _schedule_decodes(self) -> np.ndarray:
         """The rows that decode in this step. Each gets the pages that it may write, by preemption if need be."""
-        decodes = self._can_decode & (self._seq_lens < self._max_seq_lens)
+        decodes = self._decodes()
         furthest = self._seq_lens  # the last position that a row's step can write
         if self._drafts:  # k to verify, and k - 1 more to draft from
             furthest = np.minimum(furthest + self._drafts_in_flight + (2 * self._drafts - 1), self._max_seq_lens - 1)
@@ -156,42 +225,99 @@ class Replica:
                 if self._pool.available:
                     self._allocate_page(self._running[row])
                     continue
-                # The oldest request is never preempted: any one request fits the pool, so it finishes.
-                youngest = next(reversed(self._running.values()))
-                self.preempt(youngest.request)
-                self.totals.preemptions += 1
-                decodes[youngest.row] = False
+                victim = least_deserving(self._running.values(), self._client_rows)
+                self._give_way(victim)
+                decodes[victim.row] = False
         rows = np.flatnonzero(decodes)
         self._seq_lens[rows] += 1
         if self._drafts:
             self._drafts_in_flight[rows] += self._drafts
         return rows
 
-    def accept_drafts(self, row: int, accepted: int) -> None:
-        """The row's oldest step in flight has landed, and accepted this many of its drafts."""
-        self._seq_lens[row] += accepted
-        self._drafts_in_flight[row] -= self._drafts
+    def accept_drafts(self, rows: np.ndarray, accepted: np.ndarray) -> None:
+        """These rows' oldest step in flight has landed, and accepted so many of their drafts."""
+        self._seq_lens[rows] += accepted
+        self._drafts_in_flight[rows] -= self._drafts
 
-    def _admit(self, work: Work, only: Request | None) -> Running | None:
-        """Give the first waiting request a row, and pages for its known tokens and first drafts, if they fit."""
-        if not self._waiting or not self._free_rows or (only and only not in self._waiting):
+    def _give_way(self, victim: Running) -> None:
+        self.preempt(victim.request)
+        self.totals.preemptions += 1
+
+    def _interrupt_prefill(self) -> None:
+        """A long prompt gives way to a more urgent request. Its pages so far stay in the prefix cache."""
+        top = self._waiting.top_priority
+        if self._chunked and top is not None:
+            request = self._chunked.request
+            if top < request.params.priority and not request.is_promoted:
+                self._give_way(self._chunked)
+
+    def _admit(self, step: InFlightStep, only: Request | None) -> Running | None:
+        """Give the first waiting request a row, and pages for its known tokens and first drafts, if there is room."""
+        request = only or self._waiting.first(self._client_rows)
+        if not request or not self._waiting.is_ready(request):
             return None
-        request = only or next(iter(self._waiting))
-        if request.masked and request.mask is None:
+        may_preempt = not only and self._may_preempt(request)
+        if not self._free_rows and not may_preempt:
             return None
-        path = self.match_prefix(request)
+        path = self._match_prefix(request)
         drafted = min(len(request.tokens) + self._drafts, request.final_length) - 1
         new_pages = self._settings.pages_for(max(len(request.tokens), drafted)) - len(path)
         evictable_hits = sum(not node.ref_count for node in path)
         # A spare page for each running row keeps the newcomer from being preempted at once.
-        if new_pages + evictable_hits + len(self._running) > self._pool.available:
-            return None
+        missing = new_pages + evictable_hits + len(self._running) - self._pool.available
+        displaced: list[Running] = []
+        if missing > 0 or not self._free_rows:
+            displaced = self._displace(request, missing, path, step) if may_preempt else []
+            if not displaced:
+                return None
 
-        self._waiting.remove(request, admitted=True)
+        self._waiting.admit(request)
         self._pool.hold(path)
+        for victim in displaced:
+            self._give_way(victim)
+        running = self._start(request, path, new_pages)
+        params = request.params
+        penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
+        admission = Admission(
+            row=running.row,
+            params=params,
+            seed=request.seed,
+            prompt_length=request.prompt_length,
+            history=request.tokens.tolist() if penalised else [],
+            masked=request.masked,
+        )
+        step.work.admissions.append(admission)
+        return running
+
+    def _may_preempt(self, request: Request) -> bool:
+        """A quick test that spares the search for victims while one client has all rows."""
+        less_urgent = max(self._priority_rows, default=request.priority) > request.priority
+        return less_urgent or max(self._client_rows.values(), default=0) > self._client_rows[request.client] + 1
+
+    def _displace(self, request: Request, missing: int, path: list[RadixNode], step: InFlightStep) -> list[Running]:
+        """The first of its victims that together free a row and the `missing` pages; none if all are too few."""
+        spared = set(step.prefilling)  # others may count on the pages of their chunks
+        candidates = [running for running in self._running.values() if running not in spared]
+        released = Counter(dict.fromkeys(path, -1))  # the request itself will hold these
+        displaced = []
+        for victim in victims(request, candidates, self._client_rows):
+            displaced.append(victim)
+            released.update(victim.radix_path)
+            still_held = sum(released[node] < node.ref_count for node in victim.radix_path)
+            missing -= len(victim.block_table) - still_held + 1  # and its spare page
+            if missing <= 0:
+                return displaced
+        return []
+
+    def _start(self, request: Request, path: list[RadixNode], new_pages: int) -> Running:
+        if not request.preempted:
+            request.tokens = request.tokens[:]
+            request.queue_seconds = time.monotonic() - request.arrived
         row = self._free_rows.pop()
         running = Running(request=request, row=row, block_table=[node.page for node in path], radix_path=path)
         request.running = self._running[row] = running
+        self._client_rows[request.client] += 1
+        self._priority_rows[request.params.priority] += 1
         self._block_table_changes.update(((row, index), page) for index, page in enumerate(running.block_table))
         for _ in range(new_pages):
             self._allocate_page(running)
@@ -200,20 +326,8 @@ class Replica:
         self._max_seq_lens[row] = request.final_length - 1
         if len(request.tokens) == request.prompt_length:  # a longer match after a preemption may be its own work
             request.cached_tokens = min(cached, request.cached_tokens) if request.preempted else cached
-
-        params = request.params
-        if top := max(params.logprobs or 0, params.prompt_logprobs or 0):
-            self._top_logprobs[row] = top
-        penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
-        admission = Admission(
-            row=row,
-            params=params,
-            seed=request.seed,
-            prompt_length=request.prompt_length,
-            history=request.tokens.tolist() if penalised else [],
-            masked=request.masked,
-        )
-        work.admissions.append(admission)
+        if top := max(request.params.logprobs or 0, request.params.prompt_logprobs or 0):
+            self.top_logprobs[row] = top
         return running
 
     def _next_chunk(self, running: Running, budget: int) -> Chunk:
@@ -225,6 +339,7 @@ class Replica:
         self._seq_lens[running.row] = end
         self._can_decode[running.row] = last
         self._chunked = None if last else running
+        self.cache_prefix(running, end, planned=True)
         return Chunk(
             row=running.row,
             start=start,
@@ -242,18 +357,23 @@ class Replica:
 
     # The prefix cache.
 
-    def match_prefix(self, request: Request) -> list[RadixNode]:
+    def _match_prefix(self, request: Request) -> list[RadixNode]:
         pages = request.reusable_pages(self._page_size)
         return self._pool.match_prefix(request.page_keys(self._page_size, self._lookahead, 0, pages))
 
-    def cache_prefix(self, running: Running, computed: int) -> None:
-        """Insert its full pages within the first `computed` tokens, as far as the tokens of their keys are known."""
+    def cache_prefix(self, running: Running, computed: int, *, planned: bool = False) -> None:
+        """Insert its full pages within the first `computed` tokens, as far as the tokens of their keys are known.
+
+        A page that is only `planned` is still to be written, so it cannot be traded for the tree's equal.
+        """
         if not self._settings.prefix_cache:
             return
         request = running.request
         first = len(running.radix_path)
         end = min(computed, len(request.tokens) - self._lookahead) // self._page_size
         for index, key in enumerate(request.page_keys(self._page_size, self._lookahead, first, end), first):
+            if planned and self._pool.has_child(running.radix_path, key):
+                return
             page = self._pool.insert(running.radix_path, key, running.block_table[index])
             if page != running.block_table[index]:
                 running.block_table[index] = page
@@ -266,20 +386,32 @@ class Replica:
 
     def _attach_mask(self, running: Running, step: InFlightStep) -> None:
         """If the request has a mask, it goes with this step, and the row stands still until the next one comes."""
-        if mask := running.request.mask:
-            step.work.masks[running.row] = mask
+        request = running.request
+        if not request.mask:
+            return
+        step.work.masks[running.row] = request.mask
+        if not request.mask_is_last:
             step.masked.append(running)
             self._can_decode[running.row] = False
-            self.masks_due[running.row] = math.inf
+            if not request.mask_was_late:
+                self.masks_due[running.row] = math.inf
 
     def await_mask(self, running: Running) -> None:
         """Its masked sample is confirmed, and the tokenizer is about to make the next mask."""
         running.request.mask = None
-        self.masks_due[running.row] = time.monotonic() + MASK_PATIENCE
+        running.mask_due = time.monotonic() + MASK_PATIENCE
+        if running.row in self.masks_due:
+            self.masks_due[running.row] = running.mask_due
 
-    def receive_mask(self, request: Request, mask: bytes) -> None:
-        request.mask = mask
-        if running := request.running:
-            del self.masks_due[running.row]
-            self._masks_ready.add(running.row)
-            self._can_decode[running.row] = True
+    def receive_mask(self, request: Request, allow: Allow) -> None:
+        running = request.running
+        if not running:
+            self._waiting.remove(request)
+        request.mask = allow.mask
+        request.mask_is_last = allow.last
+        if not running:
+            return self._waiting.add(request)
+        request.mask_was_late = time.monotonic() > running.mask_due  # then no step waits for the next
+        self.masks_due.pop(running.row, None)
+        self._masks_ready.add(running.row)
+        self._can_decode[running.row] = True

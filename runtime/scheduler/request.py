@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+import time
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,33 +26,56 @@ class Request:
 
     __slots__ = (  # the first six are read for every token, and so lie together
         *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens"),
-        *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored", "mask", "masked"),
+        *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored"),
+        *("priority", "promoted_until", "uncached_tokens", "arrived", "queue_seconds"),
+        *("mask", "masked", "mask_is_last", "mask_was_late"),
     )
 
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, submit: Submit, index: int, prompt: "array[int]", stop_tokens: frozenset[int]) -> None:
         params = submit.params
         assert params.max_tokens is not None
-        self.id = submit.id
+        self.id = submit.id + index
         self.params = params
         self.client = submit.client
-        self.tokens = array("i", submit.prompt)  # the prompt, then confirmed samples
-        self.prompt_length = len(submit.prompt)
+        self.tokens = prompt  # then also confirmed samples. Its siblings share it until its first admission
+        self.prompt_length = len(prompt)
         self.final_length = self.prompt_length + params.max_tokens
-        self.stop_tokens = _shared_set(tuple(params.stop_token_ids or ()))
+        self.stop_tokens = stop_tokens
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        self.seed = (seed + submit.index * SAMPLE_SEED_STRIDE) % 2**64
+        self.seed = (seed + index * SAMPLE_SEED_STRIDE) % 2**64
+        self.priority = params.priority  # in the queue, where waiting can make it more urgent
+        self.promoted_until = 0  # nothing preempts it for being more urgent before it has this many tokens
+        self.uncached_tokens = 0  # an estimate, while it waits
+        self.arrived = time.monotonic()
+        self.queue_seconds = 0.0
         self.cached_tokens = 0
         self.preempted = False
         self.crashes = 0  # of workers, in a step that it was part of
         self.unscored = params.prompt_logprobs is not None  # its prompt logprobs are still owed
         self.masked = submit.mask is not None
         self.mask = submit.mask  # for the token after `tokens`; None until it comes
+        self.mask_is_last = submit.mask_is_last
+        self.mask_was_late = False
         self.running: Running | None = None  # None while it waits
 
+    @classmethod
+    def samples_of(cls, submit: Submit) -> list["Request"]:
+        prompt = array("i", submit.prompt)
+        stop_tokens = _shared_set(tuple(submit.params.stop_token_ids or ()))
+        return [cls(submit, index, prompt, stop_tokens) for index in range(submit.params.n)]
+
+    @property
+    def is_promoted(self) -> bool:
+        return len(self.tokens) < self.promoted_until
+
     def page_keys(self, page_size: int, lookahead: int, first: int, end: int) -> Iterator[bytes]:
-        """What each page's KV depends on, given the pages before it: its tokens and `lookahead` more."""
-        starts = range(first * page_size, end * page_size, page_size)
-        return (self.tokens[start : start + page_size + lookahead].tobytes() for start in starts)
+        """What each page's KV depends on, given the pages before it: its tokens and `lookahead` more.
+
+        The first also has the salt, so that each salt has a tree of its own.
+        """
+        for start in range(first * page_size, end * page_size, page_size):
+            key = self.tokens[start : start + page_size + lookahead].tobytes()
+            yield key if start else key + (self.params.cache_salt or "").encode()
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""
@@ -75,6 +99,7 @@ class Running:
     row: int
     block_table: list[int]  # its KV pages, in order
     radix_path: list[RadixNode]  # the first len(radix_path) of those pages belong to the prefix cache
+    mask_due: float = 0.0  # when its next mask counts as late
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[TopLogprobs] = field(default_factory=list)
 

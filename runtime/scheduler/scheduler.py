@@ -12,12 +12,11 @@ from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import choose_form
 
 from .commit import Committer
+from .placement import PrefillGate, place
 from .replica import InFlightStep, Replica
 from .request import Request
 
 STEPS_IN_FLIGHT = 2
-# A cached prefix draws a request to a replica with up to this many requests, plus an eighth, over the idlest.
-PLACEMENT_SLACK = 2
 SUSPECT_AFTER = 2  # crashes of the workers that a request ran in
 POISON = "request: the workers crashed three times while it ran, the last time with no other request"
 
@@ -28,6 +27,7 @@ class Scheduler:
         self._capacity = pages * settings.page_size  # a replica's KV tokens
         self._replicas = [Replica(settings, pages) for _ in range(settings.replicas)]
         self._committers = [Committer(replica, settings) for replica in self._replicas]
+        self._gate = PrefillGate()
         self._requests: dict[int, tuple[Request, Replica]] = {}
         self._in_flight: dict[int, dict[int, InFlightStep]] = {}  # by step, then replica; until the results come
         self._step = 0  # the last that was planned
@@ -56,22 +56,19 @@ class Scheduler:
         return [replica.load() for replica in self._replicas]
 
     def submit(self, submit: Submit) -> list[Progress]:
-        """Returns its failure, if the cache has shrunk since it was checked."""
-        request = Request(submit)
-        if request.final_length > self._capacity and not self.halted:
-            return [self._outgrown(request)]
-        least = min(map(len, self._replicas))
-        choices = [replica for replica in self._replicas if len(replica) <= least + least // 8 + PLACEMENT_SLACK]
-        if len(choices) > 1:
-            choices.sort(key=lambda replica: (-len(replica.match_prefix(request)), len(replica)))
-        choices[0].add(request)
-        self._requests[request.id] = request, choices[0]
+        """Returns the samples' failures, if the cache has shrunk since they were checked."""
+        samples = Request.samples_of(submit)
+        if samples[0].final_length > self._capacity and not self.halted:
+            return list(map(self._outgrown, samples))
+        for request, replica in zip(samples, place(samples, self._replicas, self._settings), strict=True):
+            self._requests[request.id] = request, replica
+        self._gate.note_arrival(self._step)
         return []
 
     def allow(self, allow: Allow) -> None:
         if allow.id in self._requests:
             request, replica = self._requests[allow.id]
-            replica.receive_mask(request, allow.mask)
+            replica.receive_mask(request, allow)
 
     def cancel(self, request_id: int) -> None:
         if request_id in self._requests:
@@ -119,7 +116,8 @@ class Scheduler:
             return None
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None
-        parts = [replica.schedule(self._alone) for replica in self._replicas]
+        admit = self._gate.admits(self._step, self._replicas)
+        parts = [replica.schedule(self._alone, admit=admit) for replica in self._replicas]
         queries = self._settings.queries
         live = [len(part.decoding) * queries + sum(len(chunk.tokens) for chunk in part.work.chunks) for part in parts]
         if not any(live):

@@ -204,7 +204,7 @@ class Frontend:
             entry.samples.add(sample_id)
             if prepared.rules:
                 self._guides[sample_id] = Guide(prepared.rules)
-            self.to_scheduler.append(Submit(sample_id, prompt, prepared.params, index, entry.caller, mask))
+        self.to_scheduler.append(Submit(first, prompt, prepared.params, client=entry.caller, mask=mask))
 
     def _hold_tokens(self, entry: OpenRequest, tokens: int) -> None:
         if tokens > entry.tokens:

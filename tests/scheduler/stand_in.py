@@ -17,10 +17,12 @@ import numpy as np
 from latentserve import SamplingParams
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.messages import Allow, Chunk, Plan, Result, Scores, Submit
+from latentserve.runtime.scheduler.request import SAMPLE_SEED_STRIDE
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings
 
 VOCAB = 5  # small, so that unrelated requests share pages too
+LAST_MASK = b"holds for good"
 UNLUCKY_SEED = 10**6  # one in five of its samples has a NaN logprob
 
 
@@ -90,7 +92,7 @@ class StandInWorker:
         self._kv = {}  # (page, offset): (the digest before, the digest with this token)
         self._draft_kv = {}  # (page, offset): the digest with the next token
         self._tables, self._seeds, self._limits, self._lengths, self._pending = {}, {}, {}, {}, {}
-        self._masked = {}
+        self._masked, self._masks = {}, {}
 
     def run(self, plan):
         header, work, queries = plan.header, plan.work, self._settings.queries
@@ -98,11 +100,13 @@ class StandInWorker:
             self._seeds[admission.row], self._tables[admission.row] = admission.seed, {}
             self._limits[admission.row] = admission.prompt_length - 1 + (admission.params.max_tokens or 1)
             self._masked[admission.row] = admission.masked
+            self._masks.pop(admission.row, None)
             self._lengths.pop(admission.row, None)
             self._pending.pop(admission.row, None)
         for row, index, page in np.reshape(work.block_table_changes, (-1, 3)).tolist():
             assert 0 < row <= self._settings.max_running and 0 < page <= self._pages
             self._tables[row][index] = page
+        self._masks |= work.masks
         rows = np.frombuffer(work.decode_rows, np.int32).tolist()
         runs = [Chunk(row, self._lengths[row], self._pending.pop(row), True, []) for row in rows] + work.chunks
 
@@ -121,7 +125,7 @@ class StandInWorker:
             drawn = [next_token(digest, self._seeds[run.row]) for digest in judged]
             kept = next((at for at in range(1, len(drawn)) if run.tokens[at] != drawn[at - 1]), len(drawn))
             if self._masked[run.row] and run.sample:
-                assert work.masks[run.row] == mask_of(judged[0]), "a sample has another token's mask"
+                assert self._masks[run.row] in (mask_of(judged[0]), LAST_MASK), "a sample has another token's mask"
                 kept = 1
             tokens += drawn[:kept] + [-1] * (len(drawn) - kept)
             seed = self._seeds[run.row]
@@ -187,17 +191,22 @@ class Simulation:
         self.settings, self._pages = Settings(**fields | changes), pages
         self.scheduler = Scheduler(self.settings, pages)
         self._start_workers()
-        self.owed_masks, self._masked = deque(), set()
+        self.owed_masks, self._masks_left = deque(), {}
         self.failures = {}  # of restarts, by request
         self.plans, self.updates, self._asked, self._cancelled = [], defaultdict(list), [], set()
 
     def submit(self, prompt, max_tokens, client=b"", masked=False, **fields):
-        request = len(self._asked)
-        self._asked.append((prompt, SamplingParams(**{"max_tokens": max_tokens, "seed": request} | fields)))
-        self._masked |= {request} if masked else set()
-        mask = mask_of(digests(prompt)[-1]) if masked else None
-        self._note_failures(self.scheduler.submit(Submit(request, *self._asked[request], client=client, mask=mask)))
-        return request
+        """Returns its first sample. `masked` may be the number of its masks, of which the last holds for good."""
+        first = len(self._asked)
+        params = SamplingParams(**{"max_tokens": max_tokens, "seed": first} | fields)
+        for index in range(params.n):
+            seed = (params.seed + index * SAMPLE_SEED_STRIDE) % 2**64
+            self._asked.append((prompt, msgspec.structs.replace(params, seed=seed)))
+            self._masks_left[first + index] = math.inf if masked is True else max(0, masked - 1)
+        mask = None if not masked else LAST_MASK if masked is not True and masked == 1 else mask_of(digests(prompt)[-1])
+        submit = Submit(first, prompt, params, client=client, mask=mask, mask_is_last=mask == LAST_MASK)
+        self._note_failures(self.scheduler.submit(submit))
+        return first
 
     def cancel(self, request):
         self._cancelled.add(request)
@@ -240,9 +249,11 @@ class Simulation:
                 assert update.id not in self._cancelled
                 self.updates[update.id].append(update)
                 prompt, _ = self._asked[update.id]
-                if update.id in self._masked and not update.finish_reason:
+                if self._masks_left[update.id] and not update.finish_reason:
+                    self._masks_left[update.id] -= 1
+                    last = not self._masks_left[update.id]
                     tokens = [*prompt, *(token for each in self.updates[update.id] for token in each.tokens)]
-                    self.owed_masks.append(Allow(update.id, mask_of(digests(tokens)[-1])))
+                    self.owed_masks.append(Allow(update.id, LAST_MASK if last else mask_of(digests(tokens)[-1]), last))
 
     def send_masks(self, most=None):
         for _ in list(self.owed_masks)[:most]:

@@ -16,8 +16,10 @@ requests = st.fixed_dictionaries(
         "shared": st.integers(0, TOKENS // 2),
         "own": st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=3),
         "spare": st.integers(0, TOKENS),  # of the cache, when the request has run to its end
-        "masked": st.sampled_from([False, False, True]),
+        "masked": st.sampled_from([False, False, True, 1, 3]),
         "client": st.sampled_from([b"a", b"b"]),
+        "priority": st.sampled_from([0, 0, -1, 1]),
+        "n": st.sampled_from([1, 1, 2]),
         "seed": st.sampled_from([0, 1, 2, UNLUCKY_SEED]),
         "logprobs": st.sampled_from([None, None, 2]),
         "prompt_logprobs": st.sampled_from([None, None, None, 1]),

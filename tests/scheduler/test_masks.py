@@ -45,11 +45,48 @@ def test_a_late_mask_holds_up_only_its_own_request(clock):
     sim.audit()
 
 
+def test_no_step_waits_for_a_row_whose_last_mask_was_late(clock):
+    sim = Simulation()
+    sim.submit([1, 2], 40), sim.submit([3, 4], 10, masked=True)
+    sim.step()
+    clock.now += 2 * replica.MASK_PATIENCE
+    for _ in range(3):
+        sim.step()
+        sim.plan()
+        assert len(sim.in_flight[0]) == 2 and sim.scheduler.retry_ms is None
+        clock.now += 2 * replica.MASK_PATIENCE
+    sim.audit()
+
+
+@pytest.mark.parametrize("masks", [1, 3])
+def test_a_mask_that_holds_for_good_is_sent_once_and_costs_no_step_in_flight(clock, masks):
+    sim = Simulation()
+    sim.submit([3, 4], 20, masked=masks)
+    for _ in range(masks + 1):
+        sim.step()
+    sim.plan()
+    assert len(sim.in_flight[0]) == 2
+    sim.finish()
+    assert sum(len(plan.work.masks) for (plan,) in sim.plans) == masks
+
+
+def test_a_preempted_request_that_awaits_its_mask_lets_others_start(clock):
+    sim = Simulation()
+    sim.submit([3, 4], 10, masked=True)
+    sim.step()
+    sim.scheduler.forget_kv()
+    newcomer = sim.submit([1, 2], 3)
+    sim.plan()
+    sim.land(0)
+    assert sim.updates[newcomer] and sim.owed_masks
+    sim.audit()
+
+
 @pytest.mark.parametrize("drafts", [0, 2])
 @pytest.mark.parametrize("patient", [False, True])
 def test_a_crash_or_an_abort_at_every_point_of_a_crowded_run(clock, drafts, patient):
     for events in range(50):
-        sim = Simulation(pages=8, max_step_tokens=4 + 3 * drafts, max_running=3, draft_tokens=drafts)
+        sim = Simulation(pages=7, max_step_tokens=4 + 3 * drafts, max_running=3, draft_tokens=drafts)
         for length in (5, 3, 7):
             sim.submit([length % 5] * length, 14, masked=length < 7 or patient)
         for event in range(events):
