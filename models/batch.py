@@ -39,6 +39,8 @@ class AttentionMetadata:
     expanded: slice
     tiles: Tensor  # the causal pass over the expanded tokens, counted from the first of them
     prefix_passes: list[PrefixPass]
+    # Sparse attention: all the keys that each token sees. An indexer lists its choice in paged_queries.block_table.
+    candidates: PagedQueries | None = None
 
     @property
     def expands(self) -> bool:

@@ -39,6 +39,7 @@ class Decoder:
         self.layers = [family.build_layer(weights, config, index) for index in range(config.num_hidden_layers)]
         self._final_norm = family.build_norm(weights, family.final_norm, config)
         self._mtp = family.draft_builder(config)(weights, config) if drafts else None
+        self.drafts_select_once = bool(self._mtp and self._mtp.selects_once)
 
         self.sublayers = [sublayer for layer in self.layers for sublayer in layer.sublayers]
         self.sublayers += self._mtp.sublayers if self._mtp else ()

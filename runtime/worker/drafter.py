@@ -43,9 +43,25 @@ class Drafter:
             replace(batch, tokens=batch.tokens._replace(ids=draft.shifted_ids)), hidden_states
         )
         if inputs.header.num_logits:
-            self._draw(hidden_states[inputs.padded_logits_indices], samples, draft, len(inputs.decode_rows))
+            later = AttentionInputs.all_paged(len(draft.rows), 1, like=draft.rows)
+            if self._model.drafts_select_once and self._settings.draft_tokens > 1:
+                later = replace(later, selected=self._last_selection(inputs, batch, samples, draft.rows))
+            self._draw(hidden_states[inputs.padded_logits_indices], samples, draft, len(inputs.decode_rows), later)
 
-    def _draw(self, hidden_states: Tensor, samples: Tensor, draft: DraftInputs, num_decodes: int) -> None:
+    def _last_selection(
+        self, inputs: StepInputs, batch: Batch, samples: Tensor, rows: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """The keys that sparse attention selected for each row's last kept token. An idle replica has none."""
+        [first] = [metadata.paged_queries for spec, metadata in batch.attention.items() if spec.top_k]
+        if first is None:
+            return None
+        sampled = torch.arange(inputs.header.num_tokens, device=rows.device)[inputs.padded_logits_indices]
+        kept, _ = last_kept(sampled[:, None], samples, rows, len(inputs.decode_rows), self._rows.progress)
+        return first.block_table[kept[:, 0]], first.seq_lens[kept[:, 0]] * (rows > 0)
+
+    def _draw(
+        self, hidden_states: Tensor, samples: Tensor, draft: DraftInputs, num_decodes: int, later: AttentionInputs
+    ) -> None:
         """Replace the drafts of `draft.rows`. `hidden_states` are the MTP layer's, one for each sample.
 
         A draft is drawn with the settings and the noise of the sample that will verify it, so the two agree about
@@ -60,6 +76,6 @@ class Drafter:
             sample(self._model.logits(hidden_states, logits), rows, positions, self._rows.sampling, drawn)
             tokens = append_drafts(drawn, rows, depth, progress)
             if depth < self._settings.draft_tokens:
-                batch = self._make_batch(tokens, draft.live, AttentionInputs.all_paged(len(rows), 1, like=rows))
+                batch = self._make_batch(tokens, draft.live, later)
                 hidden_states = self._model.draft(batch, hidden_states)
                 positions = tokens.seq_lens

@@ -8,6 +8,7 @@ from torch import Tensor
 from latentserve.errors import EngineError
 from latentserve.kernels.paged_attention import PagedQueries, plan_fixed_splits, plan_splits, split_budget
 from latentserve.kernels.rows import StepTokens
+from latentserve.kernels.selection import plan_selected
 from latentserve.models.batch import AttentionMetadata, PrefixPass
 from latentserve.models.cache import Cache, PagedSpec, StateSpec
 from latentserve.runtime.settings import Settings
@@ -23,6 +24,7 @@ class AttentionInputs:
     expanded: slice
     tiles: Tensor
     prefix_passes: list[tuple[Tensor, Tensor]]  # cells of the flat block table, and tiles
+    selected: tuple[Tensor, Tensor] | None = None  # sparse attention's slots and counts, if an earlier pass chose them
 
     @classmethod
     def all_paged(cls, tokens: int, group_size: int, like: Tensor) -> "AttentionInputs":
@@ -82,10 +84,18 @@ class KvCache:
             slot_mapping = torch.where(seq_lens % ratio == 0, slot_mapping // ratio, 0)
             seq_lens = seq_lens // ratio
         most_rows = inputs.paged_tokens + len(inputs.tiles) + 1  # a chunk has a tile or more, and padding is one row
-        if ratio > 1 or self._settings.deterministic:  # one form of attention for every token
+        selected = inputs.selected
+        if ratio > 1 or spec.top_k or self._settings.deterministic:  # one form of attention for every token
             inputs = AttentionInputs.all_paged(inputs.expanded.stop, group_size=1, like=inputs.tiles)
-        paged = None
-        if spec.heads and inputs.paged_tokens:
+        paged = candidates = None
+        if spec.top_k and inputs.paged_tokens:
+            if not selected:
+                rows, seq_lens = tokens.rows[: inputs.paged_tokens], seq_lens[: inputs.paged_tokens]
+                candidates = PagedQueries(rows, seq_lens, self._block_table, self._settings.page_size // ratio, 1)
+                selected = rows.new_empty(len(rows), spec.top_k), seq_lens.clamp(max=spec.top_k)
+            budget = 0 if self._settings.deterministic else split_budget(spec.heads, spec.entry, self._dtype)
+            paged = plan_selected(*selected, budget)
+        elif spec.heads and inputs.paged_tokens:
             seq_lens = seq_lens[: inputs.paged_tokens]
             seq_lens = seq_lens if inputs.is_paged is None else seq_lens * inputs.is_paged
             paged = self._plan_splits(spec, tokens.rows[: inputs.paged_tokens], seq_lens, inputs.group_size, most_rows)
@@ -94,6 +104,7 @@ class KvCache:
             page_size=self._settings.page_size // ratio,
             slot_mapping=slot_mapping,
             paged_queries=paged,
+            candidates=candidates,
             expanded=inputs.expanded,
             tiles=inputs.tiles,
             prefix_passes=[
