@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -30,9 +30,11 @@ class _Function(msgspec.Struct):
 
 
 class _ToolCall(msgspec.Struct):
-    function: _Function
+    function: _Function | None = None
     id: str | None = None
     type: Literal["function"] | None = None
+    name: str | None = None  # the SDK's `Output` has this and the next in place of `function`
+    arguments: str | Json | None = None
 
 
 class _Message(msgspec.Struct):
@@ -109,7 +111,7 @@ def _turn(message: _Message, given: Json, path: str) -> Turn:
         role=role,
         content=content or message.refusal or "",
         reasoning=message.reasoning_content or message.reasoning or thought,
-        calls=[Call(call.id or "", call.function.name, _json_text(call.function.arguments)) for call in calls],
+        calls=[_call(call, f"{path}.tool_calls") for call in calls],
         call_id=message.tool_call_id,
         is_prefix=bool(message.prefix or message.partial),
         others=others | ({"prefix": True} if message.prefix else {}),
@@ -134,10 +136,14 @@ def _texts(message: _Message, path: str) -> tuple[str, str]:
     return "\n".join(texts), "\n".join(thoughts)
 
 
-def _json_text(arguments: Any) -> str:
-    if isinstance(arguments, str):
-        return arguments if arguments.strip() else "{}"
-    return json.dumps(arguments or {}, ensure_ascii=False)
+def _call(given: _ToolCall, path: str) -> Call:
+    function = given.function or given
+    if function.name is None:
+        raise RequestError("each needs a `function` with a name", field=path)
+    if isinstance(function.arguments, str) and function.arguments.strip():
+        return Call(given.id or "", function.name, function.arguments)
+    arguments = function.arguments if isinstance(function.arguments, dict) else {}
+    return Call(given.id or "", function.name, json.dumps(arguments, ensure_ascii=False))
 
 
 def _paired(calls: list[Call], results: list[Turn]) -> list[Turn]:

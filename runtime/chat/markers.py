@@ -14,7 +14,7 @@ class Tags(NamedTuple):
 class Spelling(NamedTuple):
     """How a model writes what stands around a call's arguments, and between two calls."""
 
-    head: str  # with {name}, and maybe {index}
+    head: str  # maybe with {index}; this or the tail has {name}
     tail: str = ""
     between: str | None = ""  # None: a turn has one call
 
@@ -31,6 +31,12 @@ class CallFormat(NamedTuple):
     listed: bool = False  # one opening tag leads a JSON list of envelopes
     ends_thinking: bool = False  # the model may open the section without closing its thinking
     separator: str = ""  # a marker that means nothing in an answer
+    other_open: str = ""  # some models of the format open a call with this, and
+    other_spelling: Spelling | None = None  # write it so
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.call.open, self.other_open) if self.other_open else (self.call.open,)
 
     def written(self, calls: Iterable[tuple[int, str, str]]) -> str:
         """As the model writes them. A call is its index, its name and its arguments in JSON."""
@@ -82,6 +88,8 @@ GRANITE = CallFormat(
     spelling=Spelling(_ENVELOPE_HEAD, "}", ", "),
     enveloped=True,
     listed=True,
+    other_open="<tool_call>",  # as granite-3.1-1b-a400m does, whatever its template asks for
+    other_spelling=Spelling('{"arguments": ', ', "name": "{name}"}'),
 )
 GIGACHAT = CallFormat(
     name="GigaChat-3",

@@ -168,7 +168,7 @@ class ChatModel:
             params = replace(params, thinking_token_budget=body.thinking.budget_tokens)
         if body.tools and body.tool_choice == "none" and (calls := self._habits.call_format):
             # The tools stay in the prompt, whose prefix is cached, so the model may well try to call one.
-            openings = {calls.call.open, *(calls.section or ())[:1]}
+            openings = {*calls.openings, *(calls.section or ())[:1]}
             banned = {token: -100.0 for token, text in self.codec.added_tokens.items() if text in openings}
             params = replace(params, logit_bias=banned | (params.logit_bias or {}) or None)
         self._check_params(body, params, prompts=1)

@@ -240,7 +240,7 @@ class AnswerParser:
                 return at  # where this tag is text
         self._after_marker = True
         self._call = _Call(sign)
-        self._enter(Phase.CALL if calls and sign == calls.call.open else Phase.CONTENT)
+        self._enter(Phase.CALL if calls and sign in calls.openings else Phase.CONTENT)
         return at + len(sign)
 
     def _cross_json(self, sign: str) -> None:
@@ -337,7 +337,7 @@ class AnswerParser:
 
 
 def _outer_markers(calls: CallFormat) -> tuple[str, ...]:
-    return calls.call.open, *(calls.section or ()), calls.separator
+    return *calls.openings, *(calls.section or ()), calls.separator
 
 
 def _end_of(run: re.Pattern[str], text: str, at: int) -> int:

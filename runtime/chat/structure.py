@@ -12,7 +12,7 @@ from latentserve.params import SamplingParams
 from latentserve.runtime.tokenizer.grammars import FIELDS, JSON_STYLE, MAX_SOURCE_BYTES
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
-from .markers import CallFormat
+from .markers import CallFormat, Spelling
 
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
@@ -120,11 +120,11 @@ def _arguments_rule(function: Function, follows_schema: bool) -> str:
     )
 
 
-def _call_rule(function: Function, calls: CallFormat, follows_schema: bool) -> str:
+def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:
     """What stands between a call's tags."""
-    before, counted, after = calls.spelling.head.partition("{index}")
-    head = [_literal(before.replace("{name}", function.name)), "/[0-9]{1,4}/" if counted else "", _literal(after)]
-    return " ".join([*head, _arguments_rule(function, follows_schema), _literal(calls.spelling.tail)])
+    before, counted, after = spelling.head.replace("{name}", name).partition("{index}")
+    head = [_literal(before), "/[0-9]{1,4}/" if counted else "", _literal(after)]
+    return " ".join([*head, arguments, _literal(spelling.tail.replace("{name}", name))])
 
 
 def _schema_of(demand: Demand) -> Json:
@@ -142,11 +142,17 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
     named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
     forced = body.tool_choice != "auto"
     functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
-    bodies = " | ".join(_call_rule(function, calls, forced and not loose) for function in functions)
-    opening = _literal(calls.call.open)
+    schemas = [_arguments_rule(function, forced and not loose) for function in functions]
+    rule_of = {schema: f"arguments_{at}" for at, schema in enumerate(schemas)}
+    bodies = " | ".join(
+        _call_rule(function.name, rule_of[schema], spelling)
+        for function, schema in zip(functions, schemas, strict=True)
+        for spelling in filter(None, (calls.spelling, calls.other_spelling))
+    )
+    opening = f"({' | '.join(map(_literal, calls.openings))})"
     between = _literal(calls.spelling.between or "")
     several = body.parallel_tool_calls and not named and calls.spelling.between is not None
-    rules = [f"call: {bodies}"]
+    rules = [f"call: {bodies}", *(f"{rule}: {schema}" for schema, rule in rule_of.items())]
     if calls.listed:
         rules.append(f'rest: "[" call {f"({between} call)*" if several else ""} "]"')
     else:

@@ -3,6 +3,8 @@
 import time
 import uuid
 
+import msgspec
+
 from latentserve.protocol import Delta
 
 from .bodies import ChatBody, CompletionBody, Json, StreamOptions
@@ -110,12 +112,11 @@ class ResponseWriter:
     def whole(self, deltas: list[Delta]) -> Json:
         """Each delta is a whole sample."""
         deltas = sorted(deltas, key=lambda delta: delta.index)
-        choices = [self._entry(delta) for delta in deltas]
-        response = self._head | {"choices": choices, "usage": self.usage.as_json()}
-        if self._body.prompt_logprobs is not None:  # vLLM has them once in a chat, and in each choice of a completion
-            for holder, delta in zip([response] if isinstance(self._body, ChatBody) else choices, deltas, strict=False):
-                holder["prompt_logprobs"] = prompt_logprobs(self._vocabulary, self._job(delta).prompt, delta)
-        return response
+        is_chat = isinstance(self._body, ChatBody)  # vLLM has the prompt's logprobs once in a chat
+        entries = (self._entry(delta) | ({} if is_chat else self._scores(delta)) for delta in deltas)
+        choices = [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]  # one by one: it holds the GIL
+        scores = self._scores(deltas[0]) if is_chat else {}
+        return self._head | {"choices": choices, "usage": self.usage.as_json()} | scores
 
     def chunk(self, delta: Delta) -> Json:
         chunk = {**self._head, "choices": [self._entry(delta)]}
@@ -127,6 +128,11 @@ class ResponseWriter:
 
     def last_chunk(self) -> Json | None:
         return self._head | {"choices": [], "usage": self.usage.as_json()} if self._options.include_usage else None
+
+    def _scores(self, delta: Delta) -> Json:
+        if self._body.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": prompt_logprobs(self._vocabulary, self._job(delta).prompt, delta)}
 
     def _job(self, delta: Delta) -> Job:
         return self._jobs[delta.index // self._jobs[0].params.n]

@@ -167,7 +167,7 @@ def test_a_call_without_arguments(form):
     assert read_every_way(form, written_calls(form, [("f", "")])) == ("", "", [("f", "{}")])
 
 
-@pytest.mark.parametrize("around", ["<longcat_tool_call>@</longcat_tool_call>", "<|tool_call|> [@]"])
+@pytest.mark.parametrize("around", ["<longcat_tool_call>@</longcat_tool_call>", "<|tool_call|> [@]", "<tool_call>[@]"])
 @pytest.mark.parametrize(
     ("inside", "arguments"),
     [
