@@ -228,6 +228,12 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
+BODY_OF_URL: dict[str, type[ChatBody] | type[CompletionBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+}
+
+
 def convert(given: Json, kind: type[T], ignored: Collection[str] = ()) -> T:
     """A body from its decoded JSON. `ignored` is what --ignore-fields names."""
     fields = {name: value for name, value in given.items() if value is not None and name not in HINTS}

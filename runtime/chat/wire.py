@@ -1,19 +1,15 @@
 """Bodies that come over the engine's own socket: from `Client.chat`, and from batch files."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 
-from .bodies import ChatBody, CompletionBody, Json, checked, convert
+from .bodies import BODY_OF_URL, ChatBody, CompletionBody, Json, checked, convert
 from .model import ChatModel, Job
 
-BODY_OF_URL: dict[str, type[ChatBody | CompletionBody]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": CompletionBody,
-}
 SPELLED_AT_ONCE = 4096
 
 
@@ -45,7 +41,7 @@ def prepare(
 class AskJobs(msgspec.Struct, tag=True):
     """Answered by `Jobs`."""
 
-    url: Literal["/v1/chat/completions", "/v1/completions"]
+    url: str
     body: Json
 
 
@@ -69,6 +65,8 @@ def consult(model: ChatModel, question: Json) -> Any:
     """What a client without the tokenizer needs in order to serve a body as the HTTP process does."""
     asked: AskJobs | AskTokens = checked(question, AskJobs | AskTokens)  # type: ignore[arg-type]
     if isinstance(asked, AskJobs):
+        if asked.url not in BODY_OF_URL:
+            raise RequestError(f"is none of {', '.join(BODY_OF_URL)}", field="url")
         jobs = model.prepare(convert(asked.body, BODY_OF_URL[asked.url], model.ignored))
         return Jobs(jobs, list(model.ignored))
     ids = range(model.vocab_size)[max(asked.start, 0) :][:SPELLED_AT_ONCE]

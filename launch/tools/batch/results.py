@@ -15,9 +15,8 @@ from typing import Any, BinaryIO
 import msgspec
 
 from latentserve.errors import EngineError
-from latentserve.protocol import Output
 
-from .prompts import Job
+from .jobs import Job
 
 OPENING = b'{"line":'  # of every result
 
@@ -28,24 +27,27 @@ class _Mark(msgspec.Struct):
     request: str
 
 
+def _hashed(*parts: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:16]
+
+
 def _digest(job: Job) -> str:
-    request = msgspec.json.encode([job.prompt, job.messages, job.params, job.extra], order="deterministic")
-    return hashlib.sha256(request).hexdigest()[:16]
+    if job.request:
+        return _hashed(job.request, job.extra)
+    params = msgspec.structs.replace(job.params, logit_bias=msgspec.to_builtins(job.params.logit_bias, str_keys=True))
+    return _hashed(job.prompt, job.messages, params, job.extra, *([job.body] if job.body else []))
 
 
-def _fields(output: Output) -> dict[str, Any]:
-    return {
-        name: value for name, value in msgspec.structs.asdict(output).items() if value is not None and name != "samples"
-    }
+def _bodiless_digest(job: Job) -> str | None:
+    """That of a result from version 0.1.0, to which the fields of `body` meant nothing."""
+    return _digest(job._replace(extra=job.extra | job.body, body=None)) if job.body and not job.request else None
 
 
-def result_line(job: Job, output: Output, model: str) -> bytes:
+def result_line(job: Job, fields: dict[str, Any], model: str) -> bytes:
     extra = dict(job.extra)
-    result: dict[str, Any] = {"line": job.line} | ({"id": extra.pop("id")} if "id" in extra else {}) | _fields(output)
-    if len(output.samples) > 1:
-        result["samples"] = [_fields(sample) for sample in output.samples]
-    result |= ({"extra": extra} if extra else {}) | {"model": model, "request": _digest(job)}
-    return msgspec.json.encode(result) + b"\n"
+    own_id = {"id": extra.pop("id")} if "id" in extra and "id" not in fields else {}
+    result = {"line": job.line} | own_id | fields | ({"extra": extra} if extra else {})
+    return msgspec.json.encode(result | {"model": model, "request": _digest(job)}) + b"\n"
 
 
 class ResultFile:
@@ -55,6 +57,7 @@ class ResultFile:
         self.path = path
         self._jobs = jobs
         self._model = model
+        self.bodiless: list[int] = []  # the lines whose results took no notice of their `body`
         self._file: BinaryIO = path.open("a+b", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -99,8 +102,11 @@ class ResultFile:
         content = self._file.read()
         lines_of = defaultdict[str, deque[int]](deque)
         done: dict[int, bytes] = {}
+        digest_of = {}
         for job in self._jobs:
-            lines_of[_digest(job)].append(job.line)
+            lines_of[digest := _digest(job)].append(job.line)
+            digest_of[_bodiless_digest(job) or digest] = digest
+        self.bodiless = []
         lines = content.removeprefix(codecs.BOM_UTF8).split(b"\n")
         for number, text in enumerate(lines, 1):
             if not text.strip():
@@ -115,9 +121,11 @@ class ResultFile:
                 return done
             if mark.model != self._model:
                 raise self._foreign(number, f"is from {mark.model}, not {self._model}")
-            if not lines_of[mark.request]:
+            if not (waiting := lines_of[digest_of.get(mark.request, mark.request)]):
                 raise self._foreign(number, "is for a prompt or for sampling flags that this run does not have")
-            done[lines_of[mark.request].popleft()] = text
+            if digest_of.get(mark.request, mark.request) != mark.request:
+                self.bodiless.append(waiting[0])
+            done[waiting.popleft()] = text
         if lines[-1]:
             self.write(b"\n")
         return done

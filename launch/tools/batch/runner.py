@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -17,8 +18,12 @@ from latentserve.errors import EngineError, RequestError
 from latentserve.launch.tools.interruptible import run_interruptibly
 from latentserve.params import SamplingParams
 
-from .prompts import Job, read_jobs
+from .jobs import Job
+from .prompts import read_jobs
 from .results import ResultFile, result_line
+
+if TYPE_CHECKING:
+    from .answering import Answerer
 
 OPEN_PER_REPLICA = 1024  # twice the rows of a replica with the default limits
 BUSY_SECONDS = 0.2
@@ -45,13 +50,16 @@ class _Batch:
         return f"wrote {self.answered:,} results ({self.tokens:,} tokens) to {path}{rest}"
 
     async def run(self, endpoint: str, jobs: list[Job], shows_bar: bool) -> None:
+        from .answering import Answerer  # it brings the tokenizer's libraries, which other commands do without
+
         self._bar.start_task(self._task)
         self._bar.update(self._task, completed=(self._bar.tasks[0].total or 0) - len(jobs))
         async with AsyncClient(endpoint) as client:
             concurrency = OPEN_PER_REPLICA * len((await client.stats()).replicas)
+            answerer = Answerer(client, self._model)
             pending = deque(jobs)
             lanes: set[asyncio.Task[None]] = set()
-            lanes |= {asyncio.create_task(self._lane(client, pending, lanes)) for _ in jobs[:concurrency]}
+            lanes |= {asyncio.create_task(self._lane(answerer, pending, lanes)) for _ in jobs[:concurrency]}
             try:
                 with self._bar if shows_bar else ExitStack():
                     await asyncio.gather(*lanes)
@@ -59,12 +67,12 @@ class _Batch:
                 for lane in lanes:
                     lane.cancel()
 
-    async def _lane(self, client: AsyncClient, pending: deque[Job], lanes: set[asyncio.Task[None]]) -> None:
+    async def _lane(self, answerer: "Answerer", pending: deque[Job], lanes: set[asyncio.Task[None]]) -> None:
         """One request at a time. Where the server's queue is full, all lanes but the last give way."""
         while pending:
             job = pending.popleft()
             try:
-                output = await job.run(client)
+                answer = await answerer.answer(job)
             except RequestError as error:
                 if error.code == "unavailable":
                     raise EngineError(str(error)) from None
@@ -76,16 +84,26 @@ class _Batch:
                     continue
                 self.fail(job.line, str(error))
             else:
-                self._write(result_line(job, output, self._model))
+                self._write(result_line(job, answer.fields, self._model))
                 self.answered += 1
-                self.tokens += sum(len(sample.token_ids) for sample in output.samples)
+                self.tokens += answer.tokens
             self._bar.update(self._task, advance=1, rate=self.tokens / max(self._bar.tasks[0].elapsed or 0, 1e-3))
         lanes.discard(asyncio.current_task())
 
 
-def run_batch(source: str, output: str | None, params: SamplingParams, model: str, start: Callable[[], Client]) -> None:
-    """`model` is a name or a server's address. An engine is only started once there is work for it."""
-    jobs, problems = read_jobs(source, params)
+def run_batch(
+    source: str,
+    output: str | None,
+    params: SamplingParams,
+    model: str,
+    start: Callable[[], Client],
+    typed: dict[str, Any] | None = None,
+) -> None:
+    """`model` is a name or a server's address. An engine is only started once there is work for it.
+
+    `params` are the sampling flags, and `typed` those of them that the command gives.
+    """
+    jobs, problems = read_jobs(source, params, typed)
     with ExitStack() as cleanup:
         client = cleanup.enter_context(start()) if "://" in model else None
         name = client.stats().model if client else model
@@ -98,6 +116,8 @@ def run_batch(source: str, output: str | None, params: SamplingParams, model: st
                 batch.fail(line, problem)
             if len(left) < len(jobs):
                 print(f"{len(jobs) - len(left):,} of {len(jobs):,} prompts are done already", file=sys.stderr)
+            if results and results.bodiless:
+                _note_bodiless(results, jobs)
             if left:
                 endpoint = (client or cleanup.enter_context(start())).endpoint
                 shows_bar = sys.stderr.isatty() and bool(results or not sys.stdout.isatty())
@@ -114,6 +134,16 @@ def run_batch(source: str, output: str | None, params: SamplingParams, model: st
             raise EngineError(f"--output: cannot write {output or 'the results'}: {error.strerror}") from None
     if batch.failed:
         raise RequestError(f"{batch.failed:,} of {len(jobs) + len(problems):,} lines have no result")
+
+
+def _note_bodiless(results: ResultFile, jobs: list[Job]) -> None:
+    lines = set(results.bodiless)
+    names = ", ".join(sorted({name for job in jobs if job.line in lines for name in job.body or ()}))
+    print(
+        f"note: {len(lines):,} results in {results.path}, the first for line {min(lines)}, are from a version that "
+        f"ignored these fields: {names}. They are kept; delete one to have it done again",
+        file=sys.stderr,
+    )
 
 
 def _open_output(
