@@ -5,7 +5,7 @@ import json
 from tests.http import templates
 from tests.http.templates import written_thinking
 
-__all__ = ["FORMAT_NAMES", "written_calls", "written_thinking"]
+__all__ = ["FORMAT_NAMES", "TEMPLATES", "written_calls", "written_thinking"]
 
 FORMAT_NAMES = {
     "deepseek-v3": "DeepSeek",
@@ -15,6 +15,46 @@ FORMAT_NAMES = {
     "granite": "Granite-3",
     "gigachat": "GigaChat-3",
     "hermes": "Hermes",
+}
+
+# It prints the ids that it is given, needs every key of a tool, and opens the thinking when asked to.
+_KIMI = (
+    "{% for t in tools or [] %}{{ '' + t.function.description }}{{ t | tojson }}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.tool_call_id }}"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
+    "<|tool_call_argument_begin|>{{ c.function.arguments | tojson(separators=(', ', ': ')) }}<|tool_call_end|>"
+    "{% endfor %}<|tool_calls_section_end|>{% endif %}[end]{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ '<think>' if thinking }}{% endif %}"
+)
+# As V3's and R1's: only a chat's first call opens the section, and only later ones close it. It always opens the
+# thinking, and shows only the last system message.
+_GARBLING = (
+    "{% set seen = namespace(call=false, system='') %}"
+    "{% for m in messages if m.role == 'system' %}{% set seen.system = m.content %}{% endfor %}{{ seen.system }}"
+    "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{% if m.content is none %}{% for c in m.tool_calls %}"
+    "{{ '' if seen.call else '<｜tool▁calls▁begin｜>' }}"
+    "{{ '<｜tool▁call▁begin｜>function<｜tool▁sep｜>' + c.function.name + '\\n```json\\n' + c.function.arguments }}"
+    "{{ '\\n```<｜tool▁call▁end｜>' }}{{ '<｜tool▁calls▁end｜>' if seen.call }}{% set seen.call = true %}{% endfor %}"
+    "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}"
+    "{{ '[assistant]<think>\\n' if add_generation_prompt }}"
+)
+_TURNS = "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]{{ m.content }}CALLS{% endfor %}[assistant]"
+_ENVELOPE = """{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments }}}"""
+TEMPLATES = templates.TEMPLATES | {
+    "deepseek-v3": _GARBLING,
+    "kimi": _KIMI,
+    "granite": "{{ 'Call with <|tool_call|>. ' if tools }}" + _TURNS.replace("CALLS", ""),  # it shows no calls
+    "gigachat": _TURNS.replace(  # it shows a turn's first call alone
+        "CALLS",
+        "{% for c in (m.tool_calls or [])[:1] %}<|message_sep|>\n\n{{ 'function call' }}<|role_sep|>\n"
+        f"{_ENVELOPE}{{% endfor %}}",
+    ),
+    "hermes": _TURNS.replace(
+        "CALLS",
+        f"{{% for c in m.tool_calls %}}{{{{ '\\n' if not loop.first }}}}<tool_call>\n{_ENVELOPE}\n</tool_call>"
+        "{% endfor %}",
+    ),
 }
 
 

@@ -1,0 +1,57 @@
+"""Chats, and the demo model under other templates."""
+
+import json
+import shutil
+
+from tokenizers import Tokenizer
+
+from latentserve.demo import CHECKPOINT
+from latentserve.runtime.chat.bodies import ChatBody, convert
+from latentserve.runtime.chat.model import ChatModel
+from latentserve.runtime.tokenizer.text import TextCodec
+
+
+def with_tokens(folder, tokens):
+    """A copy of the demo model in which these are single tokens. Its tables have rows to spare."""
+    shutil.copytree(CHECKPOINT, folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(tokens)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def model_with(folder, template, checkpoint=CHECKPOINT, **defaults):
+    (folder / "chat.jinja").write_text(template)
+    codec = TextCodec(checkpoint, print, chat_template=str(folder / "chat.jinja"))
+    model = ChatModel(codec, vocab_size=512, max_queue=4096, defaults=defaults)
+    model.context = 100_000
+    return model
+
+
+def job_of(model, messages, **fields):
+    return model.prepare_chat(convert({"messages": messages, **fields}, ChatBody))
+
+
+def prompt_of(model, messages, **fields):
+    return model.codec.decode(job_of(model, messages, **fields).prompt)
+
+
+def tool(name, **function):
+    return {"type": "function", "function": {"name": name, **function}}
+
+
+def calling(*calls, **keys):
+    """An assistant's turn. A call is its id, its name and its arguments."""
+    made = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": _text(arguments)}}
+        for call_id, name, arguments in calls
+    ]
+    return {"role": "assistant", "content": None, "tool_calls": made, **keys}
+
+
+def result(call_id, content):
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def _text(arguments):
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
