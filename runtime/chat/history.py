@@ -14,6 +14,7 @@ from .markers import Tags
 
 ROLES = {"system", "developer", "user", "assistant", "tool", "function"}
 SAME_ROLE = {"developer": "system", "function": "tool"}
+MEDIA_KEYS = ("audio", "images")
 TEXT_PARTS = {"text", "input_text", "output_text"}
 
 
@@ -48,7 +49,6 @@ class _Message(msgspec.Struct):
     tool_call_id: str | None = None
     prefix: bool | None = None  # DeepSeek's word for "continue this message", and
     partial: bool | None = None  # Moonshot's
-    audio: None = None
 
 
 class _Messages(msgspec.Struct):
@@ -104,6 +104,8 @@ def _turn(message: _Message, given: Json, path: str) -> Turn:
         raise RequestError("is required", field=f"{path}.content")
     content, thought = _texts(message, path)
     calls = message.tool_calls or ([_ToolCall(message.function_call)] if message.function_call else [])
+    if media := next((key for key in MEDIA_KEYS if given.get(key)), None):
+        raise RequestError("this server serves models as text", field=f"{path}.{media}")
     if calls and role != "assistant":
         raise RequestError("only the assistant makes calls", field=f"{path}.tool_calls")
     others = {key: value for key, value in given.items() if key not in _Message.__struct_fields__ and value is not None}
@@ -132,7 +134,8 @@ def _texts(message: _Message, path: str) -> tuple[str, str]:
         elif part.type == "thinking" and part.thinking is not None and message.role == "assistant":
             thoughts.append(part.thinking)
         else:
-            raise RequestError(f"only parts of text are supported, not {part.type!r:.50}", field=f"{path}.content")
+            reason = f"this server serves models as text, and takes no part of type {part.type!r:.50}"
+            raise RequestError("a part lacks its text" if part.type in TEXT_PARTS else reason, field=f"{path}.content")
     return "\n".join(texts), "\n".join(thoughts)
 
 

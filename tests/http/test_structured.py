@@ -27,7 +27,7 @@ class Room(pydantic.BaseModel):
 @pytest.mark.parametrize("thinking", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_pydantic_model_whole_and_streamed(server, thinking):
     fields = {"model": NAME, "messages": user(PROMPT), "response_format": Room, "n": 2, "temperature": 3, "seed": 0}
-    fields["extra_body"] = {"chat_template_kwargs": {"thinking": thinking}}
+    fields["extra_body"] = {"chat_template_kwargs": {"thinking": thinking}, "thinking_token_budget": 3}
     whole = [choice.message.parsed for choice in server.openai.chat.completions.parse(**fields).choices]
     with server.openai.chat.completions.stream(**fields) as events:
         streamed = [choice.message.parsed for choice in events.get_final_completion().choices]

@@ -73,7 +73,7 @@ def test_one_call_at_most_and_none_when_they_are_off(served, form):
     assert (one.finish_reason, calls_of(one)) == ("tool_calls", CALLS[:1])
     off = served.chat(user("a"), tools=[WEATHER], tool_choice="none", **served.dictating(text))
     assert (off.choices[0].message.content, off.choices[0].finish_reason) == (text, "stop")
-    assert off.usage.prompt_tokens == served.chat(user("a"), max_tokens=1).usage.prompt_tokens
+    assert off.usage.prompt_tokens == served.chat(user("a"), tools=[WEATHER], max_tokens=1).usage.prompt_tokens
 
 
 @pytest.mark.parametrize(

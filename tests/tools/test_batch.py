@@ -3,8 +3,10 @@
 import fcntl
 import json
 import re
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -193,3 +195,35 @@ def test_with_its_own_engine_which_a_finished_batch_does_not_start(tmp_path):
     first, second = latentserve("generate", *flags), latentserve("generate", *flags)
     assert first.returncode == second.returncode == 0 and results_in(tmp_path / "out")[0]["text"] == ANSWER
     assert "ready at" in first.stderr and second.stderr == "1 of 1 prompts are done already\n"
+
+
+def test_a_file_that_version_0_1_0_wrote_resumes_whole(tmp_path, generate, capsys):
+    """It ran `generate demo --max-tokens 40` on these requests."""
+    released = Path(__file__).with_name("released")
+    shutil.copy(released / "requests.jsonl", tmp_path / "in.jsonl")
+    whole = (released / "results.jsonl").read_bytes()
+    output = tmp_path / "out.jsonl"
+    output.write_bytes(whole)
+    assert generate() == 0 and output.read_bytes() == whole
+    assert "ignored these fields: best_of, max_completion_tokens, priority" in capsys.readouterr().err
+    output.write_bytes(whole[:-20])
+    assert generate() == results_in(output)[-1]["prompt_tokens"] and output.read_bytes() == whole
+
+
+def test_lines_in_openais_form_take_typed_flags_and_bad_ones_are_named(tmp_path, engine):
+    chat = {"method": "POST", "url": "/v1/chat/completions"}
+    body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0}
+    lines = [
+        chat | {"custom_id": "a", "body": body | {"stream": True}},
+        chat | {"custom_id": "b", "body": body | {"max_completion_tokens": 5000}},
+        chat | {"custom_id": "c", "body": body | {"colour": "red"}},
+        chat | {"custom_id": "d", "body": body, "url": "/v1/embeddings"},
+        {"custom_id": "e", "body": body},
+        {"prompt": ["1", "2"]},
+    ]
+    write_lines(tmp_path / "in.jsonl", lines)
+    run = latentserve("generate", engine.endpoint, "--input=in.jsonl", "--max-tokens=2", cwd=tmp_path)
+    [result] = map(json.loads, run.stdout.splitlines())
+    assert result["response"]["body"]["choices"][0]["message"]["content"] == "one thousand"
+    for said in ("2: max_completion_tokens: ", "3: colour: ", "4: url: ", "5: Object missing", "6: prompt: give each"):
+        assert f"line {said}" in run.stderr
