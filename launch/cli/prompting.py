@@ -17,7 +17,7 @@ from latentserve.launch.tools.batch.runner import run_batch
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta
 
-from .flags import flag, sampling_params
+from .flags import flag, sampling_params, typed_sampling
 
 NUMBER_COLUMNS = 13  # of the demo's lines, before the words
 
@@ -51,7 +51,12 @@ def generate(args: Namespace, options: dict[str, Any]) -> None:
         if args.prompts:
             args.complain("give prompts or --input, not both")
         return run_batch(
-            args.input, args.output, sampling_params(args), args.model, lambda: _connect(args.model, options)
+            args.input,
+            args.output,
+            sampling_params(args),
+            args.model,
+            lambda: _connect(args.model, options),
+            typed_sampling(args),
         )
     if args.output:
         args.complain("--output needs --input")

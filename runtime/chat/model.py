@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.tokenizer.text import TextCodec
-from latentserve.runtime.tokenizer.validation import MAX_SAMPLES, check_params
+from latentserve.runtime.tokenizer.validation import MAX_SAMPLES, check_params, truncated
 
 from .bodies import ChatBody, CompletionBody, Generation, Tool
 from .form import AnswerForm
@@ -82,14 +83,14 @@ class ChatModel:
         return [self.prepare_chat(body)] if isinstance(body, ChatBody) else self.prepare_completion(body)
 
     def chat_prompt(self, body: ChatBody) -> list[int]:
-        return self._prompter.encode(body, self.context).ids
+        return self._prompter.encode(body, partial(self._short_enough, "messages", self._base)).ids
 
     def prepare_chat(self, body: ChatBody, base: SamplingParams | None = None) -> Job:
         params = self._chat_params(body, base or self._base)
         demand = demand_of(body, base or self._base)
         calls = self._call_format(body, demand)
-        prompt = self._prompter.encode(body, self.context, any_role=base is not None)
-        ids = self._truncated(prompt.ids, params)
+        prompt = self._prompter.encode(body, partial(self._short_enough, "messages", params), any_role=base is not None)
+        ids = truncated(prompt.ids, params, self.context)
         self._check_volume(body, params, len(ids))
         if base is None:
             params = with_default_length(params, self.defaults.get("max_tokens"), self.context - len(ids))
@@ -131,11 +132,12 @@ class ChatModel:
             params = replace(params, **{demand.kind: demand.value})
         self._check_params(body, params, len(prompts))
         default = COMPLETION_TOKENS if base is None else None
+        limited = replace(params, max_tokens=default) if params.max_tokens is None else params
         jobs = []
         tokens = 0
         for prompt in prompts:
-            whole = self._encoded(prompt, body.add_special_tokens)
-            ids = self._truncated(whole, replace(params, max_tokens=default) if params.max_tokens is None else params)
+            whole = self._encoded(prompt, body.add_special_tokens, params)
+            ids = truncated(whole, limited, self.context)
             self._check_volume(body, params, tokens := tokens + len(ids))
             echo = ""
             if body.echo and self.codec.has_tokenizer:
@@ -143,18 +145,15 @@ class ChatModel:
             jobs.append(Job(ids, with_default_length(params, default, self.context - len(ids)), echo=echo))
         return jobs
 
-    def _encoded(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+    def _encoded(self, prompt: str | list[int], add_special_tokens: bool, params: SamplingParams) -> list[int]:
         if isinstance(prompt, str):
-            return self.codec.encode(short_enough(prompt, self.context, "prompt"), add_special_tokens)
+            return self.codec.encode(self._short_enough("prompt", params, prompt), add_special_tokens)
         if not 0 <= min(prompt) <= max(prompt) < self.vocab_size:
             raise RequestError(f"holds a token id outside the vocabulary of {self.vocab_size}", field="prompt")
         return prompt
 
-    def _truncated(self, ids: list[int], params: SamplingParams) -> list[int]:
-        kept = params.truncate_prompt_tokens or len(ids)
-        if kept < 0:
-            kept = max(1, self.context - (1 if params.max_tokens is None else params.max_tokens))
-        return ids if kept >= len(ids) else ids[-kept:]
+    def _short_enough(self, field: str, params: SamplingParams, text: str) -> str:
+        return short_enough(text, self.context, field, truncates=params.truncate_prompt_tokens is not None)
 
     def _chat_params(self, body: ChatBody, base: SamplingParams) -> SamplingParams:
         if body.top_logprobs and not body.logprobs:

@@ -18,6 +18,8 @@ from .history import Turn, read_history, take_inline_thinking
 from .markers import DEEPSEEK, KIMI, CallFormat, Tags
 from .turns import CallStyle, template_messages, with_one_system_turn
 
+Edit = Callable[[str], str]
+
 OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}  # these have fields of their own
 THINKING_SWITCHES = ("thinking", "enable_thinking")
 NO_TOOLS = "this model's chat template does not show tools; serve it with --chat-template"
@@ -32,11 +34,12 @@ class Prompt(NamedTuple):
     continues: bool = False  # it ends with words of the answer
 
 
-def short_enough(text: str, context: int, field: str) -> str:
-    """Spares the cost of encoding a text that cannot fit."""
-    if len(text) > MAX_CHARACTERS_PER_TOKEN * max(context, 1024):
+def short_enough(text: str, context: int, field: str, truncates: bool = False) -> str:
+    """Spares the cost of encoding what cannot fit."""
+    longest = MAX_CHARACTERS_PER_TOKEN * max(context, 1024)
+    if len(text) > longest and not truncates:
         raise ContextLengthError.of(context, "the prompt is far longer", field)
-    return text
+    return text[-longest:]
 
 
 class Prompter:
@@ -44,7 +47,8 @@ class Prompter:
         self._codec = codec
         self._habits = habits
 
-    def encode(self, body: ChatBody, context: int, any_role: bool = False) -> Prompt:
+    def encode(self, body: ChatBody, bound: Edit, any_role: bool = False) -> Prompt:
+        """`bound` refuses or shortens a text that is too long."""
         turns = read_history(body.messages, any_role)
         if not self._codec.has_tokenizer:
             self._codec.encode_chat([])  # refuses, with the reason
@@ -64,8 +68,8 @@ class Prompter:
         if continues:
             if body.add_generation_prompt:
                 raise RequestError("cannot be true for a message that is continued", field="add_generation_prompt")
-            return self._continued(turns, variables, context)
-        ids = self._ids(turns, variables, context)
+            return self._continued(turns, variables, bound)
+        ids = self._ids(turns, variables, bound)
         if not tags:
             return Prompt(ids)
         tail = self._codec.decode(ids[-TAIL_TOKENS:]).rstrip()
@@ -94,10 +98,10 @@ class Prompter:
             variables |= dict.fromkeys(THINKING_SWITCHES, body.thinks)
         return variables | body.chat_template_kwargs
 
-    def _ids(self, turns: list[Turn], variables: Json, context: int, edit: Callable[[str], str] = str) -> list[int]:
+    def _ids(self, turns: list[Turn], variables: Json, edit: Edit) -> list[int]:
         style = self._habits.call_style if any(turn.calls for turn in turns) else None
         messages = template_messages(turns, style or CallStyle(), self._habits.call_format)
-        return self._codec.encode_chat(messages, variables, lambda text: edit(short_enough(text, context, "messages")))
+        return self._codec.encode_chat(messages, variables, edit)
 
     @property
     def _shows_tools(self) -> bool:
@@ -121,7 +125,7 @@ class Prompter:
             return [replace(turns[0], content=f"{turns[0].content}\n\n{described}"), *turns[1:]]
         return [Turn(role="system", content=described), *turns]
 
-    def _continued(self, turns: list[Turn], variables: Json, context: int) -> Prompt:
+    def _continued(self, turns: list[Turn], variables: Json, bound: Edit) -> Prompt:
         """The prompt ends with the last message's text."""
         *earlier, last = turns
         tags = self._habits.thinking if last.role == "assistant" else None
@@ -129,7 +133,7 @@ class Prompter:
             raise RequestError("a message with tool calls cannot be continued", field="messages")
         if tags and (thought := _thought(last, tags)):  # templates drop thinking, or close it
             asked = variables | {"add_generation_prompt": True}
-            ids = self._ids(earlier, asked, context, lambda text: _thinking(text, tags, thought))
+            ids = self._ids(earlier, asked, lambda text: bound(_thinking(text, tags, thought)))
             return Prompt(ids, opened=tags.close not in thought, closed=tags.close in thought, continues=True)
         mark = uuid.uuid4().hex
         before = None
@@ -139,10 +143,10 @@ class Prompter:
             if mark in text:
                 text = text[: text.rindex(mark)]
                 before = text.rstrip().removesuffix(last.content.strip()).rstrip()
-            return text
+            return bound(text)
 
         marked = [*earlier, replace(last, content=last.content + mark)]
-        ids = self._ids(marked, variables | {"add_generation_prompt": False}, context, cut)
+        ids = self._ids(marked, variables | {"add_generation_prompt": False}, cut)
         if before is None:
             raise RequestError("this model's chat template cannot continue a message", field="messages")
         opened = bool(tags and before.endswith(tags.open))

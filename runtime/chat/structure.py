@@ -10,6 +10,7 @@ from llguidance import gbnf_to_lark
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 from latentserve.runtime.tokenizer.grammars import FIELDS, JSON_STYLE, MAX_SOURCE_BYTES
+from latentserve.runtime.tokenizer.schemas import narrowed
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
 from .markers import CallFormat, Spelling
@@ -17,10 +18,6 @@ from .markers import CallFormat, Spelling
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
 MAX_GBNF_CHARACTERS = 32 << 10  # it is translated in Python
-# Rust's regex has no look-around and no back-references, and llguidance no word boundaries.
-BEYOND_REGEX = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
-SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
-SCHEMA_VALUES = {"enum", "const", "default", "examples"}
 
 
 class Demand(NamedTuple):
@@ -94,30 +91,14 @@ def _json_rule(schema: Json, **options: bool) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE | options | (own if isinstance(own, dict) else {})})
 
 
-def _enforceable(schema: Any) -> Any:
-    """Without the patterns that llguidance cannot follow. Its lenient mode passes over the other such keywords."""
-    if isinstance(schema, list):
-        return list(map(_enforceable, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in SCHEMA_MAPS and isinstance(value, dict):
-            kept[key] = {name: _enforceable(each) for name, each in value.items()}
-        elif key != "description" and not (key == "pattern" and BEYOND_REGEX.search(str(value))):
-            kept[key] = value if key in SCHEMA_VALUES else _enforceable(value)
-    return kept
-
-
 def _arguments_rule(function: Function, follows_schema: bool) -> str:
     schema = ANY_OBJECT | (function.parameters or NO_ARGUMENTS)
     if function.strict:
         if schema["type"] != "object":
             raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
-        return _json_rule(schema, lenient=False, coerce_one_of=False)
-    return _json_rule(
-        _enforceable(schema) | ANY_OBJECT if follows_schema else ANY_OBJECT, lenient=True, coerce_one_of=True
-    )
+        return _json_rule(narrowed(schema), lenient=False, coerce_one_of=False)
+    schema = narrowed(schema, strict=False) | ANY_OBJECT if follows_schema else ANY_OBJECT
+    return _json_rule(schema, lenient=True, coerce_one_of=True)
 
 
 def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:
@@ -162,5 +143,5 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
         return "\n".join(rules)
     more = f"({between} {opening} rest)*" if several and not calls.listed else ""
     begin, end = map(_literal, calls.section or ("", ""))
-    instead = "" if forced or demand is None else f"| {_json_rule(_schema_of(demand))}"
+    instead = "" if forced or demand is None else f"| {_json_rule(narrowed(_schema_of(demand)))}"
     return "\n".join([*rules, f"start: {begin} {opening} rest {more} {end} {instead}"])

@@ -58,7 +58,8 @@ def calls_of(choice):
 
 
 def dictated(server, text, **fields):
-    return {"reasoning_effort": "none", "tools": [WEATHER], **server.dictating(text), **fields}
+    unthinking = {"reasoning_effort": "none"} if server.form == "deepseek-v3" else {}
+    return {"tools": [WEATHER], **unthinking, **server.dictating(text), **fields}
 
 
 @under(*TEMPLATES)
@@ -94,15 +95,16 @@ def test_any_message_that_the_server_wrote_comes_back_as_history(served):
 def test_a_forced_call_of_a_tool_whose_schema_llguidance_cannot_follow(served):
     properties = {
         "on": {"type": "boolean"},
-        "to": {"type": "string", "pattern": r"^(?!-)[a-z-]+@[a-z]+\.org$", "maxLength": 4},
+        "to": {"type": "string", "pattern": r"^(?!-)[a-z-]+@[a-z]+\.org$"},
         "link": {"type": "string", "format": "url"},
     }
     parameters = {"type": "object", "properties": properties, "required": ["on", "to"], "additionalProperties": False}
-    closing = {str(TOKENIZER.token_to_id(mark)): 100 for mark in '}"'}
+    closing = {str(TOKENIZER.token_to_id(mark)): 100 for mark in '}"@.'}
     fields = {"reasoning_effort": "none", "parallel_tool_calls": False, "logit_bias": closing, "max_tokens": 300}
     choice = answer_of(served, tools=[tool("mail", parameters=parameters)], tool_choice="required", **fields)
     [(name, arguments)] = calls_of(choice)
     assert (choice.finish_reason, name, list(json.loads(arguments))) == ("tool_calls", "mail", ["on", "to"])
+    assert re.fullmatch(properties["to"]["pattern"], json.loads(arguments)["to"])
     broken = tool("paint", parameters={"properties": {"a": {"type": "colour"}, "b": {"$ref": "#/absent"}}})
     fields["logit_bias"] = {str(TOKENIZER.token_to_id("}")): 100}
     assert calls_of(answer_of(served, tools=[broken], tool_choice="required", **fields)) == [("paint", "{}")]
@@ -162,7 +164,7 @@ def test_a_prefix_is_continued_with_its_white_space(served):
 def test_a_bare_tool_is_served_and_tools_that_are_off_stay_in_the_prompt(served):
     section = TOKENIZER.get_vocab_size() + TOKENS.index("<|tool_calls_section_begin|>")
     fields = {"tools": [tool("now")], "temperature": 1000, "seed": 0, "max_tokens": 24}
-    fields["extra_body"] = {"allowed_token_ids": [section, 30], "return_token_ids": True}
+    fields["extra_body"] = {"allowed_token_ids": [section, 30], "return_token_ids": True, "thinking_token_budget": 0}
     on = served.chat(user("12"), **fields)
     fields["temperature"] = 5
     off = served.chat(user("12"), tool_choice="none", **fields)

@@ -79,7 +79,7 @@ def test_a_prompt_is_truncated_from_the_left(server):
     kept = TOKENIZER.encode("56").ids
     response = post(server, COMPLETIONS, prompt=[30] * 3000 + kept, truncate_prompt_tokens=len(kept), echo=True).json()
     assert (response["choices"][0]["text"], response["usage"]["prompt_tokens"]) == ("<|begin|>56fifty-six", len(kept))
-    usage = post(server, messages=user("1" * 3000), truncate_prompt_tokens=-1, max_tokens=2).json()["usage"]
+    usage = post(server, messages=user("1" * 200_000), truncate_prompt_tokens=-1, max_tokens=2).json()["usage"]
     assert usage["prompt_tokens"] == 2048 - 2
 
 
@@ -181,9 +181,9 @@ def test_a_line_in_openais_form_gets_the_response_of_http(server, tmp_path):
 
 
 def test_a_plain_line_means_what_its_body_means_over_http(server, tmp_path):
-    results = results_of(server, tmp_path, [{"max_tokens": 300} | body for _, body in BODIES[:-1]])
+    results = results_of(server, tmp_path, [{"max_tokens": 120} | body for _, body in BODIES[:-1]])
     for (url, body), result in zip(BODIES, results, strict=False):
-        response = server.http.post(url, json={"max_tokens": 300} | body).json()
+        response = server.http.post(url, json={"max_tokens": 120} | body).json()
         choice = response["choices"][0]
         assert (result["finish_reason"], result["prompt_tokens"]) == (
             choice["finish_reason"],

@@ -34,7 +34,10 @@ def _hashed(*parts: Any) -> str:
 def _digest(job: Job) -> str:
     if job.request:
         return _hashed(job.request, job.extra)
-    params = msgspec.structs.replace(job.params, logit_bias=msgspec.to_builtins(job.params.logit_bias, str_keys=True))
+    # msgspec omits a float only if it is the default's own object. Digests have always held these two.
+    floats = {name: float(repr(getattr(job.params, name))) for name in ("temperature", "top_p")}
+    biases = msgspec.to_builtins(job.params.logit_bias, str_keys=True)
+    params = msgspec.structs.replace(job.params, **floats, logit_bias=biases)
     return _hashed(job.prompt, job.messages, params, job.extra, *([job.body] if job.body else []))
 
 
