@@ -236,10 +236,11 @@ BODY_OF_URL: dict[str, type[ChatBody] | type[CompletionBody]] = {
 
 def convert(given: Json, kind: type[T], ignored: Collection[str] = ()) -> T:
     """A body from its decoded JSON. `ignored` is what --ignore-fields names."""
-    fields = {name: value for name, value in given.items() if value is not None and name not in HINTS}
-    for name in ignored:
+    own = getattr(kind, "__struct_fields__", ())
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name in (*HINTS.difference(own), *ignored):
         fields.pop(name, None)
-    for name in (fields.keys() & NEUTRAL.keys()).difference(getattr(kind, "__struct_fields__", ())):
+    for name in (fields.keys() & NEUTRAL.keys()).difference(own):
         if fields.pop(name) not in NEUTRAL[name]:
             raise RequestError(f"only {msgspec.json.encode(NEUTRAL[name][0]).decode()} is supported", field=name)
     return checked(fields, kind)
@@ -262,4 +263,6 @@ def _refusal(complaint: str) -> RequestError:
         reason = "is required" if named[1] == "missing required" else unknown
     elif reason.startswith("Expected `null`"):
         reason = "is not supported"
+    elif path.endswith(".type") and (tag := re.fullmatch(r"Invalid (?:enum )?value (.*)", reason, re.DOTALL)):
+        reason = f"{tag[1]:.100} is not supported"
     return RequestError(reason[:200], field=path[:100] or "body")

@@ -73,6 +73,11 @@ class Habits:
         return loses_one and first.content in (self._shown([first, *rest]) or "")
 
     @cached_property
+    def wants_single_user_turns(self) -> bool:
+        """It fails on two in a row, as agents send them."""
+        return self._shown([QUESTION, QUESTION]) is None and self._shown([QUESTION]) is not None
+
+    @cached_property
     def wants_whole_tools(self) -> bool:
         """It fails on a tool without a description or parameters."""
         return self._shown([QUESTION], tools=[BARE_TOOL]) is None

@@ -214,10 +214,16 @@ class ChatModel:
         return is_known and not (prompt.opened or prompt.closed or prompt.continues)
 
     def _thinking(self, prompt: Prompt, is_prescribed: bool) -> Tags | None:
-        """A vocabulary may have the tags though its model never thinks. Under a grammar that must be no way out."""
-        if prompt.opened or (self._may_think(prompt) if is_prescribed else not prompt.continues):
-            return self._habits.thinking
-        return None
+        """A vocabulary may have the tags though its model never thinks, so they are no way out of a grammar unless
+        both the template and the vocabulary know them.
+        """
+        tags = self._habits.thinking
+        if prompt.opened or not tags:
+            return tags
+        may_open = (
+            self._may_think(prompt) and self.codec.has_token(tags.open) if is_prescribed else not prompt.continues
+        )
+        return tags if may_open else None
 
 
 def in_terms_of(body: Generation, error: RequestError) -> RequestError:

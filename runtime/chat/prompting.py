@@ -16,7 +16,7 @@ from .bodies import ChatBody, Json, Tool
 from .habits import Habits
 from .history import Turn, read_history, take_inline_thinking
 from .markers import DEEPSEEK, KIMI, CallFormat, Tags
-from .turns import CallStyle, template_messages, with_one_system_turn
+from .turns import CallStyle, template_messages, with_one_system_turn, with_single_user_turns
 
 Edit = Callable[[str], str]
 
@@ -56,6 +56,8 @@ class Prompter:
         variables = self._variables(body)
         if self._habits.wants_one_system_turn:
             turns = with_one_system_turn(turns)
+        if self._habits.wants_single_user_turns:
+            turns = with_single_user_turns(turns)
         if body.tools and self._shows_tools:
             turns = self._with_tools(turns, variables, body.tools)
         elif body.tools and body.tool_choice != "none":

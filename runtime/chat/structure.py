@@ -79,7 +79,7 @@ def _as_lark(source: str, field: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no raw DEL
 
 
 def _literal(text: str) -> str:

@@ -57,6 +57,14 @@ def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
     return [merged, *(turn for turn in turns if turn.role != "system")]
 
 
+def with_single_user_turns(turns: list[Turn]) -> list[Turn]:
+    merged = []
+    for role, group in itertools.groupby(turns, key=lambda turn: turn.role):
+        run = list(group)
+        merged += [replace(run[-1], content="\n\n".join(turn.content for turn in run))] if role == "user" else run
+    return merged
+
+
 def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
     """Each call is followed by its result."""
     results = {turn.answers: turn for turn in turns if turn.answers}
@@ -77,11 +85,11 @@ def _unsplittable(arguments: str) -> str:
 
 
 def _tool_call(call: Call, call_id: str, decoded: bool) -> Json:
-    arguments = _as_object(call.arguments) if decoded else call.arguments
+    arguments = as_object(call.arguments) if decoded else call.arguments
     return {"type": "function", "id": call_id, "function": {"name": call.name, "arguments": arguments}}
 
 
-def _as_object(arguments: str) -> Json:
+def as_object(arguments: str) -> Json:
     """What is no JSON object, such as a call that was cut short, is shown as one string."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         if _is_shallow(decoded := msgspec.json.decode(arguments, type=dict)):

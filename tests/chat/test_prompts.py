@@ -108,6 +108,15 @@ def test_no_system_message_is_lost(models):
     assert prompt_of(models["kimi"], messages).startswith("[system]Be brief.[end][user]a[end][system]Be kind.")
 
 
+def test_a_template_that_insists_on_the_order_of_roles_gets_an_agents_history(tmp_path):
+    template = (
+        "{% for m in messages %}{% if not loop.first and m.role in ('system', loop.previtem.role) %}"
+        "{{ raise_exception('out of turn') }}{% endif %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    )
+    messages = [SYSTEM, *user("a"), *user("b"), SYSTEM]
+    assert prompt_of(model_with(tmp_path, template), messages) == "[system]Be brief.\n\nBe brief.[user]a\n\nb"
+
+
 @pytest.mark.parametrize(
     ("message", "reason"),
     [

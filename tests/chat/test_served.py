@@ -163,13 +163,13 @@ def test_a_prefix_is_continued_with_its_white_space(served):
 @under("kimi")
 def test_a_bare_tool_is_served_and_tools_that_are_off_stay_in_the_prompt(served):
     section = TOKENIZER.get_vocab_size() + TOKENS.index("<|tool_calls_section_begin|>")
-    fields = {"tools": [tool("now")], "temperature": 1000, "seed": 0, "max_tokens": 24}
-    fields["extra_body"] = {"allowed_token_ids": [section, 30], "return_token_ids": True, "thinking_token_budget": 0}
+    thinking = TOKENIZER.get_vocab_size() + TOKENS.index("<think>")
+    fields = {"tools": [tool("now")], "logit_bias": {"30": -50, str(thinking): -100}, "max_tokens": 3}
+    fields["extra_body"] = {"allowed_token_ids": [section, 30], "return_token_ids": True}
     on = served.chat(user("12"), **fields)
-    fields["temperature"] = 5
     off = served.chat(user("12"), tool_choice="none", **fields)
     assert off.usage.prompt_tokens == on.usage.prompt_tokens and off.usage.prompt_tokens_details.cached_tokens > 0
-    assert set(on.choices[0].token_ids) == {section, 30} and set(off.choices[0].token_ids) == {30}
+    assert set(on.choices[0].token_ids) == {section} and set(off.choices[0].token_ids) == {30}
 
 
 @under("kimi")

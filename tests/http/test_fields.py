@@ -55,7 +55,7 @@ def test_hints_neutral_values_and_unused_template_arguments_change_nothing(serve
         ({"structured_outputs": {"json": FLAG, "disable_any_whitespace": True}}, "true|false"),
         ({"guided_regex": "[A-Z]{3}", "guided_decoding_backend": "xgrammar"}, "[A-Z]{3}"),
         ({"structured_outputs": {"regex": "[A-Z]{3}"}}, "[A-Z]{3}"),
-        ({"guided_choice": ['a.*"\\\n語']}, re.escape('a.*"\\\n語')),
+        ({"guided_choice": ['a.*"\\\n\x7f語']}, re.escape('a.*"\\\n\x7f語')),
         ({"structured_outputs": {"choice": ["one", "one thousand two", "", "nine"]}}, "one thousand two"),
         ({"guided_grammar": YES_OR_NO}, "(yes|no)!"),
         ({"ebnf": YES_OR_NO}, "(yes|no)!"),
