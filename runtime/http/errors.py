@@ -16,7 +16,6 @@ ANTHROPIC_TYPE_OF_STATUS = {
     500: "api_error",
     503: "overloaded_error",
 }
-CONTEXT_CODE = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -34,7 +33,7 @@ class ApiError(Exception):
             case ApiError():
                 return error
             case ContextLengthError():
-                return cls(400, error.reason, CONTEXT_CODE, field=error.field)
+                return cls(400, error.reason, "context_length_exceeded", field=error.field)
             case RequestError():
                 return cls(STATUS_OF_CODE[error.code], error.reason, error.code, field=error.field)
             case EngineError():  # the rest of its message, a traceback, is for the operator
@@ -50,7 +49,5 @@ class ApiError(Exception):
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
-        """It has no code, so its clients know an overlong prompt by its words."""
-        message = f"prompt is too long: {self}" if self.code == CONTEXT_CODE else str(self)
         kind = ANTHROPIC_TYPE_OF_STATUS.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from functools import partial
 from importlib import metadata
 from typing import TypeVar
 
@@ -14,12 +15,15 @@ from starlette.types import Receive, Scope, Send
 from latentserve.errors import EngineError, RequestError
 from latentserve.protocol import Stats
 from latentserve.runtime.chat.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, Json, TokenizeBody, convert
-from latentserve.runtime.chat.logprobs import token_text
 from latentserve.runtime.chat.model import ChatModel
-from latentserve.runtime.chat.prompting import short_enough
 
+from .apis.choices import order_choices
+from .apis.messages import count_message_tokens, order_message
+from .apis.messages_body import MessagesBody
+from .apis.responses import count_input_tokens, order_response
+from .apis.responses_body import ResponsesBody
+from .apis.tokens import detokenize, tokenize
 from .backend import Backend
-from .choices import order_choices
 from .delivery import Delivery, Order, json_response
 from .exchange import Exchange
 from .intake import decoded
@@ -27,7 +31,6 @@ from .intake import decoded
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
-MIN_DETOKENIZE_LIMIT = 1 << 18  # ids; a longer context raises it
 STALL_SECONDS = 30  # a step that has run for this long makes the server unhealthy
 
 
@@ -55,24 +58,22 @@ class Routes:
         self._model = backend.model
         self._version = _version()
         self.table = [
-            Route("/v1/chat/completions", _Endpoint(self.chat), methods=["POST"]),
-            Route("/v1/completions", _Endpoint(self.completions), methods=["POST"]),
+            self._generating("/v1/chat/completions", ChatBody, order_choices),
+            self._generating("/v1/completions", CompletionBody, order_choices),
+            self._generating("/v1/responses", ResponsesBody, order_response),
+            self._generating("/v1/messages", MessagesBody, order_message),
+            self._computing("/v1/responses/input_tokens", ResponsesBody, count_input_tokens),
+            self._computing("/v1/messages/count_tokens", MessagesBody, count_message_tokens),
+            self._computing("/tokenize", TokenizeBody, tokenize),
+            self._computing("/detokenize", DetokenizeBody, detokenize),
             Route("/v1/models", self.models),
             Route("/v1/models/{name:path}", self.model),
-            Route("/tokenize", self.tokenize, methods=["POST"]),
-            Route("/detokenize", self.detokenize, methods=["POST"]),
             Route("/health", self.health),
             Route("/ready", self.ready),
             Route("/metrics", self.metrics),
             Route("/stats", self.stats),
             Route("/version", self.version),
         ]
-
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody, order_choices)
-
-    async def completions(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody, order_choices)
 
     async def models(self, request: Request) -> Response:
         names = self._backend.names
@@ -83,12 +84,6 @@ class Routes:
     async def model(self, request: Request) -> Response:
         self._backend.check_model(name := request.path_params["name"])
         return json_response(self._card(request, name))
-
-    async def tokenize(self, request: Request) -> Response:
-        return await self._read(request, TokenizeBody, lambda body: json_response(self._tokens(body)))
-
-    async def detokenize(self, request: Request) -> Response:
-        return await self._read(request, DetokenizeBody, lambda body: json_response(self._text(body)))
 
     async def health(self, _: Request) -> Response:
         return json_response({"status": "ok", "steps": (await self._healthy_stats()).steps})
@@ -122,8 +117,17 @@ class Routes:
             raise EngineError(f"no step has finished for {stats.stalled_seconds:.0f} s")
         return stats
 
+    def _generating(self, path: str, kind: type[B], make_order: Callable[[ChatModel, B, str], Order]) -> Route:
+        return Route(path, _Endpoint(partial(self._answer, kind, make_order)), methods=["POST"])
+
+    def _computing(self, path: str, kind: type[B], compute: Callable[[ChatModel, B], Json]) -> Route:
+        async def respond(request: Request) -> Response:
+            return await self._read(request, kind, lambda body: json_response(compute(self._model, body)))
+
+        return Route(path, respond, methods=["POST"])
+
     async def _answer(
-        self, request: Request, kind: type[B], make_order: Callable[[ChatModel, B, str], Order]
+        self, kind: type[B], make_order: Callable[[ChatModel, B, str], Order], request: Request
     ) -> Delivery:
         exchange: Exchange = request.state.exchange
 
@@ -162,27 +166,3 @@ class Routes:
             "lifecycle": "active",
             "max_input_tokens": self._model.context,
         }
-
-    def _tokens(self, body: TokenizeBody) -> Json:
-        model = self._model
-        if body.prompt is None:
-            if not body.messages:
-                raise RequestError("give a prompt or messages", field="prompt")
-            if body.add_special_tokens:
-                raise RequestError("a chat template writes its own", field="add_special_tokens")
-            ids = model.chat_prompt(body)
-        elif body.messages or body.tools or body.chat_template_kwargs:
-            raise RequestError("give a prompt or the fields of a chat, not both", field="prompt")
-        else:
-            text = short_enough(body.prompt, model.context, "prompt")
-            ids = model.codec.encode(text, body.add_special_tokens is not False)
-        texts = {"token_strs": [token_text(model.codec, token) for token in ids]} if body.return_token_strs else {}
-        return {"count": len(ids), "max_model_len": model.context, "tokens": ids} | texts
-
-    def _text(self, body: DetokenizeBody) -> Json:
-        model = self._model
-        if len(body.tokens) > (limit := max(model.context, MIN_DETOKENIZE_LIMIT)):
-            raise RequestError(f"give at most {limit}", "too_large", field="tokens")
-        if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < model.vocab_size:
-            raise RequestError(f"holds a token id outside the vocabulary of {model.vocab_size}", field="tokens")
-        return {"prompt": model.codec.decode(body.tokens)}

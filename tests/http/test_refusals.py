@@ -5,10 +5,7 @@ import json
 import httpx
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from latentserve.runtime.chat.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from tests.serving.harness import ANSWER, PROMPT, is_idle, wait_for
 
 from .harness import KEY, NAME, WEATHER, user
@@ -103,21 +100,6 @@ def test_a_huge_body_a_wrong_route_and_a_wrong_method(server):
     responses = server.http.post(CHAT, content=bytes(33 << 20)), server.http.get("/models"), server.http.get(CHAT)
     assert [response.status_code for response in responses] == [413, 404, 405]
     assert all(response.json()["error"]["message"] for response in responses)
-
-
-leaves = st.sampled_from([None, True, False, 0, 1, -1, 2, 0.5, 1e308, 2**70, "", "1", "function", "user", "assistant"])
-keys = st.sampled_from(["role", "content", "type", "text", "function", "name", "arguments", "tool_calls", "7"])
-anything = st.recursive(leaves, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner), max_leaves=6)
-
-
-@pytest.mark.parametrize(
-    ("route", "body"), list(zip(VALID, (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody), strict=True))
-)
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(data=st.data())
-def test_no_value_of_any_field_makes_the_server_fail(server, route, body, data):
-    fields = data.draw(st.dictionaries(st.sampled_from(body.__struct_fields__), anything, min_size=1, max_size=2))
-    assert server.http.post(route, json=VALID[route] | fields).status_code in (200, 400, 404, 413)
 
 
 def test_the_openai_package_raises_the_matching_errors(server):

@@ -6,9 +6,8 @@ from latentserve.protocol import Delta
 from latentserve.runtime.chat.bodies import ChatBody, CompletionBody
 from latentserve.runtime.chat.model import ChatModel, in_terms_of
 from latentserve.runtime.chat.writer import ResponseWriter
-
-from .delivery import Order, event
-from .errors import ApiError
+from latentserve.runtime.http.delivery import Order, event
+from latentserve.runtime.http.errors import ApiError
 
 
 class _Writer(ResponseWriter):
