@@ -1,7 +1,7 @@
 """Mixed requests from many clients against the demo model, with aborts, disconnects and worker kills.
 
 Each answer is checked against the number's spelling. The clients speak the wire protocol, so that they see
-every message. The exit status is 1 if any check fails.
+every message. Then come the costly neighbours of neighbours.py. The exit status is 1 if any check fails.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import msgspec
 import psutil
 import zmq
 import zmq.asyncio
+from neighbours import check_neighbours
 
 from latentserve import Delta, Engine, SamplingParams, Stats
 from latentserve.demo import draw_number, in_words
@@ -184,6 +185,7 @@ def main() -> None:
     for name, default in (("requests", 10_000), ("clients", 50), ("kills", 10), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--device", default="cpu", help="default: cpu; on cuda the two workers may share a GPU")
+    parser.add_argument("--no-neighbours", action="store_true", help="leave out the costly neighbours")
     args = parser.parse_args()
     start = time.monotonic()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -206,6 +208,8 @@ def main() -> None:
         print(f"{role:>10} MiB: {' '.join(f'{size:.0f}' for size in sizes_mib)}")
         if sizes_mib[-1] - sizes_mib[0] > MOST_GROWTH_MIB:
             problems.append(f"the {role}'s memory grew")
+    if not args.no_neighbours:
+        problems += check_neighbours(args.device)
     if problems:
         sys.exit("; ".join(problems))
     print("passed")

@@ -148,9 +148,8 @@ def _unreadable(error: Exception) -> RequestError:
     """msgspec's complaint, led by the field's name as every other refusal is."""
     if isinstance(error, RecursionError):
         return RequestError("it is nested too deeply", field="frame")
-    if isinstance(error, UnicodeDecodeError):
-        is_surrogate = re.match(rb"\xed[\xa0-\xbf]", error.object[error.start : error.start + 2])
-        return RequestError(f"a text in it {HALF_A_PAIR if is_surrogate else 'is not UTF-8'}", field="frame")
+    if isinstance(error, UnicodeError) or str(error).startswith("Invalid UTF-8"):
+        return RequestError(f"a text in it is not UTF-8, or {HALF_A_PAIR}", field="frame")
     named = re.search(r"unknown field `(.{1,80}?)`|`\$\.(?:params\.)?(\w+)", str(error)[:500] + str(error)[-500:])
     if not named:
         return RequestError(f"malformed request: {str(error)[:500]}")

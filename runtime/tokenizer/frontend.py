@@ -204,7 +204,9 @@ class Frontend:
             entry.samples.add(sample_id)
             if prepared.rules:
                 self._guides[sample_id] = Guide(prepared.rules)
-        self.to_scheduler.append(Submit(first, prompt, prepared.params, client=entry.caller, mask=mask))
+        is_last = mask is not None and not prepared.rules
+        submit = Submit(first, prompt, prepared.params, client=entry.caller, mask=mask, mask_is_last=is_last)
+        self.to_scheduler.append(submit)
 
     def _hold_tokens(self, entry: OpenRequest, tokens: int) -> None:
         if tokens > entry.tokens:
@@ -240,7 +242,9 @@ class Frontend:
             self._send(entry, sample.take_delta())
 
     def _allow(self, sample_id: int, guide: Guide, of_matcher: Mask | None) -> None:
-        self.to_scheduler.append(Allow(sample_id, guide.mask(of_matcher).tobytes()))
+        self.to_scheduler.append(Allow(sample_id, guide.mask(of_matcher).tobytes(), last=guide.is_settled))
+        if guide.is_settled:
+            del self._guides[sample_id]
 
     def _masks_made(self, masks: Masks) -> None:
         for sample_id, mask in masks.items():

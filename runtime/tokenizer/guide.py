@@ -52,7 +52,6 @@ class Rules:
         self.min_tokens = params.min_tokens
         self.budget = params.thinking_token_budget
         self.bad_words = BadWords(params.bad_words or [], vocabulary)
-        self.prescribes = grammar is not None or params.allowed_token_ids is not None
         self.field = "allowed_token_ids" if params.allowed_token_ids else "bad_words"  # to blame if nothing is left
 
         eos = vocabulary.mask_of(() if params.ignore_eos else vocabulary.eos_ids)
@@ -64,9 +63,9 @@ class Rules:
             self.answering = self.answering & vocabulary.mask_of(params.allowed_token_ids)
         self.opening: list[int] = []
         self.overruns: dict[bytes, list[Mask]] = {}  # by marker, see `Vocabulary.completing`
-        if self.form and self.form.thinking and self.prescribes:
+        if self.form and self.form.thinking and (grammar or params.allowed_token_ids):
             self.thinking = self.thinking & ~eos
-            self.gap = vocabulary.white_space
+            self.gap = vocabulary.white_space & self.answering
             self.opening = [] if self.form.opened else vocabulary.spell(self.form.thinking.open.encode())
             self._bar_overruns(self.form.thinking.close.encode())
 
@@ -120,6 +119,13 @@ class Guide:
     def _is_thinking(self) -> bool:
         return self._phases is not None and self._phases.is_thinking
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next mask holds for all later tokens, which then need no round trip."""
+        rules = self.rules
+        may_think = self._phases is not None and not self._phases.has_answer
+        return not (rules.grammar or rules.bad_words.longest or may_think or self.generated < rules.min_tokens)
+
     def advance(self, token: int) -> None:
         rules = self.rules
         grammar = rules.grammar
@@ -165,7 +171,7 @@ class Guide:
             self._forced.clear()
             if begun := phases.late_start + answer:
                 self.unmatched = rules.vocabulary.spell(begun.encode()) if rules.grammar else []
-            elif rules.prescribes:
+            elif rules.grammar:
                 self._gap = GAP_TOKENS
         return True
 

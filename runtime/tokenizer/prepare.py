@@ -39,8 +39,8 @@ class Prepared:
     params: SamplingParams  # as the scheduler wants them
     reading: Reading
     weight: int  # of the parameters, in the quota's tokens
-    rules: Rules | None = None
     first_mask: bytes | None = None
+    rules: Rules | None = None  # for the later masks, unless the first holds for all tokens
 
 
 @dataclass(slots=True)
@@ -144,6 +144,7 @@ class Preparer:
 
     def _add_rules(self, draft: _Draft, grammar: Grammar | None) -> None:
         prepared = draft.prepared
-        prepared.rules = Rules(draft.params, prepared.reading.form, grammar, self._vocabulary)
-        prepared.first_mask = Guide(prepared.rules).mask().tobytes()
+        guide = Guide(Rules(draft.params, prepared.reading.form, grammar, self._vocabulary))
+        prepared.first_mask = guide.mask().tobytes()
+        prepared.rules = None if guide.is_settled else guide.rules
         prepared.weight += len(prepared.first_mask) // 4

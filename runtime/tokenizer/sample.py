@@ -66,7 +66,7 @@ class Sample:
         if not self._is_begun:
             self._begin()
             delta.cached_tokens = progress.cached_tokens
-            delta.queue_seconds = getattr(progress, "queue_seconds", 0.0)
+            delta.queue_seconds = progress.queue_seconds
             delta.prompt_logprobs = progress.prompt_logprobs
             delta.prompt_top_logprobs = progress.prompt_top_logprobs
         phases = self._phases

@@ -1,0 +1,203 @@
+"""A costly request is refused, or waits and pays for itself. `make soak` measures how long its neighbours wait."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import msgpack
+import psutil
+import pytest
+
+from latentserve import RequestError
+from latentserve.runtime.tokenizer.inbox import MAX_UNREAD_BYTES
+from tests.http.probes import wait_for_file
+from tests.injection import injected
+
+from .harness import ANSWER, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
+from .wire import WireClient, joined
+
+A = 66  # the token "a"
+QUEUE = 4096
+FULL_STOPS = ["a" * 1023 + "b", *(f"ab{at:03}".ljust(1024, "c") for at in range(255))]
+BREAKING = "break"
+
+
+def break_on_request():
+    """A prompt's encoding, or the third token of a sample with the seed 13, raises. Logprobs weigh much more."""
+    from latentserve.runtime.tokenizer import frontend
+    from latentserve.runtime.tokenizer.sample import Sample
+    from latentserve.runtime.tokenizer.text import TextCodec
+
+    class Panic(BaseException):
+        pass
+
+    encode, add = TextCodec.encode, Sample.add
+
+    def breaking_encode(codec, text, **options):
+        if text.startswith(BREAKING):
+            raise Panic
+        return encode(codec, text, **options)
+
+    def breaking_add(sample, progress):
+        if sample._params.seed == 13 and sample.generated == 2:
+            raise KeyError
+        add(sample, progress)
+
+    TextCodec.encode, Sample.add, frontend.LOGPROB_WEIGHT = breaking_encode, breaking_add, 100_000
+
+
+@pytest.fixture(scope="module")
+def running():
+    with injected(break_on_request, role="tokenizer"):
+        engine = start_engine(max_queue=QUEUE, kv_tokens=32768)
+    with engine:
+        yield engine
+
+
+@pytest.fixture
+def engine(running):
+    yield running
+    assert running.generate(PROMPT, GREEDY).text == ANSWER
+    wait_for(lambda: is_idle(running.stats()))
+
+
+@pytest.fixture
+def wire(engine):
+    with WireClient(engine.endpoint) as wire:
+        yield wire
+
+
+def process(engine, role):
+    return psutil.Process(next(each.pid for each in engine.stats().processes if each.role == role))
+
+
+def cpu_seconds(engine, work):
+    tokenizer = process(engine, "tokenizer")
+    before = sum(tokenizer.cpu_times()[:2])
+    work()
+    return sum(tokenizer.cpu_times()[:2]) - before
+
+
+def test_stop_strings_that_nearly_match_cost_little_more_than_none(engine):
+    params = replace(GREEDY, n=8, max_tokens=80, logit_bias={A: 100})
+
+    def generate(stop):
+        assert {each.text for each in engine.generate(PROMPT, replace(params, stop=stop)).samples} == {"a" * 80}
+
+    assert cpu_seconds(engine, lambda: generate(FULL_STOPS)) < 0.3 + 3 * cpu_seconds(engine, lambda: generate(None))
+
+
+def test_parameters_are_held_once_for_all_samples(engine, wire):
+    roles = [process(engine, role) for role in ("tokenizer", "scheduler")]
+    before = [each.memory_info().rss for each in roles]
+    engine.pause()
+    try:
+        params = {"n": QUEUE, "stop": FULL_STOPS, "logit_bias": dict.fromkeys(range(512), 1)}
+        request = wire.ask("Generate", prompt=PROMPT, params=params)
+        wait_for(lambda: wire.stats()["waiting"] == QUEUE)
+        assert all(each.memory_info().rss - rss < 32 << 20 for each, rss in zip(roles, before, strict=True))
+        wire.abort(request)
+        assert len(wire.result(request)) == QUEUE
+    finally:
+        engine.resume()
+
+
+def test_each_caller_of_one_client_has_its_own_share_of_the_queue(engine, wire):
+    engine.pause()
+    try:
+        sizes = [("a", QUEUE), ("a", 1), ("b", 1)]
+        requests = [wire.ask("Generate", prompt="1", params={"n": n}, caller=caller) for caller, n in sizes]
+        assert wire.stats()["waiting"] == QUEUE + 1
+        assert list(map(wire.is_open, requests)) == [True, False, True]
+        for request in requests:
+            wire.abort(request)
+    finally:
+        engine.resume()
+
+
+def test_logprobs_that_gather_are_charged_and_streamed_ones_are_not(engine):
+    params = replace(GREEDY, max_tokens=20, ignore_eos=True, logprobs=128)
+    with pytest.raises(RequestError, match=r"^queue: .*logprobs"):
+        engine.generate(PROMPT, params)
+    assert len(list(engine.stream(PROMPT, params))) == 20
+    assert len(engine.generate(PROMPT, replace(params, max_tokens=10)).top_logprobs) == 10  # all was given back
+
+
+def with_extra(request_id, packed):
+    messages = [{"role": "user", "content": "7", "extra": None}]
+    return msgpack.packb({"type": "Generate", "id": request_id, "messages": messages})[:-1] + packed
+
+
+def test_deep_nesting_ends_no_process(wire):
+    depths = range(900, 1010, 2)
+    for depth in depths:
+        wire.socket.send(with_extra(depth, b"\x91" * depth + b"\xc0"))
+    replies = []
+    while len(replies) < len(depths):
+        replies += msgpack.unpackb(wire.socket.recv())
+    assert all(reply.get("text") == "seven" or "nested" in reply.get("reason", "nested") for reply in replies), replies
+    assert "nested too deeply" in next(reply["reason"] for reply in replies if reply["type"] == "Refused")
+
+
+def test_millions_of_values_are_refused_before_they_are_made(engine, wire):
+    tokenizer = process(engine, "tokenizer")
+    before = tokenizer.memory_info().rss
+    for packed in (
+        b"\xdd" + (10**7).to_bytes(4) + b"\x90" * 10**7,
+        b"\xdc\x03\xe8" + (b"\xdc\x03\xe8" + b"\x80" * 1000) * 1000,
+    ):
+        wire.socket.send(with_extra(5, packed))
+        while not (replies := msgpack.unpackb(wire.socket.recv())):
+            assert tokenizer.memory_info().rss - before < 100 << 20
+        assert [(reply["id"], reply["code"], reply["field"]) for reply in replies] == [(5, "too_large", "frame")]
+
+
+def test_an_unforeseen_error_fails_one_request(engine):
+    for prompt, seed in ((BREAKING, 0), (BREAKING * 2000, 0), (PROMPT, 13)):
+        with pytest.raises(RequestError, match=r"^request: the server failed on it") as failure:
+            engine.generate(prompt, replace(GREEDY, seed=seed, n=2))
+        assert failure.value.code == "failed"
+
+
+def test_half_a_surrogate_pair_is_named(engine, wire):
+    with pytest.raises(RequestError, match=r"^messages: holds half a surrogate pair"):
+        engine.chat([{"role": "user", "content": "a\ud83d"}])
+    wire.socket.send(msgpack.packb({"type": "Generate", "id": 3, "prompt": "a\ud83d"}, unicode_errors="surrogatepass"))
+    [reply] = msgpack.unpackb(wire.socket.recv())
+    assert reply["id"] == 3 and "half a surrogate pair" in reply["reason"]
+
+
+def test_a_cheap_grammar_is_compiled_ahead_of_costly_ones_also_of_its_own_caller(wire):
+    costly = [wire.ask("Generate", prompt="1", params={"regex": "a?" * (100_000 + at)}) for at in range(8)]
+    cheap = wire.ask("Generate", prompt="1", params={"regex": "new"})
+    assert joined(wire.result(cheap), "text") == "new"
+    assert sum(map(wire.is_open, costly)) >= 6
+    for request in costly:
+        wire.abort(request)
+
+
+@pytest.mark.full
+def test_a_cheap_grammars_masks_do_not_wait_for_a_costly_ones(wire):
+    params = {"grammar": "start: s\ns: s s | /[a-z ]/", "n": 4, "logit_bias": {A: 100}}
+    costly = wire.ask("Generate", prompt="1", params=params, stream=True)
+    while len(wire.replies[costly]) < 4 * 230:
+        wire.receive()
+    cheap = wire.ask("Generate", prompt="1", params={"regex": "a{60}", "logit_bias": {A: 100}})
+    assert joined(wire.result(cheap), "text") == "a" * 60
+    assert len(wire.replies[costly]) < 4 * (230 + 40)  # in step with it, they would have gained 60 each
+
+
+@pytest.mark.full
+def test_frames_before_the_engine_is_ready_are_held_up_to_a_limit(tmp_path):
+    endpoint, size = f"ipc://{tmp_path}/clients", 20 << 20
+    with injected(wait_for_file, path=tmp_path / "go"), ThreadPoolExecutor() as pool:
+        starting = pool.submit(start_engine, endpoint=endpoint)
+        with WireClient(endpoint) as flood, WireClient(endpoint) as other:
+            try:
+                requests = [flood.ask("Generate", prompt="1" * size) for _ in range(20)]
+                assert flood.result(requests[-1])[0]["code"] == "busy"
+                assert sum(map(flood.is_open, requests)) == MAX_UNREAD_BYTES // size
+                early = other.ask("Generate", prompt=PROMPT, params={"temperature": 0})
+            finally:
+                (tmp_path / "go").touch()
+            with starting.result():
+                assert joined(other.result(early), "text") == ANSWER
+                assert all(flood.result(request)[0]["type"] == "Refused" for request in requests)

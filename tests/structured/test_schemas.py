@@ -1,0 +1,54 @@
+"""A narrowed schema compiles, and allows only what the original does. Python's `re` is the reference."""
+
+import itertools
+import json
+import re
+
+import pytest
+
+from latentserve.runtime.tokenizer.schemas import narrowed
+
+from .test_grammars import CODEC, grammars, start_of  # noqa: F401
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([a-z.]*)[a-z]@([a-z]+\.)*[a-z]+$"
+
+
+@pytest.fixture
+def fits(grammars):  # noqa: F811
+    def fits(schema, values):
+        """Those of `values` that do."""
+        start = start_of(grammars, json_schema=schema)
+        tokens = ([*CODEC.encode(json.dumps(value), False), 1] for value in values)
+        return [value for value, ids in zip(values, tokens, strict=True) if start.deep_copy().consume_tokens(ids)]
+
+    return fits
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"^(?!-)[a-z-]+@[a-z]+$", ZOD_EMAIL, r"^(?=.*@)(?=.*\.).{2,4}$", r"^(?!a-)[a@-]*$", r"^(?![.-])(?!.*@).+$"],
+)
+def test_leading_lookaheads_allow_exactly_the_same(fits, pattern):
+    texts = ["".join(each) for length in range(6) for each in itertools.product("a-.@", repeat=length)]
+    expected = [text for text in texts if re.search(pattern, text)]
+    assert expected and fits({"type": "string", "pattern": pattern}, texts) == expected
+
+
+@pytest.mark.parametrize("pattern", [r"^a(?!b).", r"^(?!a)b|c", r"(?<=a)b", r"^(a)\1$", r"^(?!a+b)"])
+def test_other_lookaround_is_kept_for_the_refusal_or_dropped_if_lenient(pattern):
+    assert narrowed({"pattern": pattern}) == {"pattern": pattern}
+    assert narrowed({"pattern": pattern}, strict=False) == {}
+
+
+@pytest.mark.parametrize(
+    ("form", "good", "bad"),
+    [("url", "https://a.org/b?c=d", "a b"), ("byte", "YWI=", "YWI"), ("json-pointer", "/a/~0", "a"), ("pin", "?", 1)],
+)
+def test_formats_that_llguidance_lacks(fits, form, good, bad):
+    schema = {"type": "array", "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"type": "string", "format": form}}}
+    assert fits(schema, [[good], [bad]]) == [[good]]
+
+
+def test_only_keywords_are_rewritten():
+    schema = {"properties": {"format": {"const": {"format": "url"}}, "uniqueItems": False}, "required": ["format"]}
+    assert narrowed(schema) == schema
