@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from tests.injection import injected
-from tests.serving.harness import wait_for
+from tests.serving.harness import free_endpoint, wait_for
 
 from .harness import NAME, serving
 from .probes import tighten_limits
@@ -13,7 +13,8 @@ from .templates import DEEPSEEK_V31
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     """Greedy unless a request says otherwise, by its generation_config.json."""
-    with serving(tmp_path_factory.mktemp("http"), DEEPSEEK_V31, draft_tokens=1, log_level="info") as server:
+    options = {"draft_tokens": 1, "log_level": "info", "endpoint": free_endpoint()}  # so the SDK's requests are logged
+    with serving(tmp_path_factory.mktemp("http"), DEEPSEEK_V31, **options) as server:
         yield server
 
 
