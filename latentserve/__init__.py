@@ -10,6 +10,7 @@ from .protocol import Delta, ExpertLoad, Output, Stats
 
 if TYPE_CHECKING:
     from .launch.engine import Engine
+    from .launch.weight_sender import WeightSender
 
 __all__ = [
     "AsyncClient",
@@ -23,6 +24,7 @@ __all__ = [
     "RequestError",
     "SamplingParams",
     "Stats",
+    "WeightSender",
 ]
 
 
@@ -31,4 +33,8 @@ def __getattr__(name: str) -> Any:
         from .launch.engine import Engine
 
         return Engine
+    if name == "WeightSender":
+        from .launch.weight_sender import WeightSender
+
+        return WeightSender
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,6 +29,7 @@ class BlockingMethods:
     stats = blocking(AsyncClient.stats)
     start_profile = blocking(AsyncClient.start_profile)
     stop_profile = blocking(AsyncClient.stop_profile)
+    abort_all = blocking(AsyncClient.abort_all)
     flush_cache = blocking(AsyncClient.flush_cache)
     pause = blocking(AsyncClient.pause)
     resume = blocking(AsyncClient.resume)

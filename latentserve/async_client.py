@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -166,11 +166,21 @@ class AsyncClient:
         self._aborts += 1
         self._connect().abort_all()
 
+    async def abort_all(self, *, timeout: float | None = None) -> None:
+        """`abort`, for the requests of every client and of HTTP."""
+        await self._ask(protocol.AbortAll, timeout)
+
     async def update_weights(
-        self, folder: str | os.PathLike[str], *, partial: bool = False, timeout: float | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        partial: bool = False,
+        version: str | int | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """Load a checkpoint of the same model and format, in place. With `partial` it may hold any of the tensors."""
-        await self._ask(lambda request_id: protocol.UpdateWeights(request_id, os.fspath(folder), partial), timeout)
+        """Load a checkpoint of the same model, in place. With `partial` it may hold any of the tensors."""
+        name = None if version is None else str(version)
+        await self._command(protocol.UpdateWeights(0, os.fspath(folder), partial, name), timeout)
 
     async def flush_cache(self, *, timeout: float | None = None) -> None:
         await self._ask(protocol.FlushCache, timeout)
@@ -182,12 +192,13 @@ class AsyncClient:
     async def resume(self, *, timeout: float | None = None) -> None:
         await self._ask(protocol.Resume, timeout)
 
-    async def sleep(self, *, timeout: float | None = None) -> None:
-        """Move the weights to the host, and give back the KV cache's memory too. Requests wait until `wake`."""
-        await self._ask(protocol.Sleep, timeout)
+    async def sleep(self, *, weights: Literal["copy", "drop", "keep"] = "copy", timeout: float | None = None) -> None:
+        """Give back the KV cache's memory, and copy the weights to the host, drop or keep them. Requests wait."""
+        await self._command(protocol.Sleep(0, weights), timeout)
 
-    async def wake(self, *, timeout: float | None = None) -> None:
-        await self._ask(protocol.Wake, timeout)
+    async def wake(self, *, weights: bool = True, cache: bool = True, timeout: float | None = None) -> None:
+        """Requests run once both are awake. An update needs only the weights."""
+        await self._command(protocol.Wake(0, weights, cache), timeout)
 
     async def expert_load(self, *, timeout: float | None = None) -> ExpertLoad:
         return (await self._ask(protocol.GetExpertLoad, timeout)).load
@@ -232,6 +243,9 @@ class AsyncClient:
     async def _ask(self, make_request: Callable[[int], Request], timeout: float | None) -> Any:
         [reply] = [reply async for reply in self._exchange(make_request, timeout)]
         return reply
+
+    async def _command(self, action: Request, timeout: float | None) -> None:
+        await self._ask(lambda request_id: msgspec.structs.replace(action, id=request_id), timeout)
 
     def _deltas(
         self, params: SamplingParams | None, timeout: float | None = None, **fields: Any

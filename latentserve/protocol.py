@@ -5,7 +5,7 @@ A client picks its requests' ids, and does not reuse one that is still open.
 """
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -19,6 +19,10 @@ HEARTBEAT_MS = 1_000  # ZeroMQ's own thread sends and answers them, however busy
 HEARTBEAT_TIMEOUT_MS = 6_000
 
 FinishReason = Literal["stop", "length", "abort"]
+FIRST_WEIGHT_VERSION = "0"
+WeightVersion = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+WeightStatus = Literal["ready", "updating", "failed", "dropped"]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 TopLogprobs = dict[int, float]  # token id: logprob, best first
 
 
@@ -78,6 +82,59 @@ class UpdateWeights(_Request):
 
     folder: str
     partial: bool = False  # tensors that are not there stay as they are
+    weight_version: WeightVersion | None = None  # by default, the next number
+
+
+class BeginUpdate(_Request):
+    """Opens an update that comes in buckets. Requests wait until `EndUpdate`. It fails if this client goes away."""
+
+    weight_version: WeightVersion | None = None
+    partial: bool = False
+
+
+class TensorSpec(msgspec.Struct, array_like=True):
+    name: str
+    dtype: str  # as safetensors spells it
+    shape: tuple[_Count, ...]
+    offset: _Count = 0  # in bytes, in a buffer shared by CUDA IPC
+
+
+class SendWeights(_Request):
+    """One bucket of the open update, from one of three sources. A refusal ends the update."""
+
+    tensors: list[TensorSpec] = []
+    group: str | None = None  # its rank 0 broadcasts them one by one
+    cuda_ipc: Annotated[bytes, msgspec.Meta(min_length=64, max_length=64)] | None = None  # a CUipcMemHandle
+    folder: str | None = None  # of safetensors, which list their own tensors
+
+    @property
+    def is_announcement(self) -> bool:
+        """Without a source, `tensors` are still to come, and are only checked."""
+        return self.group is None and self.cuda_ipc is None and self.folder is None
+
+
+class EndUpdate(_Request):
+    failure: str | None = None  # why the client gives it up
+
+
+class JoinGroup(_Request, kw_only=True):
+    """The workers become ranks of a trainer's process group, whose TCPStore is at `host` and `port`."""
+
+    name: str
+    host: str
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    first_rank: Annotated[int, msgspec.Meta(ge=1)] = 1
+    world_size: Annotated[int, msgspec.Meta(ge=2, le=1 << 16)]
+    backend: Literal["nccl", "gloo"]
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = 120  # seconds for joining, and for each bucket
+
+
+class LeaveGroup(_Request):
+    name: str
+
+
+class AbortAll(_Request):
+    """`Abort` for the open requests of every client."""
 
 
 class FlushCache(_Request):
@@ -95,9 +152,12 @@ class Resume(_Request):
 class Sleep(_Request):
     """Give back the GPUs' memory until `Wake`. Requests wait."""
 
+    weights: Literal["copy", "drop", "keep"] = "copy"  # to the host; until an update brings new ones; on the GPUs
+
 
 class Wake(_Request):
-    pass
+    weights: bool = True
+    cache: bool = True
 
 
 class RebalanceExperts(_Request):
@@ -144,6 +204,7 @@ class Delta(Message):
     queue_seconds: float = 0.0  # in the first delta: the wait for a row
     reasoning_tokens: int = 0  # how many of `token_ids` are thinking, its tags included
     stop_reason: str | int | None = None  # in the last delta: the stop string or stop token, if not the EOS
+    weight_versions: dict[int, str] = {}  # by position among the sample's tokens: the weights that made it and the next
     # Of a request with `messages`: `text`, taken apart.
     reasoning: str = ""
     content: str | None = None
@@ -221,16 +282,19 @@ class Stats(Load, tag=True, kw_only=True):
     draining: bool = False  # it is shutting down, and refuses new requests
     paused: bool = False
     asleep: bool = False
+    weight_version: str = FIRST_WEIGHT_VERSION  # of the last update that was completed
+    weights: WeightStatus = "ready"  # otherwise no step runs
 
     @property
     def is_stepping(self) -> bool:
         """Whether a monitor may ask for the experts' load, which is a collective that waits behind every step."""
-        return not self.paused and not self.asleep and self.stalled_seconds < 1
+        return not self.paused and not self.asleep and self.weights == "ready" and self.stalled_seconds < 1
 
 
-Admin = StartProfile | StopProfile | UpdateWeights | FlushCache | Pause | Resume | Sleep | Wake | RebalanceExperts
+_Updating = UpdateWeights | BeginUpdate | SendWeights | EndUpdate | JoinGroup | LeaveGroup
+Admin = StartProfile | StopProfile | _Updating | FlushCache | Pause | Resume | Sleep | Wake | RebalanceExperts
 WorkerCommand = Admin | GetExpertLoad  # a public socket takes the first kind only with --allow-admin
-Request = Generate | Abort | GetStats | Consult | WorkerCommand
+Request = Generate | Abort | AbortAll | GetStats | Consult | WorkerCommand
 Reply = Delta | Refused | Failed | Stats | Done
 
 
@@ -249,6 +313,7 @@ class Output(msgspec.Struct, kw_only=True):
     queue_seconds: float = 0.0
     reasoning_tokens: int = 0
     stop_reason: str | int | None = None
+    weight_versions: dict[int, str] = {}  # {0: "7", 40: "8"}: version 8 made the tokens from index 40 on
     reasoning: str = ""  # this and the next three are a chat's `text`, taken apart
     content: str | None = None
     tool_calls: list[dict[str, Any]] = []  # each has `index`, `id`, `name` and `arguments`, which is JSON text

@@ -1,23 +1,21 @@
 """The embedded engine: a client that brings its own server."""
 
 import os
-import tempfile
 import weakref
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from safetensors.torch import save_file
-from torch import Tensor
 
 from latentserve.client import Client
-from latentserve.errors import EngineError, RequestError
-from latentserve.models.loading.checkpoint import NamedTensors
+from latentserve.errors import EngineError
 
 from .nodes.embedded import TorchrunEngine
 from .options import Options, checked_options
 from .supervisor import Supervisor
+from .trainer_tensors import Tensors
+from .weight_sender import WeightSender
 
 T = TypeVar("T")
 
@@ -53,21 +51,17 @@ class Engine(Client):
 
     def update_weights(
         self,
-        folder: str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+        folder: str | os.PathLike[str] | Tensors,
         *,
         partial: bool = False,
+        version: str | int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Also from whole tensors by their checkpoint names, in any order and in as many calls as suits the caller."""
+        """Also from tensors by their names, in any order. Such a call may always be partial."""
         if isinstance(folder, str | os.PathLike):
-            return super().update_weights(folder, partial=partial, timeout=timeout)
-        tensors = dict(folder)
-        if problem := NamedTensors(tensors).problem():
-            raise RequestError(problem, field="weights")
-        with tempfile.TemporaryDirectory(dir=self._supervisor.settings.private_dir) as scratch:
-            copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-            save_file(copies, f"{scratch}/tensors.safetensors")
-            super().update_weights(scratch, partial=True, timeout=timeout)
+            return super().update_weights(folder, partial=partial, version=version, timeout=timeout)
+        sender = WeightSender(self, "files", folder=self._supervisor.settings.private_dir, timeout=timeout)
+        sender.send(dict(folder), version=version, partial=True)
 
     def close(self) -> None:
         super().close()

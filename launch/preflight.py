@@ -1,6 +1,5 @@
 """Everything that can be refused before a worker starts or a weight is read."""
 
-import contextlib
 import logging
 import os
 from pathlib import Path
@@ -191,16 +190,6 @@ def check_weights(settings: Settings) -> int:
     if checkpoint:
         checkpoint.check(model.weights)
     return sum(copy.target.nbytes for copy in model.weights.copies)
-
-
-def checkpoint_stamps(folder: Path) -> dict[str, tuple[int, int, int]]:
-    """The size and times of each file that a worker reads. Writing to a file changes them, as does replacing it."""
-    stamps = {}
-    for path in [folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json")]:
-        with contextlib.suppress(OSError):
-            status = path.stat()
-            stamps[path.name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return stamps
 
 
 def _choose_layout(options: Options, config: ModelConfig) -> Layout:

@@ -17,8 +17,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from latentserve.errors import EngineError
+from latentserve.models.loading.checkpoint import checkpoint_stamps
 from latentserve.models.loading.files import CODE_FILES
-from latentserve.protocol import ProcessInfo
+from latentserve.protocol import FIRST_WEIGHT_VERSION, ProcessInfo
 from latentserve.runtime.lifeline import (
     LAST_CALL_SIGNAL,
     Drain,
@@ -37,7 +38,7 @@ from latentserve.runtime.settings import Settings
 from .child import Child, Role, Source
 from .console import Console
 from .options import Options
-from .preflight import check_weights, checkpoint_stamps, fetch, resolve_settings
+from .preflight import check_weights, fetch, resolve_settings
 from .watchdog import TICK_SECONDS, Watchdog, report_stall
 
 T = TypeVar("T", Listening, Ready)
@@ -78,7 +79,7 @@ class Supervisor:
         self._owner = os.getpid()
         self._watchdog: Watchdog | None = None
         self._next_tick = 0.0
-        self._weights_changed = False
+        self._last_update: WeightsChanged | None = None
         self._drained = threading.Event()
         self.stopped = threading.Event()
         self.stop_reason: str | None = None
@@ -197,13 +198,16 @@ class Supervisor:
         old = self._workers()
         if undead := self._end(old):
             raise EngineError(f"{failure}\nNo restart: {undead[0]} is still there {EXIT_SECONDS} s after SIGKILL.")
-        # Only with the workers dead is it certain that no update is about to begin.
-        if self._weights_changed or any(WeightsChanged() in worker.read() for worker in old):
+        # Only with the workers dead is it certain that no update is about to end.
+        unread = [event for worker in old for event in worker.read() if isinstance(event, WeightsChanged)]
+        if (update := unread[-1] if unread else self._last_update) and not update.reload:
             raise EngineError(
-                f"{failure}\nThe workers are not restarted: they would lose the weights of `update_weights`."
+                f"{failure}\nThe workers are not restarted: they would lose the weights of the last update, "
+                "which was not a whole folder."
             )
+        self._last_update = update
         self._console.warn(f"restarting the workers ({restarts} of {most}): {failure}")
-        self.settings = replace(self.settings, restarts=restarts)
+        self.settings = replace(self.settings, restarts=restarts, reload=update and update.reload)
         self._scheduler.send(Restart(restarts))
         self._children = [child for child in self._children if child not in old]
         for child in old:
@@ -221,12 +225,15 @@ class Supervisor:
 
     def _check_checkpoint(self) -> None:
         """Open requests must not go on with other weights than they began with."""
-        folder = Path(self.settings.folder)
-        if changed := checkpoint_stamps(folder).items() ^ self._stamps.items():
-            raise EngineError(f"cannot restart the workers: {folder / min(changed)[0]} has changed since start-up")
+        reload = self.settings.reload
+        folder = Path(reload.folder if reload else self.settings.folder)
+        if changed := checkpoint_stamps(folder).items() ^ (reload.stamps if reload else self._stamps).items():
+            since = "`update_weights` read it" if reload else "start-up"
+            raise EngineError(f"cannot restart the workers: {folder / min(changed)[0]} has changed since {since}")
 
     def _announce(self) -> None:
-        self._tokenizer.send(replace(self._ready, processes=self._processes()))
+        version = self.settings.reload.version if self.settings.reload else FIRST_WEIGHT_VERSION
+        self._tokenizer.send(replace(self._ready, processes=self._processes(), weight_version=version))
 
     def _processes(self) -> list[ProcessInfo]:
         return [child.info for child in self._children]
@@ -334,7 +341,7 @@ class Supervisor:
                 case Drained():
                     self._drained.set()
                 case WeightsChanged():
-                    self._weights_changed = True
+                    self._last_update = event
         if failures:
             child, fatal = min(failures.items(), key=lambda failure: failure[1].at)
             kind = _WorkerFailure if child.role == "worker" else EngineError

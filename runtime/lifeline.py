@@ -22,10 +22,10 @@ from typing import NoReturn
 import msgspec
 
 from latentserve.errors import EngineError
-from latentserve.protocol import ProcessInfo
+from latentserve.protocol import FIRST_WEIGHT_VERSION, ProcessInfo
 
 from .logs import log_to_launcher
-from .settings import Settings
+from .settings import Reload, Settings
 
 STACK_SIGNAL = signal.SIGUSR1
 LAST_CALL_SIGNAL = signal.SIGQUIT  # its number, 3, is also the seconds that the child then has left
@@ -63,6 +63,7 @@ class Ready(_Event):
     max_model_len: int
     processes: list[ProcessInfo] = []
     restarts: int = 0
+    weight_version: str = FIRST_WEIGHT_VERSION  # that the workers started with
 
 
 class Ping(_Event):
@@ -91,7 +92,9 @@ class Drained(_Event):
 
 
 class WeightsChanged(_Event):
-    """From a worker, before it overwrites any. New workers would load the old ones."""
+    """From the first worker, before a client hears that its update is done."""
+
+    reload: Reload | None  # None if new workers could not get these weights
 
 
 class Fatal(_Event):

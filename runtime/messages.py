@@ -8,7 +8,7 @@ import zmq
 
 from latentserve.errors import ErrorCode
 from latentserve.params import SamplingParams
-from latentserve.protocol import Done, FinishReason, Load, TopLogprobs, WorkerCommand
+from latentserve.protocol import Done, FinishReason, Load, TopLogprobs, WeightStatus, WorkerCommand
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on enums takes a microsecond
 
@@ -69,6 +69,7 @@ class Command(_Message):
 
     id: int
     action: WorkerCommand
+    client: bytes = b""  # an open update belongs to one
 
 
 # Scheduler to tokenizer, in lists.
@@ -96,6 +97,12 @@ class LoadReport(_Message):
     asleep: bool = False
 
 
+class WeightState(msgspec.Struct, array_like=True):
+    version: str
+    status: WeightStatus = "ready"  # steps run only then
+    problem: str = ""  # why requests are refused
+
+
 class Outcome(_Message):
     """One worker's answer to a command."""
 
@@ -105,6 +112,7 @@ class Outcome(_Message):
     done: Done | None = None
     asleep: bool = False  # afterwards
     code: ErrorCode = "invalid"  # of the refusal
+    weights: WeightState | None = None  # afterwards; None if there are no workers
 
 
 # Scheduler to workers.

@@ -29,6 +29,14 @@ class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):
     rendezvous: str | None = None
 
 
+class Reload(msgspec.Struct, frozen=True):
+    """The last update of the weights, for new workers to repeat."""
+
+    folder: str
+    version: str
+    stamps: dict[str, tuple[int, int, int]]  # of its files, when it was read
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # as the user named it
     folder: str
@@ -61,6 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     deterministic: bool = False
     max_queue: int = 65536  # one client's open samples
     restarts: int = 0  # of the workers, so far
+    reload: Reload | None = None
     allow_admin: bool = False
     chat_template: str | None = None  # a file that replaces the checkpoint's
     split_special_tokens: bool = False  # their spellings in a chat's messages and tools stay text

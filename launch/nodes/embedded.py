@@ -4,19 +4,21 @@ import contextlib
 import inspect
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from latentserve._blocking import BlockingMethods
 from latentserve.async_client import AsyncClient
 from latentserve.client import Client
 from latentserve.errors import RequestError
 from latentserve.launch.options import Options
+from latentserve.launch.trainer_tensors import BUCKET_BYTES, Tensors, in_buckets, whole_tensors
+from latentserve.launch.weight_sender import announcements
 from latentserve.models.loading.checkpoint import NamedTensors
+from latentserve.protocol import Admin, BeginUpdate, EndUpdate, SendWeights
 
 from .calls import Calls
 from .launchers import Launcher, launcher_for
@@ -77,28 +79,51 @@ class TorchrunEngine(BlockingMethods):
 
     def update_weights(
         self,
-        weights: str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+        weights: str | os.PathLike[str] | Tensors,
         *,
         partial: bool = False,
+        version: str | int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """From a folder, or from whole tensors by their checkpoint names: each rank copies its slices of its own."""
+        """From a folder, or from tensors by their names: each rank copies its slices of its own.
+
+        DTensors are gathered a bucket at a time. A call with tensors may always be partial.
+        """
         if isinstance(weights, str | os.PathLike):
-            return self._run("update_weights", weights, partial=partial, timeout=timeout)
-        tensors = NamedTensors(dict(weights))
+            return self._run("update_weights", weights, partial=partial, version=version, timeout=timeout)
+        tensors = dict(weights)
         thread = self._launcher.thread
         assert thread
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # they may come from any of the caller's streams
+
+        def command(action: Admin, **shared: Any) -> None:
+            self._calls.make("update_weights", shared, lambda: self._client._run("_command", action, timeout), None)
+
         with self._calls.lock:
-            thread.handed = tensors
             try:
-                self._calls.make(
-                    "update_weights",
-                    {"weights": sorted(tensors.stored_headers.items())},
-                    lambda: self._client.update_weights(HANDED, partial=True, timeout=timeout),
-                    None,
-                )
+                announced, problem = announcements(tensors), None
+            except RequestError as error:  # perhaps on this rank alone
+                announced, problem = [], error
+            listed = [spec for action in announced for spec in action.tensors]
+            listed.sort(key=lambda spec: spec.name)
+            self._calls.make("update_weights", {"weights": str(problem or "") or listed}, lambda: None, None)
+            if problem:
+                raise problem
+            command(BeginUpdate(0, None if version is None else str(version), partial=True), version=version)
+            try:
+                for action in announced:
+                    command(action)
+                # The ranks may hold them in different orders.
+                for bucket in in_buckets(whole_tensors(sorted(tensors.items())), BUCKET_BYTES):
+                    if torch.cuda.is_initialized():
+                        torch.cuda.synchronize()  # they may come from any of the caller's streams
+                    thread.handed = NamedTensors(bucket)
+                    command(SendWeights(0, folder=HANDED))
+                    thread.handed = None
+                    bucket.clear()
+                command(EndUpdate(0))
+            except (RequestError, TimeoutError) as error:  # all ranks get these alike
+                command(EndUpdate(0, failure=str(error)))
+                raise
             finally:
                 thread.handed = None
 

@@ -1,5 +1,7 @@
 """Safetensors files: checks them against a model by their headers, then loads one rank's slices."""
 
+import contextlib
+import functools
 import json
 import re
 import threading
@@ -29,6 +31,22 @@ STORED_AS = {
     torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0",
     torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8",
 }  # fmt: skip
+DTYPES = {name: dtype for dtype, name in STORED_AS.items()}
+Stamps = dict[str, tuple[int, int, int]]
+
+
+def checkpoint_stamps(folder: Path) -> Stamps:
+    """The size and times of each file that a worker reads. Writing to a file changes them, as does replacing it."""
+    stamps = {}
+    for path in [folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json")]:
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            stamps[path.name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return stamps
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _open(path: Path) -> Any:
@@ -74,7 +92,7 @@ class Checkpoint:
         self._list(str(folder), stored, index)
 
     def _list(self, origin: str, stored: dict[str, TensorHeader], index: dict[str, str]) -> None:
-        self._origin = origin
+        self.origin = origin
         self._index = index
         self.stored_headers = stored
         self.headers = by_usual_names(stored)
@@ -86,13 +104,7 @@ class Checkpoint:
             if header.dtype not in weights.dtypes[name]:
                 usable = ", ".join(weights.dtypes[name])
                 raise EngineError(f"{self._located(name)} is {header.dtype}, and only {usable} can be used there")
-        for name, header in present.items():  # such as one rank's shard of a stack, whose experts are not the first
-            if header.part and isinstance(expert := header.part[0], int):
-                following = name.replace(f".experts.{expert}.", f".experts.{expert + 1}.")
-                if following in weights.shapes and following not in present:
-                    raise EngineError(
-                        f"{header.file}: {header.stored} has {expert + 1} experts, and config.json calls for more"
-                    )
+        self.check_stacks(weights)
         if not partial:
             self.require(weights.shapes)
         for name, header in present.items():
@@ -103,11 +115,21 @@ class Checkpoint:
         unused = (name for name in self.headers if name not in present)
         ignored = CACHE_SCALES, *weights.ignored
         if unexpected := [name for name in unused if not any(rule.fullmatch(name) for rule in ignored)]:
-            raise EngineError(f"{self._origin} has tensors that the model does not use: {self._some(unexpected)}")
+            raise EngineError(f"{self.origin} has tensors that the model does not use: {self._some(unexpected)}")
+
+    def check_stacks(self, weights: Weights) -> None:
+        """Refuses a stack with too few experts, such as one rank's shard: its experts may not be the first."""
+        for name, header in self.headers.items():
+            if header.part and isinstance(expert := header.part[0], int):
+                following = name.replace(f".experts.{expert}.", f".experts.{expert + 1}.")
+                if following not in self.headers and following in weights.shapes:
+                    raise EngineError(
+                        f"{header.file}: {header.stored} has {expert + 1} experts, and config.json calls for more"
+                    )
 
     def require(self, names: Iterable[str]) -> None:
         if missing := [name for name in names if name not in self.headers]:
-            raise EngineError(f"{self._origin} lacks tensors that its config.json calls for: {self._some(missing)}")
+            raise EngineError(f"{self.origin} lacks tensors that its config.json calls for: {self._some(missing)}")
 
     def tensor(self, name: str) -> Tensor:
         header = self.headers[name]
@@ -129,10 +151,14 @@ class Checkpoint:
         """The first few, each with the file that holds it or, by the index, should."""
         files = {usual_name(name): file for name, file in self._index.items()}
         files |= {name: header.file for name, header in self.headers.items()}
-        shown = ", ".join(f"{self._spelled(name)} ({files[name]})" if name in files else name for name in names[:3])
-        return shown + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        return some_of([f"{self._spelled(name)} ({files[name]})" if name in files else name for name in names])
 
     def load(self, weights: Weights, threads: int, on_progress: Callable[[float], None]) -> None:
+        self.write([copy for copy in weights.copies if copy.name in self.headers], threads, on_progress)
+        for derive in weights.after_load:
+            derive()
+
+    def write(self, copies: list[Copy], threads: int, on_progress: Callable[[float], None] = lambda _: None) -> None:
         """Files are memory-mapped, so only the pages of this rank's slices are read."""
         local = threading.local()
 
@@ -150,42 +176,37 @@ class Checkpoint:
                 local.uploader.copy(copy.target, source, convert)
             return copy.target.nbytes
 
-        copies = [copy for copy in weights.copies if copy.name in self.headers]
         total = max(1, sum(copy.target.nbytes for copy in copies))
         done = 0
         with ThreadPoolExecutor(threads) as pool:
-            for size in pool.map(load_one, copies):
+            for size in (pool.map if threads > 1 else map)(load_one, copies):
                 done += size
                 on_progress(done / total)
-        for derive in weights.after_load:
-            derive()
 
 
-class NamedTensors(Checkpoint):
-    """Whole tensors in memory, on any device, by their names in a checkpoint. `check` refuses anything else."""
+class ListedTensors(Checkpoint):
+    """Tensors that are in no file. `fetch` gives one by its name; without it they can only be checked."""
 
-    def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self._tensors = tensors
-        self._list("the call", {str(name): _header(tensor) for name, tensor in tensors.items()}, {})
-
-    def problem(self) -> str | None:
-        """What is wrong with them, whatever the model."""
-        name = next((name for name, header in self.headers.items() if not header.dtype), None)
-        return None if name is None else f"{name} is not a tensor with all its values; of a DTensor, give full_tensor()"
-
-    def check(self, weights: Weights, partial: bool = False) -> None:
-        if problem := self.problem():
-            raise EngineError(problem)
-        super().check(weights, partial)
+    def __init__(
+        self, headers: dict[str, TensorHeader], fetch: Callable[[str], Tensor] | None, origin: str = "the call"
+    ) -> None:
+        self._fetch = fetch and functools.lru_cache(1)(fetch)  # the parts of a stack are read one after another
+        self._list(origin, headers, {})
 
     def _stored_tensor(self, name: str) -> Tensor:
-        return self._tensors[name].detach()
+        assert self._fetch
+        return self._fetch(name)
 
 
-def _header(tensor: Any) -> TensorHeader:
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
-        return TensorHeader("", ())
-    return TensorHeader(STORED_AS.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape), "given")
+class NamedTensors(ListedTensors):
+    """Whole tensors in memory, on any device."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__({name: header_of(tensor) for name, tensor in tensors.items()}, tensors.__getitem__)
+
+
+def header_of(tensor: Tensor) -> TensorHeader:
+    return TensorHeader(STORED_AS[tensor.dtype], tuple(tensor.shape), "given")
 
 
 class _Uploader:

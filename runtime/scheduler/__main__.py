@@ -6,7 +6,17 @@ import msgspec
 import zmq
 
 from latentserve._secret import guard_listener
-from latentserve.protocol import Done, FlushCache, GetExpertLoad, Pause, Resume, Sleep, UpdateWeights, WorkerCommand
+from latentserve.protocol import (
+    BeginUpdate,
+    Done,
+    FlushCache,
+    GetExpertLoad,
+    Pause,
+    Resume,
+    Sleep,
+    UpdateWeights,
+    WorkerCommand,
+)
 from latentserve.runtime.lifeline import Lifeline, Listening, Ping, Pulse, Ready, Restart
 from latentserve.runtime.messages import (
     Allow,
@@ -82,6 +92,7 @@ class SchedulerLoop:
         """Each set of workers has an address of its own, so nothing of the last set can come late."""
         self._updates += self._scheduler.halt()
         self._scheduler.asleep = False
+        self._scheduler.weights_whole = True
         self._hellos: dict[bytes, Hello] = {}
         self._workers = lossless_socket(self._context, zmq.ROUTER)
         self._workers.bind(self._settings.steps_address)
@@ -111,6 +122,7 @@ class SchedulerLoop:
                 self._updates.append(outcome)
                 if not self._owed:  # a wake can be refused, so the workers have the last word
                     self._scheduler.asleep = outcome.asleep
+                    self._scheduler.weights_whole = not outcome.weights or outcome.weights.status == "ready"
             case Hello() as hello:
                 self._hellos[peer] = hello
                 if len(self._hellos) == settings.workers:
@@ -185,8 +197,10 @@ class SchedulerLoop:
         """Workers get every command, even those with nothing to do: their answers follow the steps in flight."""
         if isinstance(action, Pause | Resume):
             self._scheduler.paused = isinstance(action, Pause)
-        if isinstance(action, FlushCache | UpdateWeights | Sleep):
+        if isinstance(action, FlushCache | UpdateWeights | BeginUpdate | Sleep):
             self._scheduler.forget_kv()
+        if isinstance(action, UpdateWeights | BeginUpdate):
+            self._scheduler.weights_whole = False
         if isinstance(action, Sleep):
             self._scheduler.asleep = True
 

@@ -36,6 +36,7 @@ class Scheduler:
         self.halted = False  # there are no workers
         self.paused = False
         self.asleep = False
+        self.weights_whole = True  # not while an update is open, or after one has failed halfway
         self._suspects: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._alone: Request | None = None
         self.retry_ms: int | None = None  # when to call `plan` again, even if no message comes
@@ -112,7 +113,8 @@ class Scheduler:
 
     def plan(self) -> list[Plan] | None:
         """A plan for each replica; None if all are idle, enough steps are in flight, or a mask is awaited."""
-        if self._awaits_masks() or self.halted or self.paused or self.asleep or len(self._in_flight) >= STEPS_IN_FLIGHT:
+        is_held = self.halted or self.paused or self.asleep or not self.weights_whole
+        if self._awaits_masks() or is_held or len(self._in_flight) >= STEPS_IN_FLIGHT:
             return None
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None

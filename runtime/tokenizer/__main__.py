@@ -151,7 +151,7 @@ class TokenizerServer:
 
     def _probe(self) -> None:
         if frontend := self._frontend:
-            for client in frontend.requests:
+            for client in frontend.watched_clients():
                 if client not in self._outbox.backlogs:
                     frontend.to_clients.setdefault(client, [])
         self._turn()

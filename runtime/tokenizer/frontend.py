@@ -10,9 +10,19 @@ from typing import Any, TypeVar
 import msgspec
 
 from latentserve.errors import RequestError
-from latentserve.protocol import Abort, Consult, Delta, Done, Generate, GetStats, Load, Refused, Reply, Stats
+from latentserve.protocol import Abort, AbortAll, Consult, Delta, Done, Generate, GetStats, Load, Refused, Reply, Stats
 from latentserve.runtime.lifeline import Ready
-from latentserve.runtime.messages import Allow, AskLoad, Cancel, Command, LoadReport, Outcome, Progress, Submit
+from latentserve.runtime.messages import (
+    Allow,
+    AskLoad,
+    Cancel,
+    Command,
+    LoadReport,
+    Outcome,
+    Progress,
+    Submit,
+    WeightState,
+)
 from latentserve.runtime.request_log import MAX_TEXT
 from latentserve.runtime.settings import Settings
 
@@ -58,6 +68,8 @@ class Frontend:
         self._preparer = preparer
         self._wake = wake
         self._relay = relay_id(settings)
+        self._commands = Commands(settings)
+        self._ready = ready
         self.ready = ready
         self.draining = False
         self.to_clients: defaultdict[bytes, list[Reply]] = defaultdict(list)
@@ -74,7 +86,6 @@ class Frontend:
         # One question is with the scheduler at a time. Those who come meanwhile share the next.
         self._awaiting_stats: list[tuple[bytes, int]] = []
         self._asking_stats: list[tuple[bytes, int]] = []
-        self._commands = Commands(settings)
 
     @property
     def ready(self) -> Ready:
@@ -82,8 +93,14 @@ class Frontend:
 
     @ready.setter
     def ready(self, ready: Ready) -> None:
+        if ready.restarts != self._ready.restarts:
+            self._commands.weights = WeightState(ready.weight_version)
         self._ready = ready
         self._preparer.model.context = ready.max_model_len
+
+    def watched_clients(self) -> set[bytes]:
+        """Those whose going away must be noticed."""
+        return {*self.requests, *self._commands.trainers}
 
     def waiting_clients(self) -> set[bytes]:
         askers = (client for client, _ in (*self._awaiting_stats, *self._asking_stats))
@@ -98,6 +115,11 @@ class Frontend:
                 case Abort():
                     if entry := self.requests.get(client, {}).get(request.id):
                         self._abort(entry)
+                case AbortAll():
+                    self._commands.check_admin()
+                    for each in [each for entries in self.requests.values() for each in entries.values()]:
+                        self._abort(each)
+                    self.to_clients[client].append(Done(request.id))
                 case GetStats():
                     self._asking_stats.append((client, request.id))
                     self._ask_load()
@@ -123,6 +145,9 @@ class Frontend:
         else:
             for client, reply in self._commands.note(update):
                 self.to_clients[client].append(reply)
+            if self._commands.weights.status == "failed":  # nobody may ever mend them
+                for client in list(self.requests):
+                    self.refuse_all(client, self._without_weights())
 
     def refuse_unopened(self, client: bytes, request_id: int, error: RequestError) -> None:
         self.to_clients[client].append(Refused.of(request_id, error))
@@ -138,6 +163,7 @@ class Frontend:
         for entry in list(self.requests.get(client, {}).values()):
             self._close(entry)
         self.to_clients.pop(client, None)
+        self.to_scheduler += self._commands.forget(client)
 
     # From a frame to the scheduler.
 
@@ -149,6 +175,8 @@ class Frontend:
             raise RequestError(f"request {request.id} is still open", field="id")
         if self.draining:
             raise RequestError("it is shutting down, and takes no new requests", "unavailable", field="engine")
+        if self._commands.weights.problem and not is_consult:
+            raise self._without_weights()
         check_caller(head.caller)
         check_samples(n, self._settings.max_queue)
         caller = bytes([len(client)]) + client + head.caller.encode()
@@ -227,7 +255,7 @@ class Frontend:
                 entry.record.first_token_seconds = waited
         gathers = update.top_logprobs and not entry.stream
         gathered = sample.unsent_top_logprobs if gathers else 0
-        sample.add(update)
+        sample.add(update, self._commands.weights.version)
         if gathers:
             self._hold_tokens(entry, entry.tokens + LOGPROB_WEIGHT * (sample.unsent_top_logprobs - gathered))
         if sample.finished:
@@ -310,6 +338,9 @@ class Frontend:
             del self.requests[entry.client]
         entry.log(error, self._settings.log_text)
 
+    def _without_weights(self) -> RequestError:
+        return RequestError(self._commands.weights.problem, "unavailable", field="weights")
+
     def _is_logged(self, client: bytes) -> bool:
         """An engine with no address of its own serves one program, which has the outputs."""
         return client != self._relay and self._settings.private_dir not in self._settings.endpoint
@@ -339,5 +370,7 @@ class Frontend:
             draining=self.draining,
             paused=report.paused,
             asleep=report.asleep,
+            weight_version=self._commands.weights.version,
+            weights=self._commands.weights.status,
             **{name: sum(getattr(replica, name) for replica in report.replicas) for name in Load.__struct_fields__},
         )

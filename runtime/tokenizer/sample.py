@@ -38,6 +38,7 @@ class Sample:
         self._texts: list[str] = []
         self._reasoning_sent = 0
         self._is_begun = False
+        self._weight_version = ""  # of its last token
 
     def _begin(self) -> None:
         """Not before it is needed: a request may have thousands of samples that wait."""
@@ -61,7 +62,7 @@ class Sample:
     def _armed_stops(self) -> StopStrings | None:
         return self._stops if self.generated >= self._params.min_tokens else None
 
-    def add(self, progress: Progress) -> None:
+    def add(self, progress: Progress, weight_version: str = "") -> None:
         delta = self._delta
         if not self._is_begun:
             self._begin()
@@ -69,6 +70,8 @@ class Sample:
             delta.queue_seconds = progress.queue_seconds
             delta.prompt_logprobs = progress.prompt_logprobs
             delta.prompt_top_logprobs = progress.prompt_top_logprobs
+        if weight_version != self._weight_version and progress.tokens:
+            self._weight_version = delta.weight_versions[self.generated] = weight_version
         phases = self._phases
         for index, token in enumerate(progress.tokens):
             self.generated += 1

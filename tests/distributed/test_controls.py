@@ -98,14 +98,18 @@ def test_rebalancing_evens_out_a_skewed_load_and_changes_no_output(setup, tmp_pa
 @pytest.mark.parametrize("kind", ["fp8-block", "fp8-at-load", "fp8-tensor-static"])
 def test_new_quantised_weights_one_tensor_a_call_equal_a_fresh_engine(kind, tmp_path):
     old, new = write_wide(tmp_path / "old", kind), write_wide(tmp_path / "new", kind, seed=1)
-    requests = [random_tokens(size, size) for size in (1, 40)], sampled(4, prompt_logprobs=0)
+
+    def scores(engine):
+        outputs = (engine.generate(random_tokens(size, size), sampled(4, prompt_logprobs=0)) for size in (1, 40))
+        return [(out.token_ids, out.logprobs, out.top_logprobs, out.prompt_logprobs) for out in outputs]
+
     with start_engine(new.folder, **new.options) as fresh:
-        expected = [fresh.generate(prompt, requests[1]) for prompt in requests[0]]
+        expected = scores(fresh)
     with start_engine(old.folder, **old.options) as engine:
-        assert engine.generate(requests[0][1], requests[1]) != expected[1]
+        assert scores(engine)[1] != expected[1]
         for item in tensors_of(new.folder):
             engine.update_weights([item])
-        assert [engine.generate(prompt, requests[1]) for prompt in requests[0]] == expected
+        assert scores(engine) == expected
 
 
 @pytest.mark.full
@@ -118,16 +122,6 @@ def test_a_public_socket_needs_the_flag(tiny, tmp_path):
             client.update_weights(tiny("v3"))
         check(client, tiny("v3"))
         assert client.expert_load().imbalance == 1
-
-
-@pytest.mark.full
-def test_updated_weights_are_never_lost_to_a_restart(tiny, tmp_path):
-    with start_engine(tiny("v3"), max_restarts=1) as engine:
-        engine.update_weights(write_tiny("v3", tmp_path, seed=1))
-        [worker] = [process for process in engine.stats().processes if process.role == "worker"]
-        os.kill(worker.pid, signal.SIGKILL)
-        with pytest.raises(EngineError, match="would lose the weights"):
-            engine.generate([1], sampled(4))
 
 
 @pytest.mark.full

@@ -65,6 +65,7 @@ def test_a_stack_must_hold_each_expert_once(tiny):
             NamedTensors(tensors).check(weights, partial=True)
 
 
+@pytest.mark.full
 def test_an_engine_starts_from_stacks_and_takes_a_saved_folder_and_a_state_dict(tiny, tmp_path):
     old, new = tiny("v3"), write_tiny("v3", tmp_path / "new", seed=1)
     first = saved(old, tmp_path / "stacked", stacked=True)

@@ -1,0 +1,104 @@
+"""A trainer's plain matrices for a quantised model: rounded to nearest as they arrive, into the tensors that it stores.
+
+A matrix is quantised whole and then sliced, so the result is the same in every layout.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from latentserve.errors import EngineError
+from latentserve.kernels.act_quant import LIMITS, MIN_AMAX
+
+from .checkpoint import Checkpoint, ListedTensors
+from .formats.awq import SHIFTS
+from .quantization import PLAIN_DTYPES
+from .schemes import INT8, Awq, EightBit, Format, TensorHeader
+from .weights import Weights
+
+CALIBRATED = re.compile(r".*\.input_scale")  # from activations, so an update may leave them as they are
+
+
+class Encoder(NamedTuple):
+    parts: Callable[[Any], tuple[str, ...]]  # of a module in this format, the values first
+    size: Callable[[tuple[int, ...]], tuple[int, ...]]  # (outputs, inputs), from the shape of the values
+    encode: Callable[[Tensor, Any], tuple[Tensor, ...]]  # an fp32 matrix, into those parts
+
+
+def _eight_bit(matrix: Tensor, fmt: EightBit) -> tuple[Tensor, Tensor]:
+    n, k = matrix.shape
+    height, width = {"block": fmt.block, "channel": (1, k), "tensor": (n, k)}[fmt.scaled_by]
+    dtype = torch.int8 if fmt.dtype == INT8 else torch.float8_e4m3fn
+    limit = LIMITS[dtype]
+    blocks = F.pad(matrix, (0, -k % width, 0, -n % height)).unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    scales = blocks.abs().amax((1, 3)).clamp(min=MIN_AMAX.value) / matrix.new_full((), limit)
+    if fmt.power_of_two:
+        scales = scales.log2().ceil().exp2()
+    values = (blocks / scales[:, None, :, None]).clamp(-limit, limit).flatten(2).flatten(0, 1)[:n, :k]
+    return (values if dtype.is_floating_point else values.round()).to(dtype), scales
+
+
+def _awq(matrix: Tensor, fmt: Awq) -> tuple[Tensor, Tensor, Tensor]:
+    groups = matrix.T.unflatten(0, (-1, fmt.group))  # [groups, inputs, outputs]
+    low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
+    scales = (high - low).clamp(min=MIN_AMAX.value) / matrix.new_full((), 15)
+    zeros = (-low / scales).round()
+    values = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15).flatten(0, 1)
+
+    def pack(nibbles: Tensor) -> Tensor:
+        eights = nibbles.int().unflatten(1, (-1, 8)).unbind(2)
+        return functools.reduce(torch.bitwise_or, (each << shift for each, shift in zip(eights, SHIFTS, strict=True)))
+
+    return pack(values), pack(zeros), scales
+
+
+ENCODERS: dict[type[Format], Encoder] = {
+    EightBit: Encoder(lambda fmt: ("weight", fmt.scale_name), lambda shape: shape, _eight_bit),
+    Awq: Encoder(lambda _: ("qweight", "qzeros", "scales"), lambda shape: (shape[1] * 8, shape[0]), _awq),
+}
+
+
+def as_the_model_stores(source: Checkpoint, weights: Weights) -> Checkpoint:
+    """`source`, with the quantised tensors in place of each plain matrix that the model holds quantised."""
+    headers = dict(source.headers)
+    made_from: dict[str, tuple[str, int]] = {}  # the matrix, and which of its parts
+    for name, header in source.headers.items():
+        if header.dtype in weights.dtypes.get(name, ()) or header.dtype not in PLAIN_DTYPES or name[-7:] != ".weight":
+            continue
+        fmt = weights.quantization.format_of(name)
+        encoder = ENCODERS.get(type(fmt))
+        parts = [name.removesuffix("weight") + part for part in encoder.parts(fmt)] if encoder else []
+        if not encoder or not all(part in weights.shapes for part in parts):
+            continue  # the check says what is wrong with it
+        if header.shape != (size := encoder.size(weights.shapes[parts[0]])):
+            raise EngineError(
+                f"{header.file}: {name} has shape {list(header.shape)}, but config.json calls for {list(size)}"
+            )
+        del headers[name]
+        for index, part in enumerate(parts):
+            if part in headers:
+                raise EngineError(f"{header.file}: {name} is {header.dtype}, so it must come without {part}")
+            headers[part] = TensorHeader(weights.dtypes[part][0], weights.shapes[part], header.file)
+            made_from[part] = name, index
+    if not made_from:
+        return source
+    source.check_stacks(weights)
+
+    @functools.lru_cache(1)  # a matrix's parts are read one after another
+    def encoded(name: str) -> tuple[Tensor, ...]:
+        fmt = weights.quantization.format_of(name)
+        return ENCODERS[type(fmt)].encode(source.tensor(name).to(weights.device).float(), fmt)
+
+    def fetch(part: str) -> Tensor:
+        if part not in made_from:
+            return source.tensor(part)
+        name, index = made_from[part]
+        return encoded(name)[index].reshape(weights.shapes[part])
+
+    plain = {name: TensorHeader(header.dtype, header.shape, header.file) for name, header in headers.items()}
+    return ListedTensors(plain, fetch, source.origin)

@@ -1,0 +1,5 @@
+def fill_the_host():
+    """The demo's MTP layer fits, and the whole model does not."""
+    from latentserve.runtime.worker import sleep
+
+    sleep.free_host_bytes = lambda: 5 << 20
