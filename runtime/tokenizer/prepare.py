@@ -22,7 +22,7 @@ from .sample import Reading
 from .stops import StopSet
 from .text import TextCodec
 from .turns import Turns
-from .validation import check_params, check_prompt, check_volume, prompt_ids, resolved_params, stop_strings
+from .validation import check_json, check_params, check_prompt, check_volume, prompt_ids, resolved_params, stop_strings
 from .vocabulary import Vocabulary
 
 THREADS = 4
@@ -83,7 +83,9 @@ class Preparer:
 
     async def consult(self, frame: bytes, caller: bytes) -> msgspec.Raw:
         def answer() -> msgspec.Raw:
-            return msgspec.Raw(msgspec.msgpack.encode(wire.consult(self.model, read_whole(frame, Consult).question)))
+            question = read_whole(frame, Consult).question
+            check_json("question", question)
+            return msgspec.Raw(msgspec.msgpack.encode(wire.consult(self.model, question)))
 
         return await self._turns.run(caller, answer)
 
@@ -138,6 +140,8 @@ class Preparer:
             )
         if request.answer is not None:
             raise RequestError("is only for a prompt without a body", field="answer")
+        check_json("body", request.body)
+        check_json("messages", [message.get("tool_calls") for message in request.messages or ()])
         job = wire.prepare(self.model, request.messages, request.prompt, request.body, request.params)
         check_params(job.params, settings.vocab_size, settings.max_queue)
         return job

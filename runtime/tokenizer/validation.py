@@ -1,5 +1,6 @@
 """Every check on a request. What passes here cannot harm the scheduler or a worker."""
 
+import json
 from collections.abc import Collection
 
 import msgspec
@@ -38,6 +39,14 @@ def _check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 def check_caller(caller: str) -> None:
     if len(caller) > MAX_KEY_LENGTH:
         raise RequestError(f"give at most {MAX_KEY_LENGTH} characters", field="caller")
+
+
+def check_json(field: str, value: object) -> None:
+    """MessagePack holds more than JSON does: bytes, times, NaN, and keys of any type."""
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"is not JSON: {error}", field=field) from None
 
 
 def check_samples(n: int, max_queue: int, prompts: int = 1) -> None:

@@ -34,7 +34,7 @@ def fuzz(endpoint, seed, count):
                     assert reply["type"] != "Failed", reply
                     assert "the server failed" not in reply.get("reason", ""), (reply, sent.get(reply["id"]))
                     assert len(reply.get("reason", "")) < 1000, sent.get(reply["id"])
-                    seen[reply.get("finish_reason") or reply.get("field") or reply["type"]] += 1
+                    seen["served" if "finish_reason" in reply else reply.get("field", reply["type"])] += 1
                     is_over |= reply["id"] == LAST_ID
     return seen
 
@@ -47,7 +47,7 @@ def test_the_frames_have_every_parameter():
 def test_no_frame_ends_a_process(engine, count):
     before = engine.stats()
     seen = fuzz(engine.endpoint, seed=count, count=count)
-    assert seen["length"] > count // 8 and len(seen) > 25, seen
+    assert seen["served"] > count // 8 and len(seen) > 25, seen
     assert engine.generate(PROMPT, GREEDY).text == ANSWER
     wait_for(lambda: is_idle(engine.stats()))
     assert (engine.stats().processes, engine.stats().restarts) == (before.processes, 0)
