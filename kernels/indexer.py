@@ -17,7 +17,18 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .act_quant import ActQuant, quantize_activations_torch, scale_for
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, has_e4m3, launch, multiprocessors
+from .backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    by_device,
+    ceil_div,
+    has_e4m3,
+    is_hopper,
+    launch,
+    multiprocessors,
+)
 from .cache import EntryShape, plain_entries, scale_of
 from .fp8 import from_e4m3, to_e4m3
 from .paged_attention import PagedQueries
@@ -202,10 +213,10 @@ def _index_scores(
     first = tl.program_id(0)
     row = tl.load(rows + first)
     leads = tl.load(rows + first - 1, first % TILE > 0, -1) != row
-    stop = tl.minimum(first - first % TILE + TILE, tokens)
+    stop = tl.where(leads, tl.minimum(first - first % TILE + TILE, tokens), 0)
     token = first + tl.arange(0, TILE)
     same_row = tl.load(rows + token, token < stop, -1) == row
-    seq_len = tl.load(seq_lens + token, same_row & leads, 0)
+    seq_len = tl.load(seq_lens + token, same_row, 0)
     seq_len = tl.where(seq_len > TOP_K, seq_len, 0)
     longest = tl.max(seq_len)
     share = tl.maximum(tl.cdiv(longest, tl.num_programs(1) * BLOCK_K), LEAST // BLOCK_K) * BLOCK_K
@@ -220,7 +231,7 @@ def _index_scores(
     head = tl.arange(0, TILE * BLOCK_H) % BLOCK_H
     live = (first + member < stop) & (head < HEADS)
     query = (first + member).to(tl.int64) * HEADS + head
-    queries = _load_vectors(q + query * WIDTH, live, column, WIDTH, NATIVE)
+    queries = tl.trans(_load_vectors(q + query * WIDTH, live, column, WIDTH, NATIVE))
     weight = tl.load(weights + query, live, 0.0)[None, :]
     block_table += row * TABLE_ROW
     out += token[None, :].to(tl.int64) * OUT_TOKEN
@@ -233,7 +244,7 @@ def _index_scores(
         entries = cache + (page.to(tl.int64) * PAGE + key % PAGE) * ENTRY
         keys = _load_vectors(entries, key < end, column, WIDTH, NATIVE)
         # Heads lie along the dot's columns, so most of their sum stays within a thread.
-        terms = tl.maximum(tl.dot(keys, tl.trans(queries), input_precision="ieee"), 0.0) * weight
+        terms = tl.maximum(tl.dot(keys, queries, input_precision="ieee"), 0.0) * weight
         scores = tl.sum(tl.reshape(terms, [BLOCK_K, TILE, BLOCK_H]), 2)
         if cache.dtype.element_ty == tl.uint8:
             scores *= tl.load(scale_of(entries, 0, ENTRY), key < end, 0.0)[:, None]
@@ -251,7 +262,7 @@ def index_scores_triton(q: Tensor, weights: Tensor, cache: Tensor, keys: PagedQu
         TABLE_ROW=keys.block_table.stride(0), OUT_TOKEN=out.stride(0), PAGE=keys.page_size, HEADS=heads, WIDTH=width,
         ENTRY=cache.shape[2], TOP_K=top_k, LEAST=LEAST_KEYS, NATIVE=has_e4m3(),
         TILE=1 if wide else max(1, TILE_HEADS // block_h), BLOCK_H=block_h, BLOCK_K=16 if wide else BLOCK_KEYS,
-        BLOCK_W=block_for(width, 32), STAGES=2 if wide else 5,
+        BLOCK_W=block_for(width, 32), STAGES=5 if is_hopper() and not wide else 2,
     )  # fmt: skip
 
 

@@ -1,11 +1,11 @@
 """Each token's best `top_k` keys by the indexer's scores, as a list of cache slots.
 
 Such lists are a block table with a row for each token and pages of one slot, so `paged_attention` reads them as they
-are. They are in the order of the positions, and of equal scores the earlier wins: a selection follows from the token's
-own scores alone.
+are. Of equal scores the earlier wins, and a list's order follows from the token's own scores alone.
 
-On the GPU it is a tournament. In each round a program holds a *heat* of scores in registers and keeps its best, until
-a token has one heat left. Launches follow from the longest context allowed, and a short row's programs return at once.
+On the GPU one program selects for a token, exactly, and reads its scores twice. It deals them to 2 * top_k *lanes*.
+The median of the lanes' maxima is a bound that top_k scores reach, and only about 1.5 times as many do, however long
+the context. That *shortlist* fits in registers, where bisection finds the last rank to keep.
 """
 
 from dataclasses import replace
@@ -16,12 +16,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, multiprocessors
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 from .indexer import IndexQueries, index_scores
 from .paged_attention import PagedQueries, plan_splits
 
-SCORE_BYTES = 1 << 30  # the most that scores take at a time: a step's tokens are scored in slices
-HEAT_RATIO = 8  # of a heat to what it keeps
+SCORE_BYTES = 1 << 30  # the most that scores and their shortlists take at a time: a step's tokens are scored in slices
+HIGHEST = tl.constexpr(2**63 - 1)  # rank
 ALIGN = 16  # compiled kernels assume it of a slice's first token, and of the scores' width
 
 
@@ -49,91 +49,135 @@ def keep_best_torch(scores: Tensor, keys: PagedQueries, slots: Tensor) -> None:
 
 
 @triton.jit
-def _list_best(scores: Pointer, size: Value, out: Pointer, TOP_K: constexpr, BLOCK: constexpr) -> None:
-    """Store the indices of the best TOP_K of `size` scores, in rising order. Any bits give exactly so many."""
-    index = tl.arange(0, BLOCK)
-    bits = tl.load(scores + index, index < (size + 3) // 4 * 4, 0.0).to(tl.uint32, bitcast=True)  # in whole vectors
-    # Integers in the order of the floats, with both zeros equal. Only what is absent is 0.
+def _ranks(scores: Value, position: Value) -> Value:
+    """Distinct integers from 0 up, in the order of the scores and then against the positions. Both zeros are equal."""
+    bits = scores.to(tl.uint32, bitcast=True)
     order = tl.where(bits >> 31 == 1, 0 - bits, bits | 0x80000000)
-    order = tl.where(index < size, order, 0)
-    # From the top bit down: the largest threshold that TOP_K scores reach, or one that exactly so many do.
-    threshold = tl.full([], 0, tl.uint32)
-    bit = tl.full([], 0x80000000, tl.uint32)
+    return (order.to(tl.int64) << 31) | (0x7FFFFFFF - position)
+
+
+@triton.jit
+def _listed_ranks(scores: Pointer, shortlist: Pointer, first: Value, size: Value, LANES: constexpr) -> Value:
+    """Those of LANES keys of the shortlist, with -1 past its end."""
+    index = first + tl.arange(0, LANES)
+    position = tl.load(shortlist + index, index < size, 0)
+    return tl.where(index < size, _ranks(tl.load(scores + position), position), -1)
+
+
+@triton.jit
+def _bisect(
+    ranks: Value, scores: Pointer, shortlist: Pointer, size: Value, LEAST: constexpr, MOST: constexpr
+) -> Value:  # fmt: skip
+    """A rank that LEAST to MOST of `size` keys reach. The first are in `ranks`, and any more in the shortlist."""
+    lanes: constexpr = ranks.shape[0]
+    low = tl.where(size > lanes, 0, tl.min(tl.where(ranks < 0, HIGHEST, ranks)))
+    high = tl.where(size > lanes, HIGHEST, tl.max(ranks))
     reach = size
-    while (bit > 0) & (reach > TOP_K):
-        count = tl.sum((order >= (threshold | bit)).to(tl.int32))
-        if count >= TOP_K:
-            threshold |= bit
-            reach = count
-        bit >>= 1
-    # One scan counts the scores above it in the low half, and those equal to it in the high half.
-    marks = tl.where(order > threshold, 1, tl.where(order == threshold, 1 << 16, 0)).to(tl.uint32)
-    room = TOP_K - (tl.sum(marks) & 0xFFFF).to(tl.int32)
-    counts = tl.cumsum(marks)
-    ties = (counts >> 16).to(tl.int32)
-    place = (counts & 0xFFFF).to(tl.int32) + tl.minimum(ties, room) - 1
-    tl.store(out + place, index, (order > threshold) | ((order == threshold) & (ties <= room)))
+    while reach > MOST:
+        middle = high - (high - low) // 2
+        count = tl.sum((ranks >= middle).to(tl.int32))
+        for first in range(lanes, size, lanes):
+            count += tl.sum((_listed_ranks(scores, shortlist, first, size, lanes) >= middle).to(tl.int32))
+        enough = count >= LEAST
+        low = tl.where(enough, middle, low)
+        high = tl.where(enough, high, middle - 1)
+        reach = tl.where(low < high, tl.where(enough, count, reach), 0)
+    return low
 
 
-@triton.jit(do_not_specialize=["stage"])
+@triton.jit
+def _count_bits(word: Value) -> Value:
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _list_promising(
+    scores: Pointer, seq_len: Value, shortlist: Pointer, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr
+) -> Value:
+    """Store the positions of the best TOP_K of more than LANES scores, among some others, and return how many.
+
+    The masks of the loads are in whole vectors of 4.
+    """
+    lane = tl.arange(0, LANES)
+    line = tl.arange(0, DEPTH)[:, None]
+    tile = line * LANES + lane[None, :]
+    best = tl.full([LANES], -float("inf"), tl.float32)
+    for first in range(0, seq_len, DEPTH * LANES):
+        values = tl.load(scores + first + tile, first + tile < seq_len // 4 * 4, -float("inf"))
+        best = tl.maximum(best, tl.max(values, 0))
+    ranks = _ranks(best, lane)
+    lowest = _bisect(ranks, scores, shortlist, tl.full([], LANES, tl.int32), TOP_K, TOP_K + TOP_K // 8)
+    bound = tl.min(tl.where(ranks >= lowest, best, float("inf")))
+
+    size = 0
+    for start in range(0, seq_len, 32 * LANES):
+        word = tl.zeros([LANES], tl.uint32)  # a bit for each of the lane's next 32 keys
+        for first in range(start, tl.minimum(start + 32 * LANES, seq_len), DEPTH * LANES):
+            values = tl.load(scores + first + tile, first + tile < (seq_len + 3) // 4 * 4, 0.0)
+            bits = tl.sum(tl.where(values < bound, 0, 1 << line), 0)  # NaN passes, so any scores give TOP_K
+            word |= bits.to(tl.uint32) << tl.cast((first - start) // LANES, tl.uint32)
+        present = tl.minimum(tl.maximum(seq_len - start - lane + LANES - 1, 0) // LANES, 32)
+        word &= ((1 << present.to(tl.int64)) - 1).to(tl.uint32)
+        count = _count_bits(word)
+        place = size + tl.cumsum(count) - count
+        for taken in range(tl.max(count)):
+            rest = word & (word - 1)
+            position = start + _count_bits((word ^ rest) - 1) * LANES + lane
+            tl.store(shortlist + place + taken, position, word != 0)
+            word = rest
+        size += tl.sum(count)
+    return size
+
+
+@triton.jit
 def _keep_best(
-    scores: Pointer, positions: Pointer, next_scores: Pointer, next_positions: Pointer, slots: Pointer,
-    block_table: Pointer, rows: Pointer, seq_lens: Pointer, stage: Value, width: Value, next_width: Value,
-    TABLE_ROW: constexpr, PAGE: constexpr, TOP_K: constexpr, HEAT: constexpr, BLOCK: constexpr, PDL: constexpr,
+    scores: Pointer, shortlist: Pointer, slots: Pointer, block_table: Pointer, rows: Pointer, seq_lens: Pointer,
+    WIDTH: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
-    """Round number `stage`, from 0. In the first, a score's position is its index."""
     token = tl.program_id(0).to(tl.int64)
-    left = tl.load(seq_lens + token)
-    for _ in range(stage):
-        left = tl.where(left > HEAT, left // HEAT * TOP_K + tl.minimum(left % HEAT, TOP_K), 0)
+    seq_len = tl.load(seq_lens + token)
     block_table += tl.load(rows + token) * TABLE_ROW
-    place = tl.arange(0, BLOCK)
+    scores += token * WIDTH
+    shortlist += token * WIDTH
+    slots += token * TOP_K
+    lane = tl.arange(0, LANES)
     await_inputs(PDL)
-    for heat in range(tl.program_id(1), tl.cdiv(left, HEAT), tl.num_programs(1)):
-        first = token * width + heat * HEAT
-        size = tl.minimum(left - heat * HEAT, HEAT)
-        inside = place < tl.minimum(size, TOP_K)
-        onward = token * next_width + heat * TOP_K
-        out = slots + token * TOP_K if left <= HEAT else next_positions + onward
-        index = place
-        if size > TOP_K:  # `out` holds the indices for a moment
-            if size <= 2 * BLOCK:
-                _list_best(scores + first, size, out, TOP_K, 2 * BLOCK)
-            else:
-                _list_best(scores + first, size, out, TOP_K, HEAT)
-            tl.debug_barrier()
-            index = tl.load(out + place, inside, 0)
-            tl.debug_barrier()
-        position = tl.where(stage > 0, tl.load(positions + first + index, inside & (stage > 0), 0), heat * HEAT + index)
-        if left <= HEAT:
-            tl.store(out + place, tl.load(block_table + position // PAGE, inside, 0) * PAGE + position % PAGE, inside)
-        else:
-            tl.store(out + place, position, inside)
-            tl.store(next_scores + onward + place, tl.load(scores + first + index, inside, 0.0), inside)
+    if seq_len <= TOP_K:
+        tl.store(
+            slots + lane, tl.load(block_table + lane // PAGE, lane < seq_len, 0) * PAGE + lane % PAGE, lane < seq_len
+        )
+        return
+
+    size = seq_len
+    if seq_len <= LANES:
+        tl.store(shortlist + lane, lane, lane < seq_len)
+    else:
+        size = _list_promising(scores, seq_len, shortlist, TOP_K, LANES, DEPTH)
+    tl.debug_barrier()  # threads read what others listed
+    ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
+    lowest = _bisect(ranks, scores, shortlist, size, TOP_K, TOP_K)
+    for first in range(0, size, LANES):
+        if first > 0:
+            ranks = _listed_ranks(scores, shortlist, first, size, LANES)
+        kept = ranks >= lowest
+        position = 0x7FFFFFFF - (ranks & 0x7FFFFFFF).to(tl.int32)
+        slot = tl.load(block_table + position // PAGE, kept, 0) * PAGE + position % PAGE
+        tl.store(slots + tl.cumsum(kept.to(tl.int32)) - 1, slot, kept)
+        slots += tl.sum(kept.to(tl.int32))
 
 
 def keep_best_triton(scores: Tensor, keys: PagedQueries, slots: Tensor) -> None:
     tokens, top_k = slots.shape
-    block = block_for(top_k)
-    heat = HEAT_RATIO * block
-    positions = slots  # not read in the first round
-    stage = 0
-    while True:
-        width = scores.shape[1]
-        heats = ceil_div(width, heat)
-        next_width = ceil_div(heats * top_k, ALIGN) * ALIGN
-        next_scores = scores.new_empty(tokens, next_width) if heats > 1 else scores
-        next_positions = slots.new_empty(tokens, next_width) if heats > 1 else slots
-        launch(
-            _keep_best, (tokens, min(heats, ceil_div(2 * multiprocessors(), tokens))),
-            scores, positions, next_scores, next_positions, slots, keys.block_table, keys.rows, keys.seq_lens,
-            stage, width, next_width,
-            TABLE_ROW=keys.block_table.stride(0), PAGE=keys.page_size, TOP_K=top_k, HEAT=heat, BLOCK=block,
-            num_warps=min(16, max(1, heat // 1024)), num_stages=1,
-        )  # fmt: skip
-        if heats == 1:
-            return
-        scores, positions, stage = next_scores, next_positions, stage + 1
+    lanes = 2 * block_for(top_k)
+    shortlist = slots.new_empty(scores.shape)  # if a token's scores are all equal, all its keys are listed
+    launch(
+        _keep_best, (tokens,), scores, shortlist, slots, keys.block_table, keys.rows, keys.seq_lens,
+        WIDTH=scores.shape[1], TABLE_ROW=keys.block_table.stride(0), PAGE=keys.page_size, TOP_K=top_k, LANES=lanes,
+        DEPTH=min(8, 32768 // lanes), num_warps=min(16, max(1, lanes // 256)), num_stages=1,
+    )  # fmt: skip
 
 
 keep_best = by_device(keep_best_triton, keep_best_torch)
@@ -142,7 +186,7 @@ keep_best = by_device(keep_best_triton, keep_best_torch)
 def scores_shape(tokens: int, context: int) -> tuple[int, int]:
     """Of the scores that are held at a time, for a step of `tokens` whose rows may have `context` keys."""
     width = ceil_div(context, ALIGN) * ALIGN
-    return min(tokens, max(1, SCORE_BYTES // (4 * width * ALIGN)) * ALIGN), width
+    return min(tokens, max(1, SCORE_BYTES // (8 * width * ALIGN)) * ALIGN), width
 
 
 def select_keys(queries: IndexQueries, cache: Tensor, keys: PagedQueries, slots: Tensor) -> None:

@@ -14,6 +14,7 @@ from .chatglm import CHATGLM
 from .command_r import COMMAND_R
 from .dbrx import DBRX
 from .deepseek import DEEPSEEK_MOE, DEEPSEEK_V2, DEEPSEEK_V3
+from .deepseek_v32 import DEEPSEEK_V32, GLM_5
 from .granite_moe import GRANITE_MOE
 from .llama import LLAMA
 from .longcat import LONGCAT
@@ -22,6 +23,8 @@ from .longcat import LONGCAT
 FAMILIES = (
     ("DeepseekV2ForCausalLM", "deepseek_v2", DEEPSEEK_V2),
     ("DeepseekV3ForCausalLM", "deepseek_v3", DEEPSEEK_V3),
+    ("DeepseekV32ForCausalLM", "deepseek_v32", DEEPSEEK_V32),
+    ("GlmMoeDsaForCausalLM", "glm_moe_dsa", GLM_5),
     ("LongcatFlashForCausalLM", "longcat_flash", LONGCAT),
     ("DeepseekForCausalLM", "deepseek", DEEPSEEK_MOE),
     ("ChatGLMModel", "chatglm", CHATGLM),

@@ -17,7 +17,7 @@ from ..loading.schemes import EightBit
 from ..loading.weights import Weights
 from .linear import Projection
 
-TopK = Annotated[int, msgspec.Meta(gt=0, le=4096)]  # the selection counts eight times as many in 16 bits
+TopK = Annotated[int, msgspec.Meta(gt=0, le=8192)]  # the selection holds twice as many in registers
 
 
 class Indexer:
