@@ -16,6 +16,7 @@ ANTHROPIC_TYPE_OF_STATUS = {
     500: "api_error",
     503: "overloaded_error",
 }
+CONTEXT_CODE = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -32,8 +33,8 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
-            case ContextLengthError():
-                return cls(400, error.reason, "context_length_exceeded", field=error.field)
+            case ContextLengthError():  # LangChain looks for the code in the message
+                return cls(400, f"{error.reason} ({CONTEXT_CODE})", CONTEXT_CODE, field=error.field)
             case RequestError():
                 return cls(STATUS_OF_CODE[error.code], error.reason, error.code, field=error.field)
             case EngineError():  # the rest of its message, a traceback, is for the operator

@@ -24,21 +24,21 @@ T = TypeVar("T")
 MAX_BODY_BYTES = 32 << 20
 MAX_HELD_BYTES = 512 << 20  # an address's open requests may have these, less half of what the others' have
 # The decoder holds the GIL, for a time that follows these counts and not the bytes.
-MAX_VALUES = 1 << 22
-MAX_OBJECTS = 1 << 19  # objects, arrays and strings, keys too
+MAX_VALUES = 1 << 19
+MAX_IDS = 1 << 22  # the values of a body that may be token ids
+MAX_OBJECTS = 1 << 18  # objects, arrays and strings, keys too
 MAX_DEPTH = 128  # what reads a schema or a template's argument recurses
 SCAN_BYTES = 128 << 10
 
 INLINE_BYTES = 2048  # up to here, tokenising costs about as much as handing it to a thread
 SIZE_CLASSES = (32 << 10, 1 << 20)  # each has its own threads, so short work never queues behind long
-THREADS = 4
-THREADS_PER_ADDRESS = 2
+THREADS = (4, 4, 2)  # an address gets half of them. Tokenising takes up to 200 bytes for a character
 
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NO_BRACKETS = bytes(set(range(256)) - _DEPTH_STEP.keys())
 
 
-def check_shape(content: bytes) -> None:
+def check_shape(content: bytes, max_values: int = MAX_VALUES) -> None:
     """Refuses JSON that is too costly to decode. It counts in slices, between which other threads run."""
     values = objects = quotes = depth = 0
     escape = b""
@@ -55,13 +55,13 @@ def check_shape(content: bytes) -> None:
         depth = depths[-1]
         if max(depths) > MAX_DEPTH:
             raise RequestError(f"the body's JSON is nested more than {MAX_DEPTH} deep")
-        if values >= MAX_VALUES or (objects + quotes) // 2 > MAX_OBJECTS:
-            reason = f"the body may hold {MAX_VALUES} JSON values, and {MAX_OBJECTS} strings, arrays and objects"
+        if values >= max_values or (objects + quotes) // 2 > MAX_OBJECTS:
+            reason = f"the body may hold {max_values} JSON values, and {MAX_OBJECTS} strings, arrays and objects"
             raise RequestError(reason, "too_large")
 
 
-def decoded(content: bytes) -> dict[str, Any]:
-    check_shape(content)
+def decoded(content: bytes, takes_ids: bool) -> dict[str, Any]:
+    check_shape(content, MAX_IDS if takes_ids else MAX_VALUES)
     try:
         return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -76,7 +76,7 @@ class Intake:
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()  # bytes, by address
         self._total = 0
-        self._pools = [ThreadPoolExecutor(THREADS) for _ in range(len(SIZE_CLASSES) + 1)]
+        self._pools = [ThreadPoolExecutor(threads) for threads in THREADS]
         self._shares: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
     async def read(self, request: Request, exchange: Exchange) -> bytes:
@@ -102,7 +102,8 @@ class Intake:
         if size <= INLINE_BYTES:
             return work()
         size_class = bisect.bisect(SIZE_CLASSES, size)
-        async with self._shares.setdefault((exchange.address, size_class), asyncio.Semaphore(THREADS_PER_ADDRESS)):
+        share = asyncio.Semaphore(THREADS[size_class] // 2)
+        async with self._shares.setdefault((exchange.address, size_class), share):
             return await asyncio.get_running_loop().run_in_executor(self._pools[size_class], work)
 
     def _charge(self, exchange: Exchange, size: int) -> None:

@@ -147,7 +147,8 @@ class Routes:
         content = await self._backend.intake.read(request, exchange)
 
         def work() -> T:
-            body = convert(decoded(content), kind, self._model.ignored)
+            given = decoded(content, takes_ids=kind in (CompletionBody, DetokenizeBody))
+            body = convert(given, kind, self._model.ignored)
             exchange.name_user(body.safety_identifier or body.user)
             self._backend.check_model(body.model)
             return prepare(body)

@@ -32,11 +32,13 @@ def in_metadata(value):
     [
         ("/detokenize", lambda: b'{"tokens": [%b5]}' % (b"5," * 15_000_000), 413, "4194304"),
         ("/detokenize", lambda: b'{"tokens": [%b5]}' % (b"5," * 300_000), 413, "262144"),
-        (COMPLETIONS, lambda: in_metadata(b"[%b[]]" % (b"[]," * 10_000_000)), 413, "524288"),
-        (COMPLETIONS, lambda: in_metadata(b"{%b}" % b",".join(b'"%d":1' % at for at in range(600_000))), 413, "524288"),
+        (COMPLETIONS, lambda: in_metadata(b"[%b[]]" % (b"[]," * 10_000_000)), 413, "262144"),
+        (COMPLETIONS, lambda: in_metadata(b"{%b}" % b",".join(b'"%d":1' % at for at in range(600_000))), 413, "262144"),
         (COMPLETIONS, lambda: in_metadata(b"[" * 900 + b"]" * 900), 400, "128"),
+        ("/v1/messages", lambda: in_metadata(b"[%b1]" % (b"1.5," * 600_000)), 413, "524288"),
+        ("/v1/responses", lambda: b'{"input": "1", "metadata": {"a": "%b"}}' % (b"a" * 5_000_000), 413, "4 MiB"),
     ],
-    ids=["15M-ids", "300k-ids", "10M-lists", "600k-keys", "deep"],
+    ids=["15M-ids", "300k-ids", "10M-lists", "600k-keys", "deep", "600k-numbers", "repeated"],
 )
 def test_a_costly_body_is_refused_and_little_of_it_is_built(server, route, body, status, limit):
     http = process_of(server, "http")
@@ -131,5 +133,6 @@ def test_what_does_not_fit_the_context_has_the_code_and_the_phrase_that_clients_
     for ask in (lambda **rest: server.chat(user(text), **rest), lambda **rest: server.complete(["1", text], **rest)):
         with pytest.raises(openai.BadRequestError) as refused:
             ask(max_tokens=most, stream=stream)
-        assert refused.value.code == "context_length_exceeded"  # LangChain's sign, and then LiteLLM's
+        assert refused.value.code == "context_length_exceeded"
+        assert "context_length_exceeded" in str(refused.value)  # LangChain's test, and then LiteLLM's
         assert f"this model's maximum context length is {context} tokens" in refused.value.body["message"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from latentserve.errors import RequestError
 from latentserve.runtime.chat.bodies import Json
 from latentserve.runtime.chat.model import ChatModel, Job, in_terms_of
 from latentserve.runtime.chat.turns import as_object
@@ -16,6 +17,7 @@ from .responses_body import ResponsesBody
 from .responses_tools import Custom, Function, Offer
 from .translation import Block, BlockWriter, new_id
 
+MAX_REPEATED_BYTES = 4 << 20  # a stream writes them three times, on the event loop
 ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 TEXT_EVENTS = {"thinking": "response.reasoning_text", "text": "response.output_text"}
 
@@ -55,8 +57,10 @@ class _Writer(BlockWriter):
             "tool_choice": body.tool_choice,
             "tools": [tool for tool in body.tools if tool["type"] != "web_search"],
         }
-        # A stream repeats these three times, on the event loop.
         self._head: Json = {key: msgspec.Raw(msgspec.json.encode(value)) for key, value in asked.items()}
+        if sum(map(len, self._head.values())) > MAX_REPEATED_BYTES:
+            reason = f"what a response repeats, such as tools and metadata, may have {MAX_REPEATED_BYTES >> 20} MiB"
+            raise RequestError(reason, "too_large", field=max(asked, key=lambda key: len(self._head[key])))
         self._head |= {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": name}
         self._head |= {"temperature": job.params.temperature, "top_p": job.params.top_p, "truncation": "disabled"}
         self._head |= {"store": False, "background": False, "previous_response_id": None, "error": None}
