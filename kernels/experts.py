@@ -1,5 +1,7 @@
 """Grouped expert GEMMs: gate and up with SwiGLU, then down with the routing weight."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -12,8 +14,9 @@ from . import quantized_gemm
 from .act_quant import QuantizedActs, dequantize_activations, quantize_activations_triton
 from .activation import silu_and_mul
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
+from .four_bit_gemm import four_bit_gemm
 from .gemm_tiles import GemmTile, find_tile, most_tiles
-from .matrices import Matrices, QuantizedMatrix
+from .matrices import FOUR_BITS, Matrices, QuantizedMatrix
 from .routing import IDENTITY, Assignment
 
 # Above this many tokens for an expert, `hopper/experts.py` is the faster. In FP8 it also saves a quantisation kernel.
@@ -187,11 +190,17 @@ def run_experts_triton(
             tokens_per_expert, matrix, gemms=gemms, fp32=x.dtype == torch.float32, batch_invariant=batch_invariant
         )
 
+    four_bits = partial(
+        four_bit_gemm, assignment=assignment, tokens_per_matrix=tokens_per_expert, batch_invariant=batch_invariant
+    )
     gate_up_tile, down_tile = choose_tiles(tokens_per_expert, x.element_size())
     inner: Tensor | QuantizedActs
     if isinstance(gate_up, Tensor):
         inner = x.new_empty(rows, width)
         _grouped_gemm(x, gate_up, out=inner, tile=gate_up_tile, assignment=assignment, gated=True)
+    elif gate_up.encoding in FOUR_BITS:
+        inner = x.new_empty(rows, width)
+        four_bits(x, gate_up, out=inner, gated=True)
     else:
         tile = quantized_tile(gate_up)
         # The GEMM can quantise its result if a program's columns are all that a scale depends on.
@@ -205,6 +214,9 @@ def run_experts_triton(
     if isinstance(down, Tensor):
         assert isinstance(inner, Tensor)
         _grouped_gemm(inner, down, out=out, tile=down_tile, assignment=assignment, gated=False)
+    elif down.encoding in FOUR_BITS:
+        assert isinstance(inner, Tensor)
+        four_bits(inner, down, out=out.view(rows, -1))
     else:
         if inner_quant and inner_quant.static is None and isinstance(inner, Tensor):
             inner = quantize_activations_triton(inner, inner_quant)

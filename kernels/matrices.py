@@ -5,32 +5,42 @@ from dataclasses import dataclass
 from enum import Enum
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .act_quant import ActQuant
 
 
 class Encoding(Enum):
-    """How `QuantizedMatrix.values` holds the weights. Each has a decoder below and a GEMM in `launch_gemm`."""
+    """How `QuantizedMatrix.values` holds the weights. Each has a decoder below, and a GEMM."""
 
     FP8 = "fp8"  # [stack, rows, columns] in e4m3
     INT8 = "int8"  # [stack, rows, columns]
     # AWQ's, with zero points: [stack, column groups, rows, column_group / 2] bytes, with a group's first half in the
     # low four bits.
     UINT4 = "uint4"
+    # These three are [stack, rows, columns / 8] words from `pack_four_bits`, with scales in their stored type.
+    INT4 = "int4"  # a nibble less 8
+    MXFP4 = "mxfp4"  # e2m1; a scale is the byte of an e8m0 number
+    NVFP4 = "nvfp4"  # e2m1; a scale is the byte of an e4m3 number
+
+
+FOUR_BITS = (Encoding.INT4, Encoding.MXFP4, Encoding.NVFP4)  # those of `four_bit_gemm.py`
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by a nibble's low three bits; the fourth is the sign
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class QuantizedMatrix:
     """A stack of [rows, columns] matrices.
 
-    Element (n, k) is (value - zero) * scales[n // row_group, k // column_group].
+    Element (n, k) is (value - zero) * scales[n // row_group, k // column_group], times any matrix scale.
     """
 
     encoding: Encoding
     values: Tensor
     scales: Tensor  # [stack, row groups, column groups]
     zeros: Tensor | None = None  # uint8, laid out like the scales
+    matrix_scales: Tensor | None = None  # fp32 [stack, parts]: each covers an equal part of the rows
     rows: int
     columns: int
     row_group: int
@@ -39,12 +49,22 @@ class QuantizedMatrix:
 
     def dequantize(self, index: int = 0) -> Tensor:
         """One matrix of the stack, in fp32."""
-        return _DECODERS[self.encoding](self, index) * _per_element(self, self.scales[index])
+        scales = self.scales[index]
+        if self.encoding is Encoding.MXFP4:
+            scales = (scales.int() << 23).view(torch.float32)
+        elif self.encoding is Encoding.NVFP4:
+            scales = scales.view(torch.float8_e4m3fn)
+        matrix = _DECODERS[self.encoding](self, index) * _per_element(self, scales)
+        if self.matrix_scales is not None:
+            parts = self.matrix_scales[index]
+            matrix.view(len(parts), -1).mul_(parts[:, None])
+        return matrix
 
     def tensors(self) -> list[Tensor]:
         """All that it holds, each with the stack as its first axis."""
         static = self.act_quant.static if self.act_quant else None
-        return [tensor for tensor in (self.values, self.scales, self.zeros, static) if tensor is not None]
+        held = self.values, self.scales, self.zeros, self.matrix_scales, static
+        return [tensor for tensor in held if tensor is not None]
 
 
 Matrices = Tensor | QuantizedMatrix
@@ -71,9 +91,38 @@ def _decode_uint4(matrix: QuantizedMatrix, index: int) -> Tensor:
     return values.float() - _per_element(matrix, matrix.zeros[index])
 
 
+def pack_four_bits(nibbles: Tensor) -> Tensor:
+    """Words [rows, columns / 8] from bytes [rows, columns] under 16, padded to whole runs of 32 columns.
+
+    Of a run, the MMA wants columns 8 * place + 2 * thread + half from each of four threads. So a thread's word has
+    them at bit 16 * half + 4 * place.
+    """
+    runs = F.pad(nibbles, (0, -nibbles.shape[1] % 32)).view(len(nibbles), -1, 2, 2, 4, 2)
+    low, high = runs.permute(0, 1, 4, 5, 2, 3).unbind(-1)
+    return (low | high << 4).reshape(len(nibbles), -1).view(torch.int32)
+
+
+def _nibbles(matrix: QuantizedMatrix, index: int) -> Tensor:
+    packed = matrix.values[index].view(torch.uint8)
+    runs = torch.stack([packed & 15, packed >> 4], dim=-1).view(matrix.rows, -1, 4, 2, 4)
+    return runs.permute(0, 1, 4, 2, 3).flatten(1)[:, : matrix.columns]
+
+
+def _decode_int4(matrix: QuantizedMatrix, index: int) -> Tensor:
+    return _nibbles(matrix, index).float() - 8
+
+
+def _decode_e2m1(matrix: QuantizedMatrix, index: int) -> Tensor:
+    sizes = torch.tensor(E2M1, device=matrix.values.device)
+    return torch.cat([sizes, -sizes])[_nibbles(matrix, index).int()]
+
+
 # Each gives one matrix of the stack in fp32, before its scales.
 _DECODERS: dict[Encoding, Callable[[QuantizedMatrix, int], Tensor]] = {
     Encoding.FP8: _decode_eight_bits,
     Encoding.INT8: _decode_eight_bits,
     Encoding.UINT4: _decode_uint4,
+    Encoding.INT4: _decode_int4,
+    Encoding.MXFP4: _decode_e2m1,
+    Encoding.NVFP4: _decode_e2m1,
 }

@@ -5,7 +5,7 @@ the stored values, which is then scaled and accumulated in fp32.
 """
 
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import Any
 
 import torch
 import triton
@@ -39,9 +39,10 @@ from .backend import (
     launch,
     multiprocessors,
 )
+from .four_bit_gemm import four_bit_gemm
 from .fp8 import from_e4m3
 from .gemm_tiles import GemmTile, find_tile, most_tiles
-from .matrices import Encoding, QuantizedMatrix
+from .matrices import FOUR_BITS, Encoding, QuantizedMatrix
 from .routing import Assignment
 
 K_STEP = 128  # FP8 tensor cores accumulate in too few bits to add up many more columns
@@ -250,15 +251,9 @@ def launch_gemm(
     """Dense, or grouped by `assignment`. With `out_quant` the result is cast to `dtype` and then quantised, as it
     would be if another kernel quantised it.
     """
-    # An encoding picks its GEMM here. One that needs another inner loop gets a kernel of its own, not a mode of this.
-    match matrix.encoding:
-        case Encoding.FP8 | Encoding.INT8:
-            uint4 = False
-        case Encoding.UINT4:
-            uint4 = True
-        case _:
-            assert_never(matrix.encoding)
-
+    # An encoding that needs another inner loop gets a kernel of its own, not a mode of this.
+    assert matrix.encoding in (Encoding.FP8, Encoding.INT8, Encoding.UINT4)
+    uint4 = matrix.encoding is Encoding.UINT4
     a, a_scales = values_and_scales(x)
     result, out_scales = values_and_scales(out)
     act_quant = matrix.act_quant
@@ -339,6 +334,10 @@ def _reduce_split_k(
 def quantized_matmul_triton(
     out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, batch_invariant: bool = False
 ) -> Tensor:
+    if matrix.encoding in FOUR_BITS:
+        assert isinstance(x, Tensor)
+        four_bit_gemm(x, matrix, out=out, tokens_per_matrix=len(x), batch_invariant=batch_invariant)
+        return out
     if matrix.act_quant and isinstance(x, Tensor):
         x = quantize_activations_triton(x, matrix.act_quant)
     if isinstance(x, QuantizedActs) and not batch_invariant and _suits_cublas(x, matrix, out):

@@ -25,6 +25,7 @@ class RopeScaling(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
+    llama_4_scaling_beta: float | None = None
 
     def __post_init__(self) -> None:
         if self.low_freq_factor > self.high_freq_factor:

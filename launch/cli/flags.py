@@ -8,7 +8,7 @@ import msgspec
 
 from latentserve.errors import EngineError
 from latentserve.launch.options import Options
-from latentserve.models.loading.schemes import METHODS
+from latentserve.models.loading.methods import METHODS
 from latentserve.params import SamplingParams
 
 from .command import Command, MergeJson

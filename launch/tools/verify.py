@@ -21,9 +21,10 @@ from latentserve.launch.engine import Engine
 from latentserve.launch.options import checked_options
 from latentserve.launch.preflight import check_weights, resolve_settings
 from latentserve.models.families.registry import read_config
+from latentserve.models.families.wrappers import OTHER_MODALITIES
 from latentserve.models.loading.checkpoint import INDEX, Checkpoint
 from latentserve.models.loading.files import DEFAULT_HUB, WEIGHT_FILES, HubOptions, find_model, read_json
-from latentserve.models.loading.quantization import read_quantization
+from latentserve.models.loading.quantization import MODELOPT_FILE, read_quantization
 from latentserve.parallel.layout import Layout
 from latentserve.params import SamplingParams
 
@@ -84,14 +85,14 @@ def verify(args: Namespace, options: dict[str, Any]) -> None:
 
 def cut_model(model: str, layers: int, cut: Path, hub: HubOptions = DEFAULT_HUB) -> Path:
     """Makes `cut` the model's first layers: a config, an index and links. Only their shards are downloaded."""
-    folder = find_model(model, ["config.json", INDEX], hub)
+    folder = find_model(model, ["config.json", MODELOPT_FILE, INDEX], hub)
     _, config = read_config(folder)
     if layers > config.num_hidden_layers:
         raise EngineError(f"--layers {layers} is more than the model's {config.num_hidden_layers}")
     if layers <= getattr(config, "first_k_dense_replace", 0):
         print(f"note: the first {layers} layers have no experts, so this does not check those", file=sys.stderr)
     files = read_json(folder / INDEX).get("weight_map") or {
-        name: header.file for name, header in Checkpoint(find_model(model, WEIGHT_FILES, hub)).headers.items()
+        name: header.file for name, header in Checkpoint(find_model(model, WEIGHT_FILES, hub)).stored_headers.items()
     }
     kept = {name: file for name, file in files.items() if not (found := LAYER.search(name)) or int(found[1]) < layers}
     shards = sorted(set(kept.values()))
@@ -103,11 +104,16 @@ def cut_model(model: str, layers: int, cut: Path, hub: HubOptions = DEFAULT_HUB)
     save_file({}, cut / LEFT_OUT, {"format": "pt"})
     (cut / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(files, LEFT_OUT) | kept}))
     spelling = next(each.encode_name for each in msgspec.structs.fields(config) if each.name == "num_hidden_layers")
-    stated = {name: value for name, value in read_json(folder / "config.json").items() if name != "num_hidden_layers"}
+    whole = read_json(folder / "config.json")
+    stated = whole.get("text_config") or whole
+    stated.pop("num_hidden_layers", None)
     stated |= {
         name: each[:layers] for name, each in stated.items() if name.endswith("layer_types") and isinstance(each, list)
     }
-    (cut / "config.json").write_text(json.dumps(stated | {spelling: layers}))
+    stated[spelling] = layers
+    (cut / "config.json").write_text(json.dumps(whole))
+    if (folder / MODELOPT_FILE).exists():
+        (cut / MODELOPT_FILE).symlink_to(folder / MODELOPT_FILE)
     return cut
 
 
@@ -145,7 +151,7 @@ def _score_on_one_rank(model: str, options: dict[str, Any], sequences: list[Scor
 @torch.no_grad()
 def _score_with_transformers(folder: Path, sequences: list[Scored]) -> list[list[float]]:
     """In float32 on the CPU."""
-    from transformers import AutoConfig, AutoModelForCausalLM, logging
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mistral4ForCausalLM, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -153,7 +159,12 @@ def _score_with_transformers(folder: Path, sequences: list[Scored]) -> list[list
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.model_type == "dbrx":  # transformers ignores the nested theta
             config.rope_parameters["rope_theta"] = read_config(folder)[1].rope_theta
-        model, loaded = AutoModelForCausalLM.from_pretrained(
+        text = config.get_text_config()
+        maker: Any = AutoModelForCausalLM if text is config else AutoModelForImageTextToText
+        if text.model_type == "mistral4":  # transformers would scale the softmax by YaRN's mscale
+            text.rope_parameters |= {"mscale_all_dim": 0.0, "attention_factor": 1.0}
+            maker = Mistral4ForCausalLM if text is config else maker
+        model, loaded = maker.from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
@@ -161,8 +172,8 @@ def _score_with_transformers(folder: Path, sequences: list[Scored]) -> list[list
             trust_remote_code=False,
             output_loading_info=True,
         )
-        if loaded["missing_keys"]:  # it would run with random weights in their place
-            raise ValueError(f"it finds no {min(loaded['missing_keys'])}")
+        if missing := [name for name in loaded["missing_keys"] if not re.fullmatch(OTHER_MODALITIES, name)]:
+            raise ValueError(f"it finds no {min(missing)}")  # it would run with random weights in their place
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise EngineError(f"transformers cannot load this model; use --reference one-rank: {reason}") from None

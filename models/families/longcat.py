@@ -90,4 +90,10 @@ def build_layer(weights: Weights, config: LongcatConfig, index: int) -> Shortcut
     )
 
 
-LONGCAT = Family(LongcatConfig, build_layer, ignored=lambda config: [r"model\.mtp\..*"])  # a dense draft layer
+def unused_tensors(config: LongcatConfig) -> list[str]:
+    """A dense draft layer; and the matrices that some transformers releases give the identity experts."""
+    identities = "|".join(str(config.routed_experts + index) for index in range(config.zero_expert_num))
+    return [r"model\.mtp\..*", rf".*\.experts\.({identities})\.(gate|up)_proj\.weight"]
+
+
+LONGCAT = Family(LongcatConfig, build_layer, ignored=unused_tensors)

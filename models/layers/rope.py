@@ -23,6 +23,18 @@ def shared_cos_sin(weights: Weights, config: ModelConfig, width: int) -> Tensor:
     return weights.rope_tables[key]
 
 
+def shared_query_gains(weights: Weights, config: ModelConfig) -> Tensor | None:
+    """Llama 4's factor on the query at each position, in fp32. None if it is 1 at all that can be reached."""
+    beta = config.rope.llama_4_scaling_beta
+    trained = config.rope.original_max_position_embeddings or config.max_position_embeddings
+    if not beta or weights.max_len <= trained:
+        return None
+    if (key := (beta, trained)) not in weights.rope_tables:
+        spans = torch.arange(weights.max_len, device=weights.device) // trained
+        weights.rope_tables[key] = 1 + beta * spans.float().log1p()
+    return weights.rope_tables[key]
+
+
 def cos_sin_table(config: ModelConfig, width: int, positions: int, device: torch.device) -> Tensor:
     """[positions, cos | sin] in fp32, for vectors of `width`."""
     if width % 2:

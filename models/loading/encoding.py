@@ -17,8 +17,7 @@ from latentserve.kernels.act_quant import LIMITS, MIN_AMAX
 
 from .checkpoint import Checkpoint, ListedTensors
 from .formats.awq import SHIFTS
-from .quantization import PLAIN_DTYPES
-from .schemes import INT8, Awq, EightBit, Format, TensorHeader
+from .schemes import INT8, PLAIN_DTYPES, Awq, EightBit, Format, TensorHeader
 from .weights import Weights
 
 CALIBRATED = re.compile(r".*\.input_scale")  # from activations, so an update may leave them as they are

@@ -124,9 +124,20 @@ def read_json(path: Path, required: bool = False) -> dict[str, Any]:
 
 
 def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Each of `overrides` replaces a top-level key whole, under either of RoPE's spellings."""
+    """Each of `overrides` replaces a top-level key whole, under either of RoPE's spellings.
+
+    In a multimodal model they reach the text model too, as do those that they have under `text_config`.
+    """
     config = read_json(folder / "config.json", required=True)
-    overrides = overrides or {}
+    overrides = dict(overrides or {})
+    if isinstance(text := config.get("text_config"), dict) and isinstance(overrides.get("text_config", {}), dict):
+        nested = overrides.pop("text_config", {})
+        shared = {key: value for key, value in overrides.items() if key not in ("architectures", "model_type")}
+        config["text_config"] = _overridden(text, shared | nested)
+    return _overridden(config, overrides)
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     for name in ROPE_SPELLINGS:
         rope = config.get(name)
         is_replaced = any(spelling in overrides for spelling in ROPE_SPELLINGS)
@@ -134,4 +145,4 @@ def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -
             config["rope_theta"] = rope.pop("rope_theta")
         if is_replaced:
             config.pop(name, None)
-    return config | dict(overrides)
+    return config | overrides

@@ -32,6 +32,11 @@ def usual_name(name: str) -> str:
     return name.removesuffix("activation_scale") + "input_scale" if name.endswith("activation_scale") else name
 
 
+def wrapped_names(name: str) -> tuple[str, ...]:
+    """How a wrapper's config may call a module of its text model."""
+    return name, f"language_model.{name}", f"model.language_model.{name.removeprefix('model.')}"
+
+
 def by_usual_names(stored: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
     """A header that is a view says which tensor it is of, and which part."""
     headers: dict[str, TensorHeader] = {}

@@ -5,7 +5,7 @@ what tensors cannot say: block sizes, and how activations are quantised.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,23 +16,34 @@ import torch
 from latentserve.errors import EngineError
 
 from .files import read_config_json, read_json
-from .schemes import FP8, FP8_AT_LOAD, INT8, METHODS, PLAIN, QUANTIZED_FORMATS, Format, Rule, TensorHeader, parse_method
+from .methods import METHODS, parse_method
+from .names import wrapped_names
+from .schemes import FP8, FP8_AT_LOAD, INT8, PLAIN, QUANTIZED_FORMATS, Format, TensorHeader
 
-PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
-PLAIN_FP8_ALGOS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")  # ModelOpt's formats whose tensors say all that is needed
+MODELOPT_FILE = "hf_quant_config.json"
 # Tools that state their format beside config.json, and the key that only such a file has.
 SIDE_FILES = {"quantize_config.json": ("bits", "GPTQ"), "quant_config.json": ("w_bit", "AWQ")}
 
 
-def _matches(pattern: str, module: str) -> bool:
-    """Unless it is a regular expression, by whole parts of the name: `mlp.gate` is not `mlp.gate_proj`."""
-    return bool(re.match(pattern[3:], module)) if pattern.startswith("re:") else f".{pattern}." in f".{module}."
+class Modules:
+    """Those that `re:` patterns match, or whole parts of whose names are given: `mlp.gate` is not `mlp.gate_proj`."""
+
+    def __init__(self, patterns: Sequence[str] = (), *, wrapped: bool = False) -> None:
+        names = "|".join(re.escape(pattern) for pattern in patterns if not pattern.startswith("re:"))
+        expressions = [pattern[3:] for pattern in patterns if pattern.startswith("re:")]
+        self._expressions = [*map(re.compile, expressions + [rf"(?:.*\.)?(?:{names})(?:\.|$)"] * bool(names))]
+        self._wrapped = wrapped
+        self.all_linears = "Linear" in patterns
+
+    def __contains__(self, module: str) -> bool:
+        spellings = wrapped_names(module) if self._wrapped else (module,)
+        return any(expression.match(name) for expression in self._expressions for name in spellings)
 
 
 @dataclass(frozen=True)
 class Quantization:
-    rules: list[Rule] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
+    rules: list[tuple[Format, Modules]] = field(default_factory=list)
+    skipped: Modules = field(default_factory=Modules)
     headers: Mapping[str, TensorHeader] | None = None  # without a checkpoint, the config alone decides
     at_load: bool = False
     # What the GPU computes FP8 in. None: it cannot, and multiplies FP8 weights with 16-bit activations.
@@ -49,9 +60,9 @@ class Quantization:
         plain = FP8_AT_LOAD if self.at_load else PLAIN
         stated = self._stated(module)
         if self.headers is None:
-            return plain if not stated or any(_matches(pattern, module) for pattern in self.skipped) else stated
+            return plain if not stated or module in self.skipped else stated[0]
         for kind in QUANTIZED_FORMATS:
-            if fmt := kind.detect(module, self.headers, stated):
+            if fmt := kind.detect(module, self.headers, next((fmt for fmt in stated if isinstance(fmt, kind)), None)):
                 return fmt
         return plain
 
@@ -60,10 +71,10 @@ class Quantization:
         header = (self.headers or {}).get(name)
         return f"{header.file}: {name}" if header else name
 
-    def _stated(self, module: str) -> Format | None:
-        """A rule that names the module comes before one for all linear layers."""
-        named = (rule.format for rule in self.rules if any(_matches(target, module) for target in rule.targets))
-        return next(named, None) or next((rule.format for rule in self.rules if "Linear" in rule.targets), None)
+    def _stated(self, module: str) -> list[Format]:
+        """Rules that name the module come before those for all linear layers."""
+        named = [fmt for fmt, targets in self.rules if module in targets]
+        return named + [fmt for fmt, targets in self.rules if targets.all_linears]
 
 
 def _fp8_type(device: torch.device) -> torch.dtype | None:
@@ -78,11 +89,6 @@ def _fp8_type(device: torch.device) -> torch.dtype | None:
 def _refuse_formats_stated_elsewhere(folder: Path, config: dict[str, Any]) -> None:
     """Without a quantization_config, such a checkpoint would pass for a plain one until its tensors are here."""
     supported = f"these are, in config.json's quantization_config: {', '.join(METHODS)}"
-    modelopt = read_json(path := folder / "hf_quant_config.json")
-    section = modelopt.get("quantization", modelopt)
-    algo = section.get("quant_algo") if isinstance(section, dict) else None
-    if algo and str(algo).upper() not in PLAIN_FP8_ALGOS:
-        raise EngineError(f"{path}: ModelOpt's format {algo} is not supported; {supported}")
     if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
         raise EngineError(f"{folder / 'config.json'}: MLX's {mlx['bits']}-bit format is not supported; {supported}")
     weights = read_json(folder / "model.safetensors.index.json").get("weight_map")
@@ -93,6 +99,23 @@ def _refuse_formats_stated_elsewhere(folder: Path, config: dict[str, Any]) -> No
             raise EngineError(f"{folder / file}: {name} that only this file states is not supported; {supported}")
 
 
+def _find_statement(folder: Path, config: dict[str, Any], text: dict[str, Any]) -> tuple[Any, str]:
+    """The quantization_config, and where it is."""
+    where = f"{folder / 'config.json'}: quantization_config"
+    stated = config.get("quantization_config") or text.get("quantization_config") or config.get("compression_config")
+    if not stated:
+        stated = read_json(folder / MODELOPT_FILE)
+        stated = stated.get("quantization", stated)
+        where = str(folder / MODELOPT_FILE)
+        if not isinstance(stated, dict) or not stated.get("quant_algo"):
+            return None, where
+    if isinstance(stated, dict):
+        # ModelOpt may leave its name out, and DeepSeek states its experts' type beside the rest.
+        implied = {"quant_method": "modelopt"} if "quant_algo" in stated else {}
+        stated = implied | {"expert_dtype": (text or config).get("expert_dtype")} | stated
+    return stated, where
+
+
 def read_quantization(
     folder: Path,
     headers: Mapping[str, TensorHeader] | None,
@@ -100,9 +123,9 @@ def read_quantization(
     device: torch.device,
     overrides: dict[str, Any] | None = None,
 ) -> Quantization:
-    path = folder / "config.json"
     config = read_config_json(folder, overrides)
-    stated = config.get("quantization_config") or config.get("compression_config")
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    stated, where = _find_statement(folder, config, text)
     quantization = Quantization(headers=headers, at_load=at_load, fp8_type=_fp8_type(device))
     if at_load and (stated or quantization.is_stored):
         raise EngineError(f"--quantize is for 16-bit checkpoints, and {folder} is quantised already")
@@ -112,10 +135,8 @@ def read_quantization(
         return quantization
     try:
         method = parse_method(stated)
-        rules = method.rules()
+        rules = [(fmt, Modules(targets, wrapped=bool(text))) for fmt, targets in method.rules()]
         skipped = method.skipped() + msgspec.convert(config.get("disable_quant_module") or [], list[str])
-        for pattern in (*skipped, *(target for rule in rules for target in rule.targets)):
-            _matches(pattern, "")  # a bad regular expression fails here
+        return replace(quantization, rules=rules, skipped=Modules(skipped, wrapped=bool(text)))
     except (msgspec.ValidationError, ValueError, re.error) as error:
-        raise EngineError(f"{path}: quantization_config: {error}") from None
-    return replace(quantization, rules=rules, skipped=skipped)
+        raise EngineError(f"{where}: {error}") from None

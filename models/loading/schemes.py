@@ -1,13 +1,12 @@
-"""The weight formats: how a module's tensors show each, and how a `quantization_config` spells it."""
+"""The weight formats, and how a module's tensors show each."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import msgspec
-
-FP8, INT8 = "F8_E4M3", "I8"  # as safetensors spells them
+FP8, INT8, E8M0 = "F8_E4M3", "I8", "F8_E8M0"  # as safetensors spells them
+PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
+SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale")  # all are multiplied
 SCALARS = ((), (1,), (1, 1))  # the shapes of a lone scale
 Group = Literal[16, 32, 64, 128]
 Activations = Literal["group", "token", "static"] | None  # None leaves them in 16 bits
@@ -33,8 +32,13 @@ class Format:
 
     @classmethod
     def detect(cls, module: str, headers: Mapping[str, TensorHeader], stated: "Format | None") -> "Format | None":
-        """The module's format, if its tensors are of this kind. `stated` is what the config says of it."""
+        """The module's format, if its tensors are of this kind. `stated` is the config's word, of this kind."""
         raise NotImplementedError
+
+
+def _find_scale(module: str, headers: Mapping[str, TensorHeader]) -> tuple[str, TensorHeader | None]:
+    name = next((name for name in SCALE_NAMES if f"{module}.{name}" in headers), SCALE_NAMES[0])
+    return name, headers.get(f"{module}.{name}")
 
 
 @dataclass(frozen=True)
@@ -61,13 +65,16 @@ class EightBit(Format):
         weight = headers.get(f"{module}.weight")
         if weight is None or weight.dtype not in (FP8, INT8):
             return None
+        scale_name, scale = _find_scale(module, headers)
         if not isinstance(stated, EightBit):
             stated = EightBit(weight.dtype, "channel", "static" if f"{module}.input_scale" in headers else "token")
-        scale = headers.get(f"{module}.weight_scale")
+            if scale_name != stated.scale_name:  # it may be of blocks, whose size only a config tells
+                return stated
         if scale is None:
             return stated
+        stated = replace(stated, scale_name=scale_name)
         if stated.scaled_by == "block":
-            return replace(stated, scale_name="weight_scale")
+            return stated
         if scale.shape in SCALARS:
             return replace(stated, scaled_by="tensor")
         return replace(stated, scaled_by="channel") if scale.shape[:1] == weight.shape[:1] else stated
@@ -86,143 +93,45 @@ class Awq(Format):
         return stated if isinstance(stated, Awq) and f"{module}.weight" not in headers else None
 
 
-QUANTIZED_FORMATS: tuple[type[Format], ...] = (EightBit, Awq)  # the first that detects its tensors has the module
+@dataclass(frozen=True, kw_only=True)
+class FourBit(Format):
+    """[outputs, inputs], with the lower input in the lower bits, and a scale for each group of inputs."""
+
+    kind: Literal["int4", "mxfp4", "nvfp4"]
+    group: int
+    values_name: str = "weight_packed"
+    values_dtype: str = "U8"
+    scale_name: str = "weight_scale"
+    scale_dtype: str
+    matrix_scale_name: Literal["weight_scale_2", "weight_global_scale"] | None = None  # the second one divides
+
+    @property
+    def input_block(self) -> int:
+        return self.group
+
+    @classmethod
+    def detect(cls, module: str, headers: Mapping[str, TensorHeader], stated: Format | None) -> Format | None:
+        weight = headers.get(f"{module}.weight")
+        scale_name, scale = _find_scale(module, headers)
+        if weight and weight.dtype == "U8":
+            return MODELOPT_NVFP4
+        if weight and weight.dtype == INT8 and scale and scale.dtype == E8M0:  # its config need not say so
+            return replace(DEEPSEEK_FP4, scale_name=scale_name)
+        if not isinstance(stated, FourBit) or (weight and weight.dtype != stated.values_dtype):
+            return None
+        if not weight and not scale and f"{module}.weight_packed" not in headers:
+            return None
+        if stated.kind == "int4" and scale and scale.dtype in PLAIN_DTYPES[:3]:
+            return replace(stated, scale_dtype=scale.dtype)
+        return stated
+
+
+PACKED_MXFP4 = FourBit(kind="mxfp4", group=32, scale_dtype="U8")
+PACKED_NVFP4 = FourBit(kind="nvfp4", group=16, scale_dtype=FP8, matrix_scale_name="weight_global_scale")
+DEEPSEEK_FP4 = replace(PACKED_MXFP4, values_name="weight", values_dtype=INT8, scale_name="scale", scale_dtype=E8M0)
+MODELOPT_NVFP4 = replace(PACKED_NVFP4, values_name="weight", matrix_scale_name="weight_scale_2")
+
+# The first that detects its tensors has the module.
+QUANTIZED_FORMATS: tuple[type[Format], ...] = (FourBit, EightBit, Awq)
 PLAIN = Plain()
 FP8_AT_LOAD = EightBit(FP8, "block", "group", at_load=True)
-
-
-class Rule(NamedTuple):
-    format: Format
-    targets: tuple[str, ...] = ("Linear",)  # module names, `re:` patterns, or all linear layers
-
-
-class Method(msgspec.Struct, kw_only=True):
-    quant_method: str
-    ignore: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
-
-    def rules(self) -> list[Rule]:
-        raise NotImplementedError
-
-    def skipped(self) -> list[str]:
-        return [*(self.ignore or ()), *(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
-
-
-class _BlockOrTensor(Method):
-    fmt: Literal["e4m3"] = "e4m3"
-    activation_scheme: Literal["dynamic", "static"] = "dynamic"
-    weight_block_size: tuple[Group, Group] | None = None
-    scale_fmt: Literal["ue8m0", "float"] | None = None
-
-    def rules(self) -> list[Rule]:
-        dtype = FP8 if self.quant_method == "fp8" else INT8
-        static = self.activation_scheme == "static"
-        if block := self.weight_block_size:
-            fmt = EightBit(dtype, "block", "static" if static else "group", block=block)
-            return [Rule(replace(fmt, power_of_two=self.scale_fmt == "ue8m0", scale_name="weight_scale_inv"))]
-        if dtype == INT8:
-            raise ValueError(f"{self.quant_method} needs a weight_block_size")
-        return [Rule(EightBit(dtype, "tensor", "static" if static else "token"))]
-
-
-class _Channel(Method):
-    def rules(self) -> list[Rule]:
-        return [Rule(EightBit(FP8 if self.quant_method == "w8a8_fp8" else INT8, "channel", "token"))]
-
-
-class _Awq(Method, kw_only=True):
-    bits: Literal[4] = 4
-    group_size: Group
-    zero_point: Literal[True] = True
-    version: Literal["gemm", "GEMM"] = "gemm"
-    backend: Literal["autoawq", "auto"] | None = None  # llm-awq packs otherwise
-
-    def rules(self) -> list[Rule]:
-        return [Rule(Awq(self.group_size))]
-
-    def skipped(self) -> list[str]:
-        return [f"re:.*{re.escape(part)}" for part in super().skipped()]  # any substring of a name
-
-
-class _Scheme(msgspec.Struct):
-    """How compressed-tensors describes weights or activations."""
-
-    num_bits: Literal[8] = 8
-    type: Literal["float", "int"] = "int"
-    symmetric: Literal[True] = True
-    dynamic: bool = False
-    strategy: Literal["tensor", "channel", "block", "token", "group"] = "tensor"
-    block_structure: tuple[Group, Group] | None = None
-    group_size: int | None = None
-
-
-class _ConfigGroup(msgspec.Struct):
-    weights: _Scheme
-    input_activations: _Scheme | None = None
-    output_activations: None = None
-    targets: tuple[str, ...] = ("Linear",)
-
-    def rule(self) -> Rule:
-        strategy = self.weights.strategy
-        block = self.weights.block_structure
-        if strategy == "token" or strategy == "group" or (strategy == "block") != bool(block):
-            raise ValueError(f"weights with strategy {strategy} and block_structure {block} are not supported")
-        dtype = FP8 if self.weights.type == "float" else INT8
-        block = block or (128, 128)
-        return Rule(EightBit(dtype, strategy, self._activations(block[1]), block=block), self.targets)
-
-    def _activations(self, group: int) -> Activations:
-        if (inputs := self.input_activations) is None:
-            return None
-        if inputs.type == self.weights.type:
-            match inputs.strategy, inputs.dynamic:
-                case "tensor", False:
-                    return "static"
-                case "tensor" | "token", True:  # a scale for a whole step would tie requests to each other
-                    return "token"
-                case "group", True if inputs.group_size == group:
-                    return "group"
-        raise ValueError(f"these input_activations are not supported: {msgspec.json.encode(inputs).decode()}")
-
-
-class _CompressedTensors(Method, kw_only=True):
-    format: Literal["float-quantized", "int-quantized", "naive-quantized", "mixed-precision"] | None = None
-    config_groups: dict[str, _ConfigGroup]
-    transform_config: dict[str, Any] | None = None
-
-    def rules(self) -> list[Rule]:
-        if self.transform_config:  # the weights are rotated, and activations would have to be
-            raise ValueError("a transform_config is not supported")
-        return [group.rule() for group in self.config_groups.values()]
-
-
-METHODS: dict[str, type[Method]] = {
-    "fp8": _BlockOrTensor,
-    "blockwise_int8": _BlockOrTensor,
-    "w8a8_fp8": _Channel,
-    "w8a8_int8": _Channel,
-    "compressed-tensors": _CompressedTensors,
-    "awq": _Awq,
-    "awq_marlin": _Awq,  # the name of a kernel that reads the same tensors
-}
-
-
-def parse_method(config: object) -> Method:
-    """Raises ValueError for what is malformed or unsupported."""
-    stated = msgspec.convert(config, dict[str, Any])
-    name = stated.get("quant_method")
-    if not isinstance(name, str) or name.lower() not in METHODS:
-        what = f"the format {name!r}" if name else "a format without a quant_method"
-        if algo := stated.get("quant_algo"):
-            what += f" ({algo})"
-        raise ValueError(f"{what} is not supported; these are: {', '.join(METHODS)}")
-    try:
-        return msgspec.convert(stated | {"quant_method": name.lower()}, METHODS[name.lower()])
-    except msgspec.ValidationError as error:
-        if not (found := re.fullmatch(r"Invalid enum value (.*) - at `\$\.(.*)`", str(error))):
-            raise ValueError(f"this kind of {name} is not supported: {error}") from None
-        value, key = found[1], re.sub(r"^config_groups\[...\]\.|\[\d\]$", "", found[2])
-        raise ValueError(
-            f"{name} with {key} {value} is not supported; weights can be FP8 (e4m3), symmetric INT8, or 4-bit AWQ"
-        ) from None

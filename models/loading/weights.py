@@ -10,7 +10,8 @@ from torch import Tensor
 
 from latentserve.parallel.layout import Layout
 
-from .quantization import PLAIN_DTYPES, Quantization
+from .quantization import Quantization
+from .schemes import PLAIN_DTYPES
 
 Index = tuple[int | slice, ...]
 
@@ -98,4 +99,4 @@ class Weights:
         return self.fill(self.empty(*shape, dtype=dtype), name, shape)
 
     def ignore(self, *patterns: str) -> None:
-        self.ignored += map(re.compile, patterns)
+        self.ignored += [rule for rule in map(re.compile, patterns) if rule not in self.ignored]

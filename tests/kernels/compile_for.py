@@ -70,6 +70,7 @@ def compile_formats(fp8_type):
     from latentserve.kernels import experts, prefill_attention, quantized_gemm, routing
 
     from .test_attention import check_paged
+    from .test_four_bits import random_four_bits
     from .test_quantized import random_matrix
 
     def on_this_gpu(matrix):
@@ -88,6 +89,10 @@ def compile_formats(fp8_type):
             on_this_gpu(random_matrix(kind, 2, rows, 256)) if kind else x.new_zeros(2, rows, 256) for rows in (512, 256)
         )
         experts.moe_sum(experts.run_experts(x, None, gate_up, down, assignment, 1000), x, assignment)
+    for kind in ("int4", "mxfp4", "nvfp4"):
+        gate_up, down = random_four_bits(kind, 2, 512, 1024), random_four_bits(kind, 2, 1024, 256)
+        for tokens_per_expert in (0.1, 1000) if kind == "int4" else (0.1,):
+            experts.run_experts(x.repeat(1, 4), None, gate_up, down, assignment, tokens_per_expert)
     long = on_this_gpu(random_matrix("int8-channel-token", 1, 256, 1024))
     quantized_gemm.quantized_matmul(x, x.repeat(1, 4), long)
     q, lse, tiles = x.new_zeros(8, 2, 192), torch.zeros(8, 2), counts.new_zeros(1, 4)

@@ -22,6 +22,9 @@ FAMILIES = {
     "command-r": [],
     "command-r-plus": [(2, 1, 1)],
     "dbrx": [(2, 1, 1)],
+    "glm-4.7-flash": [],  # its MTP test runs always
+    "kimi-k2.5": [],  # as does its four-bit test
+    "mistral-small-4": [(2, 1, 1)],
 }
 CASES = [
     *(case(kind, *layout, full=layout not in FAMILIES[kind]) for kind in FAMILIES for layout in BASIC),
@@ -78,7 +81,10 @@ def test_logprobs_match_transformers(tiny, tmp_path, setup):
         check_under_pressure(rig)
 
 
-@pytest.mark.parametrize("setup", [case("v3"), *(case(kind, full=True) for kind in ("v2", "llama3", "granite"))])
+SAVED = ["v2", "llama3", "granite", "glm-4.7-flash", "kimi-k2.5", "mistral-small-4"]
+
+
+@pytest.mark.parametrize("setup", [case("v3"), *(case(kind, full=True) for kind in SAVED)])
 def test_a_checkpoint_saved_by_transformers_matches(tiny, tmp_path, setup):
     """It is one fp32 file, and its config has the newer spellings."""
     reference_model(str(tiny(*setup))).save_pretrained(tmp_path / "saved")

@@ -171,16 +171,60 @@ _DBRX = {
     "tie_word_embeddings": False,
     "torch_dtype": "bfloat16",
 }
+_KIMI = _UNGROUPED_V3 | {
+    "model_type": "kimi_k2",
+    "rope_scaling": _V3["rope_scaling"] | {"factor": 32.0, "beta_fast": 1.0},
+    "max_position_embeddings": 2048,
+    "routed_scaling_factor": 2.827,
+}
+
+
+def _without(config, *names):
+    return {name: value for name, value in config.items() if name not in names}
+
+
+_GLM_FLASH = _without(_UNGROUPED_V3, "auto_map", "rope_scaling", "scoring_func", "moe_layer_freq") | {
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "model_type": "glm4_moe_lite",
+    "v_head_dim": 48,  # as wide as a key, as published
+    "partial_rotary_factor": 1.0,
+    "rms_norm_eps": 1e-3,  # large enough to show in the latent norms
+    "rope_theta": 1000000,
+    "routed_scaling_factor": 1.8,
+    "num_nextn_predict_layers": 1,
+}
+_MISTRAL4 = _without(
+    _V2_LITE, "architectures", "auto_map", "rope_scaling", "rope_theta", "scoring_func", "topk_method"
+) | {
+    "model_type": "mistral4",
+    "q_lora_rank": 40,
+    "first_k_dense_replace": 0,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "rope_interleave": True,
+    "rope_parameters": _V3["rope_scaling"] | {"rope_type": "yarn", "rope_theta": 10000.0, "llama_4_scaling_beta": 0.1},
+}
+_VISION = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
 CONFIGS = {
     "v2-lite": _V2_LITE,
     "v2": _V2,
     "v3": _V3,
-    "kimi": _UNGROUPED_V3
-    | {
-        "model_type": "kimi_k2",
-        "rope_scaling": _V3["rope_scaling"] | {"factor": 32.0, "beta_fast": 1.0},
-        "max_position_embeddings": 2048,
-        "routed_scaling_factor": 2.827,
+    "kimi": _KIMI,
+    "kimi-k2.5": {
+        "architectures": ["KimiK25ForConditionalGeneration"],
+        "model_type": "kimi_k25",
+        "text_config": _KIMI,
+        "vision_config": _VISION,
+        "projection_hidden_size": 32,
+        "tie_word_embeddings": False,
+    },
+    "glm-4.7-flash": _GLM_FLASH,
+    "mistral-small-4": {
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "model_type": "mistral3",
+        "text_config": _MISTRAL4,
+        "vision_config": _VISION | {"model_type": "pixtral", "image_size": 28, "patch_size": 14},
+        "tie_word_embeddings": False,
     },
     "moonlight": {name: value for name, value in _UNGROUPED_V3.items() if name != "rope_scaling"}
     | {"q_lora_rank": None, "n_shared_experts": 2, "rms_norm_eps": 1e-5, "routed_scaling_factor": 2.446},

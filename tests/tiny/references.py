@@ -95,19 +95,30 @@ TRANSLATIONS = {
 }
 
 
+def follow_the_authors(model):
+    """Where transformers has the family, and departs from its authors or, failing those, from vLLM."""
+    config = model.config.get_text_config()
+    for name, module in model.named_modules():
+        if config.model_type == "glm4_moe_lite" and name.endswith("_a_layernorm"):
+            module.variance_epsilon = config.rms_norm_eps
+        elif type(module).__name__ == "Mistral4Attention":
+            module.scaling = config.qk_head_dim**-0.5
+
+
 @lru_cache(maxsize=8)
 def reference_model(folder):
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 
     raw, tensors = json.loads((Path(folder) / "config.json").read_text()), None
     raw.pop("auto_map", None)
-    model_type = raw.pop("model_type", "").replace("kimi_k2", "deepseek_v3")
+    model_type = re.sub("kimi_k2$", "deepseek_v3", raw.pop("model_type", ""))
     if translate := TRANSLATIONS.get(raw.get("architectures", [None])[0]):
         files = Path(folder).glob("*.safetensors")
         tensors = {name: tensor.float() for file in files for name, tensor in load_file(file).items()}
         model_type, raw = translate(raw, tensors)
     config = AutoConfig.for_model(model_type, **raw)
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if "text_config" in raw else MODEL_FOR_CAUSAL_LM_MAPPING
+    model, report = classes[type(config)].from_pretrained(
         None if tensors else folder,
         config=config,
         state_dict=tensors,
@@ -116,7 +127,9 @@ def reference_model(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert not report["missing_keys"] and not (tensors and report["unexpected_keys"]), report
+    missing = [name for name in report["missing_keys"] if not re.search("vision_tower|_projector", name)]
+    assert not missing and not (tensors and report["unexpected_keys"]), report
+    follow_the_authors(model)
     return model.eval()
 
 

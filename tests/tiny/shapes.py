@@ -59,8 +59,12 @@ def _deepseek_layer(config, index):
     shapes["mlp.gate.weight"] = (experts, hidden)
     if config.get("topk_method") == "noaux_tc":
         shapes["mlp.gate.e_score_correction_bias"] = (experts,)
-    for expert in range(experts):
-        shapes |= _swiglu(f"mlp.experts.{expert}", hidden, width)
+    if config["model_type"] == "mistral4":
+        shapes["mlp.experts.gate_up_proj"] = (experts, 2 * width, hidden)
+        shapes["mlp.experts.down_proj"] = (experts, hidden, width)
+    else:
+        for expert in range(experts):
+            shapes |= _swiglu(f"mlp.experts.{expert}", hidden, width)
     shapes |= _swiglu("mlp.shared_experts", hidden, config["n_shared_experts"] * width)
     if index >= config["num_hidden_layers"]:  # MTP
         shapes |= {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
@@ -135,6 +139,9 @@ def _dbrx(config):
 
 
 def published_shapes(config):
+    if text := config.get("text_config"):  # with one of the vision tower's tensors
+        vision = {"vision_tower.encoder.blocks.0.norm0.weight": (config["vision_config"].get("hidden_size", 32),)}
+        return _under("language_model", published_shapes({"architectures": [None]} | text)) | vision
     own_names = {"LongcatFlashForCausalLM": _longcat, "ChatGLMModel": _chatglm, "DbrxForCausalLM": _dbrx}
     if family := own_names.get(config["architectures"][0]):
         return family(config)

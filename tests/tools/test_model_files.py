@@ -22,7 +22,7 @@ from .hub import TOKEN, Hub, running
 DEMO = {path.name: path.read_bytes() for path in CHECKPOINT.iterdir()}
 CONFIG = json.loads(DEMO["config.json"])
 THREE_BITS = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": {"num_bits": 3}}}}
-NVFP4 = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+NVFP4_AWQ = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4_AWQ", "group_size": 16}}
 full = pytest.mark.full
 
 
@@ -45,7 +45,7 @@ def hub():
             "org/gated": {"main": with_config(architectures=["Unknown"]), "v2": weights},
             "org/words": {"main": {name: content for name, content in DEMO.items() if name != "config.json"}},
             "org/three-bits": {"main": with_config(quantization_config=THREE_BITS)},
-            "org/fp4": {"main": DEMO | {"hf_quant_config.json": json.dumps(NVFP4).encode()}},
+            "org/fp4": {"main": DEMO | {"hf_quant_config.json": json.dumps(NVFP4_AWQ).encode()}},
         }
         hub.gated = {"org/gated"}
         yield hub
@@ -83,7 +83,7 @@ def test_a_revision_of_a_gated_model_with_another_ones_tokenizer_in_a_chosen_fol
         pytest.param("org/absent", [], "", "no such model. If it is private, set HF_TOKEN", marks=full),
         pytest.param("org/gated", ["--revision", "v3"], TOKEN, "has no branch, tag or commit v3", marks=full),
         ("org/three-bits", [], "", "compressed-tensors with weights.num_bits 3 is not supported"),
-        ("org/fp4", [], "", "hf_quant_config.json: ModelOpt's format NVFP4 is not supported"),
+        ("org/fp4", [], "", "hf_quant_config.json: ModelOpt's format NVFP4_AWQ is not supported"),
     ],
 )
 def test_the_reason_comes_before_any_weight(generate, hub, model, flags, token, reason):
@@ -100,7 +100,10 @@ def settings_of(folder, **options):
     ("files", "reason"),
     [
         (with_config(quantization={"bits": 4, "group_size": 64}), "MLX's 4-bit format"),
-        (with_config(quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"}), r"'modelopt' \(NVFP4\)"),
+        (
+            with_config(quantization_config={"quant_method": "modelopt", "quant_algo": "MXFP8"}),
+            "ModelOpt's format MXFP8",
+        ),
         (with_config(quantization_config={"quant_method": "awq", "bits": 3, "group_size": 64}), "awq with bits 3"),
         (DEMO | {"quantize_config.json": b'{"bits": 4}'}, "GPTQ"),
         (DEMO | {"hf_quant_config.json": b'{"quant_algo": "W4A8_AWQ"}'}, "W4A8_AWQ"),

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from latentserve.kernels.matrices import Matrices
 
-from ..schemes import Awq, EightBit, Format, Plain
+from ..schemes import Awq, EightBit, Format, FourBit, Plain
 from ..weights import Weights
-from . import awq, eight_bit, plain
+from . import awq, eight_bit, four_bit, plain
 from .shards import Shard, Stack, Stored, located
 
 __all__ = ["Shard", "Stored", "build_stack", "expect_matrix"]
@@ -25,6 +25,7 @@ class Loader(NamedTuple):
 LOADERS: dict[type[Format], Loader] = {
     Plain: Loader(plain.expect, plain.build),
     EightBit: Loader(eight_bit.expect, eight_bit.build),
+    FourBit: Loader(four_bit.expect, four_bit.build),
     Awq: Loader(awq.expect, awq.build),
 }
 

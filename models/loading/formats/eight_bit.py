@@ -10,7 +10,7 @@ from latentserve.kernels.act_quant import LIMITS, ActQuant, block_scales, quanti
 from latentserve.kernels.backend import ceil_div
 from latentserve.kernels.matrices import Encoding, QuantizedMatrix
 
-from ..schemes import INT8, SCALARS, EightBit
+from ..schemes import E8M0, INT8, PLAIN_DTYPES, SCALARS, EightBit
 from ..weights import Copy, Typical, Weights, span
 from .shards import Shard, Stack, Stored, cells, covering, located, located_in_bands, size_of, within_covering
 
@@ -29,7 +29,9 @@ def expect(weights: Weights, stored: Stored, fmt: EightBit) -> None:
         shapes = (n, 1), (n,)
     std = LIMITS[torch.int8 if fmt.dtype == INT8 else E4M3] / 7  # of dummy values: no draw reaches the limit
     weights.expect(stored.name, stored.shape, dtypes=(fmt.dtype,), typical=Typical(std=std))
-    weights.expect(stored.sibling(fmt.scale_name), *shapes, typical=Typical(mean=k**-0.5 / std))
+    weights.expect(
+        stored.sibling(fmt.scale_name), *shapes, dtypes=(*PLAIN_DTYPES, E8M0), typical=Typical(mean=k**-0.5 / std)
+    )
     if fmt.activations == "static":
         weights.expect(stored.sibling("input_scale"), *SCALARS, typical=Typical(mean=1 / std))
 
@@ -100,6 +102,8 @@ class _Recoder(NamedTuple):
 
     def scales(self, rows: range, columns: range, stored: Tensor) -> Tensor:
         grid = stored.reshape(len(stored) if stored.dim() else 1, -1)
+        if grid.element_size() == 1:  # torch cannot index e8m0
+            grid = grid.float()
         down, across = map(cells, (rows, columns), self.cell, self.stored_cell)
         return grid[down][:, across].float() * self.gain
 
