@@ -13,12 +13,12 @@ def dictate(script):
 
     add = Sample.add
 
-    def add_dictated(self, progress):
+    def add_dictated(self, progress, *rest):
         if self._params.seed != DICTATED_SEED:
-            return add(self, progress)
+            return add(self, progress, *rest)
         left = json.loads(Path(script).read_text())[self.generated :]
         progress.tokens = left[: 5 * len(progress.tokens)]
-        add(self, progress)
+        add(self, progress, *rest)
         if len(left) == len(progress.tokens) and not self.finished:
             self.finish("stop")
 
