@@ -225,6 +225,8 @@ def _attend_split(
     member = query // sharing
     head = kv_head * sharing + query % sharing
     token = first_token + member
+    if PAGE == 1:  # sparse attention takes all of a step's tokens, whose queries can pass 2**31 values
+        token = token.to(tl.int64)
     seq_len = tl.load(seq_lens + token, live, 0)
     if FIXED_SPLITS:
         seq_len = keys_in_split(seq_len, stripe, FIXED_SPLITS)

@@ -59,6 +59,10 @@ class V2Config(LatentConfig, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.mlp_layer_types and len(self.mlp_layer_types) < self.num_hidden_layers:
             raise ValueError("mlp_layer_types has fewer entries than num_hidden_layers")
+        # transformers saves the list that the other fields imply. It is the same config without it.
+        implied = ("dense" if _is_dense_by_rule(self, index) else "sparse" for index in range(self.num_hidden_layers))
+        if self.mlp_layer_types == tuple(implied):
+            msgspec.structs.force_setattr(self, "mlp_layer_types", None)
         rule = self.routing
         group_size, rest = divmod(self.routed_experts, rule.groups)
         if rest or rule.top_groups > rule.groups:
@@ -86,10 +90,14 @@ class V3Config(V2Config, frozen=True, kw_only=True):
     norm_topk_prob: bool | None = True
 
 
+def _is_dense_by_rule(config: V1Config | V2Config, index: int) -> bool:
+    return index < config.first_k_dense_replace or index % config.moe_layer_freq > 0
+
+
 def _is_dense(config: V1Config | V2Config, index: int) -> bool:
     if isinstance(config, V2Config) and config.mlp_layer_types:
         return index < config.num_hidden_layers and config.mlp_layer_types[index] == "dense"  # MTP has experts
-    return index < config.first_k_dense_replace or index % config.moe_layer_freq > 0
+    return _is_dense_by_rule(config, index)
 
 
 def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> DenseMlp | MixtureOfExperts:

@@ -24,7 +24,7 @@ class V32Config(V3Config, frozen=True, kw_only=True):
     index_topk: TopK
     indexer_rope_interleave: bool = False
     index_share_for_mtp_iteration: bool = False
-    # Three spellings of which layers have an indexer. The first that is given counts.
+    # Three spellings of which layers have an indexer. The first that is given counts, and fills in the list.
     indexer_types: IndexerTypes | None = None
     index_topk_pattern: Annotated[str, msgspec.Meta(pattern="^[FS]+$")] | IndexerTypes | None = None
     index_topk_freq: Size = 1
@@ -34,9 +34,14 @@ class V32Config(V3Config, frozen=True, kw_only=True):
         super().__post_init__()
         if self.index_head_dim < self.qk_rope_head_dim:
             raise ValueError("index_head_dim is less than qk_rope_head_dim")
-        listed = self.indexer_types or self.index_topk_pattern
-        if listed and len(listed) < self.num_hidden_layers:
+        layers = self.num_hidden_layers
+        steps = (max(index - self.index_skip_topk_offset + 1, 0) for index in range(layers))
+        by_rule = ["shared" if step % self.index_topk_freq else "full" for step in steps]
+        listed = self.indexer_types or self.index_topk_pattern or by_rule
+        if len(listed) < layers:
             raise ValueError("indexer_types or index_topk_pattern has fewer entries than num_hidden_layers")
+        types = tuple("full" if each in ("full", "F") else "shared" for each in listed[:layers])
+        msgspec.structs.force_setattr(self, "indexer_types", types)
         if not self.has_indexer(0):
             raise ValueError("the first layer has no indexer, and no earlier selection to share")
 
@@ -46,11 +51,8 @@ class V32Config(V3Config, frozen=True, kw_only=True):
 
     def has_indexer(self, index: int) -> bool:
         """A layer without one attends to the last selection. The MTP layer has its own."""
-        if index >= self.num_hidden_layers:
-            return True
-        if listed := self.indexer_types or self.index_topk_pattern:
-            return listed[index] in ("full", "F")
-        return max(index - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
+        assert self.indexer_types
+        return index >= self.num_hidden_layers or self.indexer_types[index] == "full"
 
 
 class Glm5Config(V32Config, frozen=True, kw_only=True):

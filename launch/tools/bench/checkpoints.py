@@ -104,13 +104,46 @@ CONFIGS["v3-tp8-rank"] = CONFIGS["v3-slice-fp8"] | {
     "moe_intermediate_size": 256,
     "vocab_size": 16160,
 }
+CONFIGS["v32-slice-fp8"] = CONFIGS["v3-slice-fp8"] | {  # DeepSeek-V3.2, cut in the same way
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "quantization_config": CONFIGS["v3-slice-fp8"]["quantization_config"] | {"scale_fmt": "ue8m0"},
+}
+_WHOLE = {"num_hidden_layers": 61, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
 # Too large to write, so these always run on dummy weights.
 DUMMY_ONLY: dict[str, dict[str, Any]] = {
-    "v3-fp8": {  # DeepSeek-V3, whole
+    "v3-fp8": CONFIGS["v3-slice-fp8"] | _WHOLE,
+    "v32-fp8": CONFIGS["v32-slice-fp8"] | _WHOLE,
+    "glm-5.2-fp8": {
         **CONFIGS["v3-slice-fp8"],
-        "num_hidden_layers": 61,
-        "first_k_dense_replace": 3,
-        "num_nextn_predict_layers": 1,
+        **_WHOLE,
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "vocab_size": 154880,
+        "eos_token_id": 154820,
+        "hidden_size": 6144,
+        "num_hidden_layers": 78,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
+        "q_lora_rank": 2048,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "intermediate_size": 12288,
+        "n_group": 1,
+        "topk_group": 1,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 1048576,
+        "rope_theta": 8000000,
+        "rope_scaling": None,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+        "index_topk_freq": 4,
+        "index_skip_topk_offset": 3,
+        "index_share_for_mtp_iteration": True,
     },
 }
 RESIDUAL_GAIN = 0.2  # of the projections that write to the residual stream
