@@ -47,7 +47,7 @@ def _add_serving(commands: Any) -> list[Command]:
     status.add(
         "--interval", type=amount, default=1.0, metavar="S", help="seconds over which rates are measured (default: 1)"
     )
-    status.add("--api-key", metavar="KEY", help="for an http:// address (default: OPENAI_API_KEY)")
+    status.add("--api-key", metavar="KEY", help="the bearer token, for an http:// address")
     return [serve, status]
 
 
@@ -193,7 +193,7 @@ def _add_benchmarks(commands: Any) -> list[Command]:
     load.add_to(what, "--seed", type=int, default=0, metavar="N", help="seeds the lengths and arrivals (default: 0)")
     http = load.group("over HTTP")
     http("--model", metavar="NAME", help="the model to ask for (default: the first that the server lists)")
-    http("--api-key", metavar="KEY", help="the bearer token (default: OPENAI_API_KEY)")
+    http("--api-key", metavar="KEY", help="the bearer token")
 
     host = Command(
         commands, "bench host [MODEL]", "tools.bench.host:bench_host",

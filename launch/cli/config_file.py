@@ -8,6 +8,8 @@ from pathlib import Path
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from latentserve.models.loading.files import read_text
+
 from .command import Command, UsageError
 from .peers import advice_for, refusal
 from .values import json_object
@@ -28,11 +30,12 @@ def read_config_file(command: Command, file: str) -> tuple[str | None, Namespace
     Each value is read as if it were typed after its flag, so `revision: 0123` and `api-key: no` stay text.
     """
     try:
-        root = yaml.compose(Path(file).expanduser().read_bytes(), _Loader)
+        text = read_text(Path(file).expanduser())
+        root = yaml.compose(text.expandtabs() if text.startswith("{") else text, _Loader)  # JSON may indent with tabs
     except OSError as error:
         raise UsageError(f"--config: cannot read {file}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(re.sub(r'in "<byte string>", |:\n.*\n *\^', "", str(error)).split())
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        problem = " ".join(re.sub(r'in "<unicode string>", |:\n.*\n *\^', "", str(error)).split())
         raise UsageError(f"--config: {file} is not YAML in UTF-8 or UTF-16: {problem}") from None
     if not isinstance(root, MappingNode):
         raise UsageError(f"--config: {file} must hold lines like `max-model-len: 4096`")

@@ -12,7 +12,7 @@ from latentserve.models.loading.methods import METHODS
 from latentserve.params import SamplingParams
 
 from .command import Command, MergeJson
-from .peer_flags import FP8_CACHES, SYNONYMS, WIDE_CACHES
+from .peer_flags import FP8_CACHES, QUANTIZATIONS, SYNONYMS, WIDE_CACHES
 from .peers import translate_options
 from .values import json_object, tokens, tokens_or_auto
 
@@ -37,7 +37,7 @@ def flag(option: str) -> str:
 
 
 def _format_name(text: str) -> str:
-    if text not in (*METHODS, "moe_wna16"):  # the last is the peers' kernel for AWQ experts
+    if QUANTIZATIONS.get(text, text) not in METHODS:
         raise ArgumentTypeError(f"the format {text} is not supported; these are: {', '.join(METHODS)}")
     return text
 

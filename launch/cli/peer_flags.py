@@ -15,6 +15,7 @@ RENAMED = {
     "-n": "--nnodes",
     "-r": "--node-rank",
     "--nccl-init-addr": "--dist-init-addr",
+    "--nccl-init": "--dist-init-addr",
     "--context-length": "--max-model-len",
     "--max-num-seqs": "--max-running",
     "--max-num-batched-tokens": "--max-step-tokens",
@@ -69,6 +70,7 @@ SYNONYMS = {
     "dtype": {"half": "float16", "float": "float32"},
     "load_format": dict.fromkeys(("safetensors", "fastsafetensors"), "auto"),
 }
+QUANTIZATIONS = {"moe_wna16": "awq", "modelopt_fp4": "modelopt", "modelopt_fp8": "modelopt"}  # to a quant_method
 FP8_CACHES = ("fp8_e4m3", "fp8_e5m2")
 WIDE_CACHES = ("bf16", "bfloat16", "float16")
 
@@ -93,6 +95,7 @@ NEEDLESS = {
         --enable-nccl-nvls --disable-custom-all-reduce --enable-flashinfer-allreduce-fusion --enable-p2p-check
         --enforce-disable-flashinfer-allreduce-fusion --flashinfer-allreduce-fusion-backend= --enable-dp-lm-head
         --disable-shared-experts-fusion --deepep-mode= --enable-ep-weight-filter --model-impl=auto|vllm|sglang
+        --dsa-prefill-backend= --dsa-decode-backend= --dsa-topk-backend=
     """,
     "CUDA graphs are captured for up to --max-running requests, and torch.compile is not used": """
         --compilation-config= --optimization-level= --performance-mode= --enable-torch-compile --torch-compile-max-bs=
@@ -106,6 +109,9 @@ NEEDLESS = {
         --enable-log-requests --disable-log-requests --disable-log-stats --disable-uvicorn-access-log
         --uvicorn-log-level= --log-level-http= --decode-log-interval=
     """,
+    "only text is served, and no vision encoder is loaded": """
+        --language-model-only --mm-encoder-tp-mode= --mm-processor-cache-gb= --mm-processor-cache-type=
+    """,
     "each step's tokens are streamed as they come": "--stream-interval=",
     "a seed belongs to a request": "--seed= --random-seed=",
     "sleep and wake are methods of the SDK, with --allow-admin": "--enable-sleep-mode --enable-memory-saver",
@@ -113,7 +119,7 @@ NEEDLESS = {
         --distributed-executor-backend=mp|uni --data-parallel-backend=mp --api-server-count= --tokenizer-worker-num=
     """,
     "that is the default": """
-        --tokenizer-mode=auto|hf --generation-config=auto --sampling-defaults=model --runner=auto|generate
+        --tokenizer-mode=auto|hf|deepseek_v32 --generation-config=auto --sampling-defaults=model --runner=auto|generate
         --pipeline-parallel-size=1 --decode-context-parallel-size=1 --prefill-context-parallel-size=1
         --speculative-eagle-topk=1 --cpu-offload-gb=0 --swap-space=0 --sleep-on-idle
     """,

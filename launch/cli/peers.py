@@ -196,14 +196,14 @@ def _translate_layout(given: dict[str, Any], options: dict[str, Any]) -> None:
 def _translate_drafts(given: dict[str, Any], options: dict[str, Any]) -> None:
     config = dict(given.get("speculative_config", {}))
     if config or "spec_method" in given:
-        method = str(given.get("spec_method", config.pop("method", "mtp")))
+        method = str(given.get("spec_method", config.pop("method", None) or "mtp")).lower()
         drafts = given.get("spec_tokens", config.pop("num_speculative_tokens", 1))
         if config.get("model") in (None, given["model"]):
             config.pop("model", None)
         if not method.endswith("mtp") or config:
             what = next(iter(config)) if method.endswith("mtp") else f"the method {method}"
             raise EngineError(f"--speculative-config: {what} is not supported: {MTP_ONLY}")
-        options.setdefault("draft_tokens", drafts)
+        options.setdefault("draft_tokens", int(drafts) if str(drafts).isdecimal() else drafts)
     elif algorithm := given.get("speculative_algorithm"):
         if algorithm not in ("EAGLE", "NEXTN"):
             raise EngineError(f"--speculative-algorithm {algorithm} is not supported: {MTP_ONLY}")

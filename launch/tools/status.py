@@ -6,6 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +21,8 @@ from latentserve.errors import EngineError, RequestError
 from latentserve.protocol import ExpertLoad, Load, Stats
 
 from .heat_map import HeatMap
+from .http_client import HttpServer, is_url
+from .interruptible import run_interruptibly
 
 ANSWER_SECONDS = 10
 STALLED_SECONDS = 5  # no step is as long, unless it is a large one on the CPU
@@ -64,9 +67,44 @@ def rates_between(before: Stats, after: Stats, seconds: float) -> Rates:
     )
 
 
+class _Answer(msgspec.Struct):
+    stats: Stats
+    expert_load: ExpertLoad | None = None
+
+
+class HttpClient:
+    """The two methods of `Client` that are needed here, through `GET /stats`."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.endpoint = url
+        self._server = HttpServer(url, api_key)
+        self._experts: ExpertLoad | None = None
+
+    def stats(self, timeout: float) -> Stats:
+        async def ask() -> _Answer | None:
+            async with self._server.reaching(timeout) as session:
+                return await self._server.get(session, "/stats", _Answer)
+
+        if not (answer := run_interruptibly(ask())):
+            raise EngineError(f"{self._server.root} has no /stats: it is not a latentserve server, or an older one")
+        self._experts = answer.expert_load
+        return answer.stats
+
+    def expert_load(self, timeout: float) -> ExpertLoad | None:
+        return self._experts
+
+
+def _connect(args: Namespace) -> AbstractContextManager[Client | HttpClient]:
+    if is_url(args.endpoint):
+        return nullcontext(HttpClient(args.endpoint, args.api_key))
+    if args.api_key:
+        args.complain("--api-key is for an http:// address")
+    return Client(args.endpoint, connect_timeout=ANSWER_SECONDS / 2)
+
+
 def status(args: Namespace) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    with Client(args.endpoint, connect_timeout=ANSWER_SECONDS / 2) as client:
+    with _connect(args) as client:
         readings = _readings(client, args.interval, args.watch)
         if args.json:
             for reading in readings:
@@ -83,14 +121,14 @@ def status(args: Namespace) -> None:
                     console.line()
 
 
-def _ask(client: Client) -> tuple[Stats, float]:
+def _ask(client: Client | HttpClient) -> tuple[Stats, float]:
     try:
         return client.stats(timeout=ANSWER_SECONDS), time.monotonic()
     except TimeoutError:
         raise EngineError(f"the engine at {client.endpoint} does not answer; it may still be loading") from None
 
 
-def _ask_experts(client: Client, stats: Stats) -> ExpertLoad | None:
+def _ask_experts(client: Client | HttpClient, stats: Stats) -> ExpertLoad | None:
     """This makes every worker wait for its GPU, and waits behind a stuck step."""
     try:
         load = client.expert_load(timeout=EXPERTS_WAIT_SECONDS) if stats.is_stepping else None
@@ -99,7 +137,7 @@ def _ask_experts(client: Client, stats: Stats) -> ExpertLoad | None:
     return load if load and load.experts else None
 
 
-def _readings(client: Client, interval: float, watch: bool) -> Iterator[Reading | EngineError]:
+def _readings(client: Client | HttpClient, interval: float, watch: bool) -> Iterator[Reading | EngineError]:
     """One, or without end. A watch outlives the server that it first saw, and goes on with the next."""
     last: tuple[Stats, float] | None = _ask(client)
     experts = None

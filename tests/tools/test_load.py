@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from latentserve.launch.tools.bench.load import Timeline, figures
+from latentserve.launch.tools.bench.load import figures
+from latentserve.launch.tools.bench.timeline import Timeline
 from tests.serving.harness import ANSWER, COMMAND, DEADLINE, GREEDY, PROMPT
 
 from .harness import error_of, latentserve, write_lines

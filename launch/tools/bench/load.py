@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import random
+import sys
 import time
 from argparse import Namespace
-from dataclasses import dataclass, field
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -14,37 +15,57 @@ from tqdm import tqdm
 from latentserve.async_client import AsyncClient
 from latentserve.errors import RequestError
 from latentserve.launch.tools.batch.prompts import Job, read_jobs
+from latentserve.launch.tools.http_client import is_url
 from latentserve.launch.tools.interruptible import run_interruptibly
 from latentserve.params import SamplingParams
-from latentserve.protocol import Stats
 
+from .openai_target import OpenAiTarget
 from .report import Report
+from .timeline import Timeline
 
 GREEDY = SamplingParams(temperature=0)
 DEFAULT_REQUESTS = 256
 DEFAULT_OUTPUT = range(100, 1025)
 
 
-@dataclass
-class Timeline:
-    """One request. All times are in seconds, on one clock."""
+class SdkTarget:
+    """Our own server, through its socket."""
 
-    start: float
-    end: float = 0.0
-    deltas: list[tuple[float, int, int]] = field(default_factory=list)  # time, sample, tokens; none is empty
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    refusal: str | None = None
+    def __init__(self, endpoint: str) -> None:
+        self._client = AsyncClient(endpoint)
+        self._vocabulary = 0
+        self.context: int | None = None
 
-    def token_gaps(self) -> list[float]:
-        """ITL: one for each token after a sample's first delta. The tokens of a delta share the wait for it evenly."""
-        gaps: list[float] = []
-        last: dict[int, float] = {}
-        for now, sample, tokens in self.deltas:
-            if sample in last:
-                gaps += [(now - last[sample]) / tokens] * tokens
-            last[sample] = now
-        return gaps
+    async def __aenter__(self) -> Self:
+        try:
+            stats = await self._client.stats()
+        except BaseException:
+            await self._client.close()
+            raise
+        self._vocabulary = stats.vocab_size
+        self.context = stats.max_model_len
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+    def random_prompt(self, tokens: int, rng: np.random.Generator) -> list[int]:
+        return rng.integers(self._vocabulary, size=tokens).tolist()
+
+    async def follow(self, job: Job, timeline: Timeline) -> None:
+        try:
+            async for delta in job.stream(self._client):
+                timeline.end = time.perf_counter()
+                if delta.token_ids:
+                    timeline.deltas.append((timeline.end, delta.index, len(delta.token_ids)))
+                if delta.prompt_tokens:
+                    timeline.prompt_tokens = delta.prompt_tokens
+                    timeline.cached_tokens = delta.cached_tokens
+        except RequestError as error:
+            timeline.refusal = str(error)
+
+
+Target = SdkTarget | OpenAiTarget
 
 
 def bench_load(args: Namespace) -> None:
@@ -68,7 +89,7 @@ def figures(timelines: list[Timeline]) -> list[tuple[str, float, str]]:
     rows = [
         ("seconds", seconds, "from the first request to the last token"),
         ("requests_s", len(timelines) / seconds, "requests a second"),
-        ("prompt_tok_s", prompt / seconds, f"prompt tokens a second, {cached / prompt:.0%} of them cached"),
+        ("prompt_tok_s", prompt / seconds, f"prompt tokens a second, {cached / max(prompt, 1):.0%} of them cached"),
         ("output_tok_s", output / seconds, f"output tokens a second, {output:,} in all"),
     ]
     waits = {
@@ -85,9 +106,8 @@ def figures(timelines: list[Timeline]) -> list[tuple[str, float, str]]:
 async def _load(args: Namespace) -> list[Timeline]:
     rng = random.Random(args.seed)
     jobs = _from_file(args, rng) if args.input else []
-    async with AsyncClient(args.endpoint) as client:
-        stats = await client.stats()
-        jobs = jobs or _random_jobs(args, stats, rng)
+    async with _target(args, jobs) as target:
+        jobs = jobs or _random_jobs(args, target, rng)
         pauses = [rng.expovariate(args.rate) if args.rate else 0.0 for _ in jobs[1:]]
         arrivals = itertools.accumulate(pauses, initial=time.perf_counter())
         slots = asyncio.Semaphore(args.concurrency or len(jobs))
@@ -96,7 +116,10 @@ async def _load(args: Namespace) -> list[Timeline]:
             await asyncio.sleep(arrival - time.perf_counter())
             async with slots:
                 # At a rate, a request's clock starts when it is due, so that a late sender hides no waiting.
-                timeline = await _follow(client, job, Timeline(arrival if args.rate else time.perf_counter()))
+                timeline = Timeline(arrival if args.rate else time.perf_counter())
+                await target.follow(job, timeline)
+            if timeline.refusal and job.line:
+                timeline.refusal = f"line {job.line}: {timeline.refusal}"
             bar.update()
             return timeline
 
@@ -104,18 +127,14 @@ async def _load(args: Namespace) -> list[Timeline]:
             return await asyncio.gather(*map(run, jobs, arrivals))
 
 
-async def _follow(client: AsyncClient, job: Job, timeline: Timeline) -> Timeline:
-    try:
-        async for delta in job.stream(client):
-            timeline.end = time.perf_counter()
-            if delta.token_ids:
-                timeline.deltas.append((timeline.end, delta.index, len(delta.token_ids)))
-            if delta.prompt_tokens:
-                timeline.prompt_tokens = delta.prompt_tokens
-                timeline.cached_tokens = delta.cached_tokens
-    except RequestError as error:
-        timeline.refusal = f"line {job.line}: {error}" if job.line else str(error)
-    return timeline
+def _target(args: Namespace, jobs: list[Job]) -> Target:
+    if not is_url(args.endpoint):
+        if args.model or args.api_key:
+            args.complain("--model and --api-key are for an http:// address")
+        return SdkTarget(args.endpoint)
+    if any(job.prompt is not None and job.params.max_tokens is None for job in jobs):
+        print("note: without max_tokens or --output-tokens, servers may end a completion at 16 tokens", file=sys.stderr)
+    return OpenAiTarget(args.endpoint, args.api_key, args.model)
 
 
 def _exactly(params: SamplingParams, tokens: int) -> SamplingParams:
@@ -132,21 +151,21 @@ def _from_file(args: Namespace, rng: random.Random) -> list[Job]:
     return jobs
 
 
-def _random_jobs(args: Namespace, stats: Stats, rng: random.Random) -> list[Job]:
+def _random_jobs(args: Namespace, target: Target, rng: random.Random) -> list[Job]:
     """The seed fixes the lengths. The tokens are new each time, so that a second run finds nothing cached."""
     prompts = args.prompt_tokens
     outputs = args.output_tokens or DEFAULT_OUTPUT
-    if prompts[-1] + outputs[-1] > stats.max_model_len:
+    if target.context and prompts[-1] + outputs[-1] > target.context:
         raise RequestError(
             f"--prompt-tokens {prompts[-1]} and --output-tokens {outputs[-1]} are more than "
-            f"the server's context of {stats.max_model_len}"
+            f"the server's context of {target.context}"
         )
     tokens = np.random.default_rng()
     lengths = [(rng.choice(prompts), rng.choice(outputs)) for _ in range(args.requests or DEFAULT_REQUESTS)]
     return [
         Job(
             line=0,
-            prompt=tokens.integers(stats.vocab_size, size=prompt).tolist(),
+            prompt=target.random_prompt(prompt, tokens),
             messages=None,
             params=_exactly(GREEDY, output),
             extra={},
