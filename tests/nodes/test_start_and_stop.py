@@ -13,10 +13,10 @@ from latentserve import Client, EngineError
 from latentserve.demo import CHECKPOINT
 from latentserve.launch import machine
 from tests.injection import injected
-from tests.serving.harness import COMMAND, DEADLINE, ENDLESS, PROMPT, free_endpoint, start_engine, wait_for
+from tests.serving.harness import COMMAND, DEADLINE, ENDLESS, PROMPT, free_endpoint, run, start_engine, wait_for
 from tests.tiny import write_tiny
 
-from .harness import free_address, node
+from .harness import ROOT, free_address, node
 from .test_servers import pid_of_worker
 
 full = pytest.mark.full
@@ -117,3 +117,25 @@ def test_the_users_own_nccl_files_count_too(tmp_path, monkeypatch):
     assert machine.interface_variables("eth1") == {"GLOO_SOCKET_IFNAME": "eth1"}
     monkeypatch.setenv("NCCL_CONF_FILE", str((tmp_path / ".nccl.conf").rename(tmp_path / "named")))
     assert machine.interface_variables("eth1") == {"GLOO_SOCKET_IFNAME": "eth1"}
+
+
+COMPILE_A_KERNEL = """
+import torch
+from latentserve.kernels import backend
+from tests.kernels.compile_for import stand_in_for
+
+launch = backend.launch
+stand_in_for("sm_80")
+backend.launch = launch
+from latentserve.kernels import norm
+
+backend._compile_only.set(compiled := [])
+norm.add_norm_triton(torch.ones(2, 64), None, norm.Norm(torch.ones(64), 1e-6))
+print([kernel.metadata.enable_fp_fusion for kernel in compiled])
+"""
+
+
+def test_kernels_compile_with_fp_fusion_and_without_tritons_warning_about_it():
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
+    result = run(sys.executable, "-c", COMPILE_A_KERNEL, env=env, cwd=ROOT)
+    assert result.stdout == "[True]\n" and "fusion" not in result.stderr.lower(), result.stderr
