@@ -117,4 +117,4 @@ def typed_sampling(args: Namespace) -> dict[str, Any]:
 
 
 def sampling_params(args: Namespace) -> SamplingParams:
-    return SamplingParams(**{"temperature": 0.0} | typed_sampling(args))
+    return msgspec.structs.replace(SamplingParams(temperature=0.0), **typed_sampling(args))

@@ -94,12 +94,19 @@ def chat(args: Namespace, options: dict[str, Any]) -> None:
             if not question["content"].strip():
                 continue
             try:
-                answer = _show(client.stream_chat([*messages, question], sampling_params(args)))
-                messages += [question, {"role": "assistant", "content": answer}]
+                deltas = _show(client.stream_chat([*messages, question], sampling_params(args)))
+                messages += [question, _as_message(deltas)]
             except (KeyboardInterrupt, RequestError) as error:
                 if not interactive:
                     raise
                 print(printable(f"[{str(error) or 'stopped'}]", sys.stderr), file=sys.stderr)
+
+
+def _as_message(deltas: list[Delta]) -> dict[str, str]:
+    """With its thinking apart, so that the template decides whether that stays in the history."""
+    if reasoning := "".join(delta.reasoning for delta in deltas):
+        return {"role": "assistant", "reasoning": reasoning, "content": "".join(each.content or "" for each in deltas)}
+    return {"role": "assistant", "content": "".join(delta.text for delta in deltas)}
 
 
 def _connect(target: str, options: dict[str, Any]) -> Client:
@@ -132,15 +139,15 @@ def _wrapped(deltas: Iterable[Delta], width: int) -> Iterator[Delta]:
         yield delta
 
 
-def _show(deltas: Iterable[Delta]) -> str:
-    text = ""
+def _show(deltas: Iterable[Delta]) -> list[Delta]:
+    shown = []
     try:
         for delta in deltas:
             print(printable(delta.text, sys.stdout), end="", flush=True)
-            text += delta.text
+            shown.append(delta)
     except (EngineError, KeyboardInterrupt):
-        if text:
+        if any(delta.text for delta in shown):
             print(flush=True)  # the reason gets a line of its own
         raise
     print()
-    return text
+    return shown

@@ -12,7 +12,7 @@ from tests.serving.harness import GREEDY, PROMPT, start_engine
 from .harness import latentserve, run_here, write_lines
 from .hub import running
 
-KEY = "open sesame"
+KEY = "open-sesame"
 SMALL = "--requests=6", "--prompt-tokens=30", "--output-tokens=12"
 
 

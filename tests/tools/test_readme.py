@@ -37,11 +37,17 @@ def test_the_commands_have_valid_flags():
     assert len(commands) >= 5 and any([engine_options(args) for args in commands])
 
 
-def test_the_page_on_migrating_has_every_alias_and_its_two_commands_agree():
+def test_the_page_on_migrating_has_every_alias_and_its_commands_agree():
     page = "docs/migrating.md"
     assert all(f"`{flag}`" in (ROOT / page).read_text() for flag in RENAMED)
-    theirs, ours = (parse(line.split()[1:]) for line in snippets("sh", page)[0].splitlines())
-    assert theirs.model == ours.model and Options(**engine_options(theirs)) == Options(**engine_options(ours))
+    *others, ours = (parse(line.split()[1:]) for line in snippets("sh", page)[0].splitlines())
+    for theirs in others:
+        assert theirs.model == ours.model and Options(**engine_options(theirs)) == Options(**engine_options(ours))
+
+
+def test_the_config_file_in_the_manual_is_read(tmp_path):
+    (tmp_path / "a.yaml").write_text(*snippets("yaml", "docs/usage.md"))
+    assert engine_options(parse(["serve", "--config", str(tmp_path / "a.yaml")]))["max_model_len"] == 65536
 
 
 def test_the_example_of_a_new_family_asks_for_the_tensors_that_transformers_has(tmp_path, monkeypatch):

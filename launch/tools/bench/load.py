@@ -137,8 +137,10 @@ def _target(args: Namespace, jobs: list[Job]) -> Target:
     return OpenAiTarget(args.endpoint, args.api_key, args.model)
 
 
-def _exactly(params: SamplingParams, tokens: int) -> SamplingParams:
-    return msgspec.structs.replace(params, max_tokens=tokens, ignore_eos=True, stop=None, stop_token_ids=None)
+def _exactly(job: Job, tokens: int) -> Job:
+    params = msgspec.structs.replace(job.params, max_tokens=tokens, ignore_eos=True, stop=None, stop_token_ids=None)
+    body = {name: value for name, value in (job.body or {}).items() if name != "max_completion_tokens"}
+    return job._replace(params=params, body=body or None)
 
 
 def _from_file(args: Namespace, rng: random.Random) -> list[Job]:
@@ -147,7 +149,7 @@ def _from_file(args: Namespace, rng: random.Random) -> list[Job]:
         raise RequestError(f"{args.input}, line {line}: {problem}")
     jobs = list(itertools.islice(itertools.cycle(jobs), args.requests or len(jobs)))
     if args.output_tokens:
-        return [job._replace(params=_exactly(job.params, rng.choice(args.output_tokens))) for job in jobs]
+        return [_exactly(job, rng.choice(args.output_tokens)) for job in jobs]
     return jobs
 
 
@@ -162,13 +164,5 @@ def _random_jobs(args: Namespace, target: Target, rng: random.Random) -> list[Jo
         )
     tokens = np.random.default_rng()
     lengths = [(rng.choice(prompts), rng.choice(outputs)) for _ in range(args.requests or DEFAULT_REQUESTS)]
-    return [
-        Job(
-            line=0,
-            prompt=target.random_prompt(prompt, tokens),
-            messages=None,
-            params=_exactly(GREEDY, output),
-            extra={},
-        )
-        for prompt, output in lengths
-    ]
+    empty = Job(line=0, prompt=None, messages=None, params=GREEDY, extra={})
+    return [_exactly(empty._replace(prompt=target.random_prompt(prompt, tokens)), output) for prompt, output in lengths]
