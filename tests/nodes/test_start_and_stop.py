@@ -135,6 +135,7 @@ print([kernel.metadata.enable_fp_fusion for kernel in compiled])
 """
 
 
+@full
 def test_kernels_compile_with_fp_fusion_and_without_tritons_warning_about_it():
     env = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
     result = run(sys.executable, "-c", COMPILE_A_KERNEL, env=env, cwd=ROOT)

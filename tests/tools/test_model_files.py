@@ -62,6 +62,7 @@ def generate(hub, tmp_path):
     return generate
 
 
+@full
 def test_a_revision_of_a_gated_model_with_another_ones_tokenizer_in_a_chosen_folder(generate, hub, tmp_path):
     flags = "--revision", "v2", "--tokenizer", "org/words", "--download-dir", tmp_path / "kept"
     result = generate("org/gated", *flags, token=TOKEN)
@@ -82,8 +83,12 @@ def test_a_revision_of_a_gated_model_with_another_ones_tokenizer_in_a_chosen_fol
         pytest.param("org/gated", [], "hf_other", "the token in use (HF_TOKEN", marks=full),
         pytest.param("org/absent", [], "", "no such model. If it is private, set HF_TOKEN", marks=full),
         pytest.param("org/gated", ["--revision", "v3"], TOKEN, "has no branch, tag or commit v3", marks=full),
-        ("org/three-bits", [], "", "compressed-tensors with weights.num_bits 3 is not supported"),
-        ("org/fp4", [], "", "hf_quant_config.json: ModelOpt's format NVFP4_AWQ is not supported"),
+        pytest.param(
+            "org/three-bits", [], "", "compressed-tensors with weights.num_bits 3 is not supported", marks=full
+        ),
+        pytest.param(
+            "org/fp4", [], "", "hf_quant_config.json: ModelOpt's format NVFP4_AWQ is not supported", marks=full
+        ),
     ],
 )
 def test_the_reason_comes_before_any_weight(generate, hub, model, flags, token, reason):
@@ -126,6 +131,7 @@ def test_quantization_fp8_quantises_only_what_is_not_quantised(tmp_path):
     assert not settings_of(tmp_path, quantization="fp8").quantize
 
 
+@full
 def test_overrides_reach_the_workers_and_the_stop_tokens(tmp_path):
     overrides = {"rms_norm_eps": 0.05, "routed_scaling_factor": 0.5}
     reference = write(tmp_path / "edited", with_config(**overrides))

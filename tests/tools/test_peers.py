@@ -100,6 +100,7 @@ def test_refused_with_what_to_use(flags, advice, capsys):
     assert advice in f"{refusal.value}{capsys.readouterr().err}"
 
 
+@pytest.mark.full
 def test_a_vllm_command_serves(tmp_path):
     port = free_endpoint().rpartition(":")[2]
     line = f"""--model demo -tp 1 --device cpu --max_model_len 1k --port {port} --served-model-name a b --enforce-eager
