@@ -10,7 +10,7 @@ from latentserve.runtime.tokenizer.text import TextCodec
 from .bodies import Json
 from .history import Call, Turn
 from .markers import CALL_FORMATS, DEEPSEEK, DEEPSEEK_FENCED, GIGACHAT, HERMES, THINKING, CallFormat, Tags
-from .turns import CallStyle, template_messages
+from .turns import CallStyle, template_messages, with_one_system_turn
 
 QUESTION = Turn(role="user", content="?")
 BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
@@ -65,12 +65,14 @@ class Habits:
 
     @cached_property
     def wants_one_system_turn(self) -> bool:
-        """Some show only the first or the last, or fail on one that is not first."""
+        """Some show only the first or the last, or fail on one that is not first. DeepSeek's join them too, but at a
+        quadratic cost.
+        """
         first, later = (Turn(role="system", content=text) for text in ("probe_first", "probe_later"))
-        rest = [QUESTION, Turn(role="assistant", content="!"), QUESTION]
-        shown = self._shown([first, *rest[:2], later, QUESTION]) or ""
-        loses_one = first.content not in shown or later.content not in shown
-        return loses_one and first.content in (self._shown([first, *rest]) or "")
+        turns = [first, QUESTION, Turn(role="assistant", content="!"), later, QUESTION]
+        apart = self._shown(turns) or ""
+        joined = self._shown(with_one_system_turn(turns)) or ""
+        return later.content in joined and (apart == joined or first.content not in apart or later.content not in apart)
 
     @cached_property
     def wants_single_user_turns(self) -> bool:

@@ -126,7 +126,8 @@ class AnswerParser:
         if self.answer_end is None and (self.phase is not Phase.CALL or call.depth or call.part is _Part.HEAD):
             self._write(self._unread)
         if self.phase is Phase.CALL and call.part is _Part.HEAD:
-            self._end_head(whole=stopped)
+            # A stop may have fallen before the arguments. Only a closed fence shows that there are none.
+            self._end_head(whole=stopped and "".join(call.head).count("```") == 2)
         self._broken_off = self.phase is Phase.CALL and call.part is _Part.ARGUMENTS and call.depth > 0
         if not self._after_marker:
             self._emit(Content("".join(self._content.held)))

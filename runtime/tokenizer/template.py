@@ -1,7 +1,10 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
+import itertools
 import json
 import re
+import time
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +16,45 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from latentserve.errors import EngineError
 from latentserve.models.loading.files import read_text
+
+# A template's cost can grow faster than its input. An ordinary one takes a fraction of this for the longest chat.
+CPU_SECONDS = 3
+MAX_JSON_CHARACTERS = 64 << 20  # indentation multiplies them
+STEPS_BETWEEN_CHECKS = 64
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # in its thread's CPU time
+_steps = itertools.count()
+
+
+def _step() -> None:
+    if not next(_steps) % STEPS_BETWEEN_CHECKS and time.thread_time() > _deadline.get():
+        raise TimeoutError(f"it may take {CPU_SECONDS} s of CPU time, and needs more for this request")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Every loop of a template looks something up, so that is where its time is checked."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _step()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _step()
+        return super().getitem(obj, argument)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    encoder = json.JSONEncoder(**{"ensure_ascii": False} | options)
+    if encoder.indent is None:
+        return encoder.encode(value)
+    pieces = []
+    length = 0
+    for piece in encoder.iterencode(value):
+        _step()
+        pieces.append(piece)
+        if (length := length + len(piece)) > MAX_JSON_CHARACTERS:
+            raise OverflowError(f"indented JSON may have {MAX_JSON_CHARACTERS} characters")
+    return "".join(pieces)
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -31,10 +73,10 @@ class _GenerationTag(jinja2.ext.Extension):
 
 class ChatTemplate:
     def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         self.source = source
         self._compiled = environment.from_string(source)
@@ -57,4 +99,8 @@ class ChatTemplate:
         return template
 
     def render(self, variables: dict[str, Any]) -> str:
-        return self._compiled.render({"add_generation_prompt": True, "tools": None, "documents": None} | variables)
+        earlier = _deadline.set(time.thread_time() + CPU_SECONDS)
+        try:
+            return self._compiled.render({"add_generation_prompt": True, "tools": None, "documents": None} | variables)
+        finally:
+            _deadline.reset(earlier)

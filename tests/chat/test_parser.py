@@ -167,6 +167,12 @@ def test_a_call_without_arguments(form):
     assert read_every_way(form, written_calls(form, [("f", "")])) == ("", "", [("f", "{}")])
 
 
+@forms
+def test_a_stop_before_the_arguments_makes_no_call_without_any(form):
+    head = written_calls(form, [("f", "@")]).partition("@")[0]
+    assert all(read(form, [head[:end]])[2] == [] for end in range(len(head) + 1))
+
+
 @pytest.mark.parametrize("around", ["<longcat_tool_call>@</longcat_tool_call>", "<|tool_call|> [@]", "<tool_call>[@]"])
 @pytest.mark.parametrize(
     ("inside", "arguments"),

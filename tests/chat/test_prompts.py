@@ -13,6 +13,7 @@ from latentserve.runtime.chat.bodies import CompletionBody, Generation, convert
 from latentserve.runtime.chat.events import joined
 from latentserve.runtime.chat.parser import AnswerParser
 from latentserve.runtime.chat.sampling import read_defaults
+from latentserve.runtime.tokenizer import template as templating
 from tests.http.harness import WEATHER, user
 
 from .harness import calling, job_of, model_with, prompt_of, result, tool
@@ -203,3 +204,18 @@ def test_a_body_has_every_sampling_parameter():
 def test_the_prompts_of_a_request_share_its_parameters(models):
     body = convert({"prompt": ["1"] * 100, "logit_bias": {"5": 1}}, CompletionBody)
     assert len({id(job.params.logit_bias) for job in models["kimi"].prepare(body)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "limit", "value", "reason"),
+    [
+        ("{% for a in list %}{% for b in list %}{{ b.c }}{% endfor %}{% endfor %}", "CPU_SECONDS", 0.05, "CPU time"),
+        ("{{ list | tojson(indent=4) }}", "MAX_JSON_CHARACTERS", 100_000, "indented JSON"),
+    ],
+)
+def test_a_template_whose_cost_outgrows_its_input_is_stopped(tmp_path, monkeypatch, body, limit, value, reason):
+    monkeypatch.setattr(templating, limit, value)
+    model = model_with(tmp_path, "{{ messages[0].content }}" + body)
+    with pytest.raises(RequestError, match=reason):
+        job_of(model, user("a"), chat_template_kwargs={"list": [1] * 100_000})
+    assert prompt_of(model, user("a"), chat_template_kwargs={"list": []}).startswith("a")

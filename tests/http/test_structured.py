@@ -51,5 +51,5 @@ def test_a_sample_that_fails_is_a_500_or_a_streams_last_event(server):
     chunks = []
     with pytest.raises(openai.APIError, match="cannot be followed"):
         chunks.extend(server.chat(user(PROMPT), stream=True, **fields))
-    assert len("".join(chunk.choices[0].delta.content for chunk in chunks)) == 3
+    assert len("".join(chunk.choices[0].delta.content for chunk in chunks)) == 2  # the third token has no text
     assert server.chat(user(PROMPT)).choices[0].message.content == ANSWER

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -157,4 +158,10 @@ def _open_output(
             results = cleanup.enter_context(closing(ResultFile(path, jobs, model)))
             return results, results.write
         stream = cleanup.enter_context(path.open("wb", buffering=0))
-    return None, lambda line: (stream.write(line), stream.flush())
+    shown = _without_controls if stream.isatty() else bytes
+    return None, lambda line: (stream.write(shown(line)), stream.flush())
+
+
+def _without_controls(line: bytes) -> bytes:
+    """The same JSON. It escapes only those below the space, and a terminal obeys these too."""
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", line.decode()).encode()
