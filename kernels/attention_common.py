@@ -8,6 +8,7 @@ from .backend import Value
 
 TILE_QUERIES = 128  # of a prefill tile
 HEADS_TOGETHER = 8  # prefill heads that run at one time, so that their keys stay in the L2 cache
+SPLIT_GRANULE = tl.constexpr(128)  # keys
 STRIPE = tl.constexpr(512)  # keys; stripes go round-robin to a fixed number of KV splits
 
 
@@ -18,6 +19,13 @@ def softmax_step(scores: Value, row_max: Value, SCALE: constexpr) -> tuple[Value
     rescale = tl.exp2(row_max - new_max)
     probs = tl.exp2(scores * SCALE - new_max[:, None])
     return probs, rescale, new_max
+
+
+@triton.jit
+def prefix_split(keys: Value, split: Value, splits: Value) -> tuple[Value, Value]:
+    """(keys before it, its keys) of one of the even splits of a prefix. The last ones may have none."""
+    size = ((keys + splits - 1) // splits + SPLIT_GRANULE - 1) // SPLIT_GRANULE * SPLIT_GRANULE
+    return split * size, tl.minimum(keys - split * size, size)
 
 
 @triton.jit

@@ -2,6 +2,9 @@
 
 A first, causal pass covers a step's own tokens. Each later pass covers one chunk of cached prefix and
 merges into the running output by its log-sum-exp, so memory does not grow with the prefix.
+
+A few queries on a long prefix would leave most SMs idle, so such a pass splits its keys (split-KV). Split s of tile t
+then writes the TILE_QUERIES rows of slot t * splits + s in a scratch output, and `_merge_splits` folds those in.
 """
 
 import math
@@ -16,8 +19,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 from triton.language import constexpr
 
-from .attention_common import HEADS_TOGETHER, TILE_QUERIES, softmax_step
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
+from .attention_common import HEADS_TOGETHER, TILE_QUERIES, prefix_split, softmax_step
+from .backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    by_device,
+    ceil_div,
+    is_hopper,
+    launch,
+    multiprocessors,
+    runs_gluon,
+)
+
+LEAST_SPLIT_KEYS = 512
+MERGE_QUERIES = 16
 
 
 class Segment(NamedTuple):
@@ -81,9 +98,10 @@ def _load_block(
     return tl.load(base + tl.arange(0, ROWS)[:, None] * STRIDE + column, inside, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def _prefill_attention(
     q: Pointer, key: Pointer, rope: Pointer, value: Pointer, tiles: Pointer, out: Pointer, lse: Pointer,
+    splits: Value,
     Q_TOKEN: constexpr, K_TOKEN: constexpr, K_HEAD: constexpr, ROPE_TOKEN: constexpr, V_TOKEN: constexpr,
     V_HEAD: constexpr, HEADS: constexpr, SHARING: constexpr, WIDTH: constexpr, ROPE: constexpr, V_WIDTH: constexpr,
     SCALE: constexpr, CAUSAL: constexpr, TOGETHER: constexpr, PARTS: constexpr, BLOCK_Q: constexpr, BLOCK_K: constexpr,
@@ -91,14 +109,20 @@ def _prefill_attention(
 ) -> None:  # fmt: skip
     """A tile is PARTS programs of BLOCK_Q queries. SCALE is softmax_scale * log2(e)."""
     head = tl.program_id(2) * TOGETHER + tl.program_id(0)
-    tiles += tl.program_id(1) // PARTS * 4
+    slot = tl.program_id(1) // PARTS
+    tiles += slot // splits * 4
     skipped = tl.program_id(1) % PARTS * BLOCK_Q
     first_query = (tl.load(tiles) + skipped).to(tl.int64)
     count = tl.minimum(tl.load(tiles + 1) - skipped, BLOCK_Q)
     first_key = tl.load(tiles + 2).to(tl.int64)
     seen = tl.load(tiles + 3) + skipped * CAUSAL
+    first_output = first_query
+    if not CAUSAL:
+        before, seen = prefix_split(seen, slot % splits, splits)
+        first_key += before
+        first_output = tl.where(splits > 1, slot * (PARTS * BLOCK_Q) + skipped, first_query)
     await_inputs(PDL)
-    if (head >= HEADS) | (count <= 0):
+    if (head >= HEADS) | (count <= 0) | (seen <= 0):
         return
 
     query = tl.arange(0, BLOCK_Q)
@@ -107,16 +131,17 @@ def _prefill_attention(
     q_main = _load_block(q, live, Q_TOKEN, WIDTH, BLOCK_Q, BLOCK_W)
     if rope is not None:
         q_rope = _load_block(q + WIDTH, live, Q_TOKEN, ROPE, BLOCK_Q, BLOCK_R)
-    out += (first_query * HEADS + head) * V_WIDTH
-    lse += (first_query + query) * HEADS + head
+    out += (first_output * HEADS + head) * V_WIDTH
+    lse += (first_output + query) * HEADS + head
     if CAUSAL:
         row_max = tl.full([BLOCK_Q], -float("inf"), tl.float32)
         row_sum = tl.zeros([BLOCK_Q], tl.float32)
         acc = tl.zeros([BLOCK_Q, BLOCK_V], tl.float32)
     else:
-        row_max = tl.load(lse, live, 0.0)
+        resumed = query < tl.where(splits > 1, 0, count)
+        row_max = tl.load(lse, resumed, -1e30)
         row_sum = tl.full([BLOCK_Q], 1.0, tl.float32)
-        acc = _load_block(out, live, HEADS * V_WIDTH, V_WIDTH, BLOCK_Q, BLOCK_V).to(tl.float32)
+        acc = _load_block(out, resumed, HEADS * V_WIDTH, V_WIDTH, BLOCK_Q, BLOCK_V).to(tl.float32)
 
     whole = seen // BLOCK_K * BLOCK_K
     end = seen + (count - 1) * CAUSAL
@@ -147,6 +172,42 @@ def _prefill_attention(
     tl.store(lse, row_max + tl.log2(row_sum), live)
 
 
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    split_out: Pointer, split_lse: Pointer, tiles: Pointer, out: Pointer, lse: Pointer, splits: Value,
+    HEADS: constexpr, V_WIDTH: constexpr, TILE: constexpr, BLOCK_Q: constexpr, BLOCK_V: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+    query = tl.program_id(2) * BLOCK_Q + tl.arange(0, BLOCK_Q)
+    index = (tl.load(tiles + tile * 4).to(tl.int64) + query) * HEADS + head
+    count = tl.load(tiles + tile * 4 + 1)
+    live = query < count
+    keys = tl.load(tiles + tile * 4 + 3)
+    column = tl.arange(0, BLOCK_V)[None, :]
+    await_inputs(PDL)
+    total_lse = tl.load(lse + index, live, 0.0)
+    total = tl.load(out + index[:, None] * V_WIDTH + column, live[:, None] & (column < V_WIDTH), 0.0).to(tl.float32)
+    for split in range(splits):
+        _, split_keys = prefix_split(keys, split, splits)
+        written = query < tl.where(split_keys > 0, count, 0)
+        source = ((tile * splits + split) * TILE + query) * HEADS + head
+        part_lse = tl.load(split_lse + source, written, -float("inf"))
+        part = tl.load(split_out + source[:, None] * V_WIDTH + column, written[:, None] & (column < V_WIDTH), 0.0)
+        top = tl.maximum(total_lse, part_lse)
+        old, new = tl.exp2(total_lse - top), tl.exp2(part_lse - top)
+        total = (total * old[:, None] + part.to(tl.float32) * new[:, None]) / (old + new)[:, None]
+        total_lse = top + tl.log2(old + new)
+    tl.store(out + index[:, None] * V_WIDTH + column, total, live[:, None] & (column < V_WIDTH))
+    tl.store(lse + index, total_lse, live)
+
+
+def choose_splits(tile_heads: int, keys: int) -> int:
+    """Enough for two waves of programs, if that at least triples them."""
+    splits = min(2 * multiprocessors() // tile_heads, keys // LEAST_SPLIT_KEYS)
+    return splits if splits >= 3 else 1
+
+
 def choose_tile(element_bytes: int, width: int) -> tuple[int, int, int, int]:
     """(queries, keys, warps, stages)"""
     if element_bytes == 4:
@@ -163,10 +224,28 @@ def _suits_pipeline(q: Tensor, keys: Keys) -> bool:
 def prefill_attention_triton(
     q: Tensor, keys: Keys, tiles: Tensor, softmax_scale: float, causal: bool, out: Tensor, lse: Tensor
 ) -> None:
+    heads = q.shape[1]
+    v_width = keys.value.shape[2]
+    splits = 1 if causal else choose_splits(len(tiles) * heads, len(keys.key))
+    if splits == 1:
+        return _attend(q, keys, tiles, softmax_scale, causal, 1, out, lse)
+    split_out = out.new_empty(len(tiles) * splits * TILE_QUERIES, heads, v_width)
+    split_lse = lse.new_empty(split_out.shape[:2])
+    _attend(q, keys, tiles, softmax_scale, causal, splits, split_out, split_lse)
+    launch(
+        _merge_splits, (len(tiles), heads, TILE_QUERIES // MERGE_QUERIES),
+        split_out, split_lse, tiles, out, lse, splits,
+        HEADS=heads, V_WIDTH=v_width, TILE=TILE_QUERIES, BLOCK_Q=MERGE_QUERIES, BLOCK_V=block_for(v_width),
+    )  # fmt: skip
+
+
+def _attend(
+    q: Tensor, keys: Keys, tiles: Tensor, softmax_scale: float, causal: bool, splits: int, out: Tensor, lse: Tensor
+) -> None:
     if _suits_pipeline(q, keys):
         from .hopper.prefill import pipelined_prefill
 
-        return pipelined_prefill(q, keys, tiles, softmax_scale, causal, out, lse)
+        return pipelined_prefill(q, keys, tiles, softmax_scale, causal, splits, out, lse)
     key, rope, value = keys
     heads = q.shape[1]
     width = key.shape[2]
@@ -175,8 +254,8 @@ def prefill_attention_triton(
     together = min(heads, HEADS_TOGETHER)
     parts = TILE_QUERIES // block_q
     launch(
-        _prefill_attention, (together, tiles.shape[0] * parts, ceil_div(heads, together)),
-        q, key, rope, value, tiles, out, lse,
+        _prefill_attention, (together, tiles.shape[0] * splits * parts, ceil_div(heads, together)),
+        q, key, rope, value, tiles, out, lse, splits,
         Q_TOKEN=q.stride(0), K_TOKEN=key.stride(0), K_HEAD=key.stride(1),
         ROPE_TOKEN=0 if rope is None else rope.stride(0), V_TOKEN=value.stride(0), V_HEAD=value.stride(1),
         HEADS=heads, SHARING=heads // key.shape[1], WIDTH=width, ROPE=q.shape[2] - width, V_WIDTH=v_width,

@@ -31,7 +31,7 @@ from .planning.fit import check_fit
 
 # The shapes that get a CUDA graph. A longer step keeps the GPU busy for longer than Python needs to launch it.
 GRAPH_ROWS = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
-GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 2049, 256)]
+GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 4097, 256)]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 logger = logging.getLogger(__name__)

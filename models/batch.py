@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +25,26 @@ class PrefixPass(NamedTuple):
     tiles: Tensor
 
 
+class ForPrefixPasses(Protocol):
+    def __call__(self, attend: Callable[..., None], /, *tensors: Tensor) -> None:
+        """Run `attend(prefix_pass, *tensors)` for each, outside any graph. It may hold no other tensor of the step."""
+
+
+def _attend_prefix(
+    cache: Tensor,
+    expand: Callable[[Tensor], Keys],
+    entry: EntryShape,
+    softmax_scale: float,
+    prefix_pass: PrefixPass,
+    q: Tensor,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    """`cache` is [pages, page size, kv heads, entry]."""
+    keys = expand(plain_entries(cache.index_select(0, prefix_pass.pages).flatten(0, 1), entry, q.dtype))
+    prefill_attention(q, keys, prefix_pass.tiles, softmax_scale, False, out, lse)
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionMetadata:
     """How a step's tokens write and read one kind of paged cache.
@@ -38,7 +59,7 @@ class AttentionMetadata:
     paged_queries: PagedQueries | None
     expanded: slice
     tiles: Tensor  # the causal pass over the expanded tokens, counted from the first of them
-    prefix_passes: list[PrefixPass]
+    for_prefix_passes: ForPrefixPasses
     # Sparse attention: all the keys that each token sees. An indexer lists its choice in paged_queries.block_table.
     candidates: PagedQueries | None = None
 
@@ -59,10 +80,8 @@ class AttentionMetadata:
         """Attention of the expanded tokens over `own` keys and, pass by pass, their cached prefixes."""
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         prefill_attention(q, own, self.tiles, softmax_scale, True, out, lse)
-        for pages, tiles in self.prefix_passes:
-            entries = cache.unflatten(0, (-1, self.page_size)).index_select(0, pages).flatten(0, 1)
-            keys = expand(plain_entries(entries, self.entry, q.dtype))
-            prefill_attention(q, keys, tiles, softmax_scale, False, out, lse)
+        pages = cache.unflatten(0, (-1, self.page_size))
+        self.for_prefix_passes(partial(_attend_prefix, pages, expand, self.entry, softmax_scale), q, out, lse)
 
 
 class Scratch:
@@ -87,8 +106,11 @@ class Batch:
     caches: Mapping[Cache, Tensor]
     attention: Mapping[PagedSpec, AttentionMetadata]
     collectives: Collectives
-    all_to_all: AllToAll | None  # with --moe-dispatch all-to-all
     scratch: Scratch
+    all_to_all: AllToAll | None = None  # with --moe-dispatch all-to-all
+    piecewise: bool = False  # the pass is a graph in pieces, and no work may span two of them on another stream
+    # In a packed step: (a sublayer over all ranks, this rank's tokens) to their whole result.
+    run_packed: Callable[[Any, Tensor], Tensor] | None = None
 
     def paged_cache(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
         assert isinstance(cache.spec, PagedSpec)

@@ -3,7 +3,7 @@
 In plain TP the residual is replicated, so there is nothing to gather and the reduce is an all-reduce. With
 sequence parallelism, which DP attention implies, each token lives on one rank: an all-gather and a reduce-scatter.
 Over the world those two are what SGLang calls `dp_gather` and `dp_scatter`.
-Every replica has the same number of tokens, a multiple of tp.
+Every replica is padded to the same number of tokens, a multiple of tp; `gather_live` and `reduce_live` leave that out.
 """
 
 from collections.abc import Callable
@@ -87,6 +87,20 @@ class Collectives:
     def reduce(self, partial: Tensor, scope: Scope) -> Tensor:
         group = self.groups[scope]
         return group.reduce_scatter(partial) if self.sequence_parallel else group.all_reduce(partial)
+
+    def live_counts(self, live: list[int], tokens: int) -> list[int]:
+        """Each rank's own tokens before the padding, if each replica has `tokens`, of which `live` are real."""
+        tp = self.layout.tp
+        share = tokens // tp
+        return [min(max(count - rank * share, 0), share) for count in live for rank in range(tp)]
+
+    def gather_live(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        """Pack all ranks' live tokens into the first rows of `out`."""
+        self.world.all_gather_uneven(x[: counts[self.layout.rank]], counts, out[: sum(counts)])
+
+    def reduce_live(self, partial: Tensor, counts: list[int], out: Tensor) -> None:
+        """Sum packed tokens over all ranks, into the first rows of their own rank's `out`."""
+        self.world.reduce_scatter_uneven(partial[: sum(counts)], counts, out[: counts[self.layout.rank]])
 
     def reduce_add_norm(
         self,

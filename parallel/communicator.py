@@ -34,6 +34,14 @@ class Communicator:
     def reduce_scatter(self, x: Tensor) -> Tensor:
         return x
 
+    def all_gather_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        """Each rank's x has counts[rank] rows, and `out` has their sum."""
+        out.copy_(x)
+
+    def reduce_scatter_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        """x has sum(counts) rows, and may be overwritten. Each rank's `out` has counts[rank]."""
+        out.copy_(x)
+
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
         """`sent` and `received` are the rows for and from each rank; without them, all have the same."""
         return x
@@ -85,6 +93,29 @@ class TorchCommunicator(Communicator):
         out = x.new_empty(x.shape[0] // self.size, *x.shape[1:])
         _reduce_scatter_into(out, x, group=self._group)
         return out
+
+    def all_gather_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        """A broadcast from each rank: NCCL runs them as one, and gloo has no such call."""
+        parts = out.split(counts)
+        if len(set(counts)) == 1:
+            _all_gather_into(out, x, group=self._group)
+        elif x.is_cuda:
+            dist.all_gather(list(parts), x, group=self._group)
+        else:
+            parts[self._group.rank()].copy_(x)
+            for rank in filter(counts.__getitem__, range(self.size)):
+                dist.broadcast(parts[rank], group=self._group, group_src=rank)
+
+    def reduce_scatter_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        parts = x.split(counts)
+        if len(set(counts)) == 1:
+            _reduce_scatter_into(out, x, group=self._group)
+        elif x.is_cuda:
+            dist.reduce_scatter(out, list(parts), group=self._group)
+        else:
+            for rank in filter(counts.__getitem__, range(self.size)):
+                dist.reduce(parts[rank], group=self._group, group_dst=rank)
+            out.copy_(parts[self._group.rank()])
 
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
         if received is None:

@@ -43,6 +43,9 @@ class _Echo(Communicator):
     def reduce_scatter(self, x: Tensor) -> Tensor:
         return self._traffic.count(x)[: len(x) // self.size]
 
+    def reduce_scatter_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        out.copy_(self._traffic.count(x)[: len(out)])
+
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
         assert sent == received
         return self._traffic.count(x)
@@ -90,6 +93,15 @@ class OneRankCollectives(Collectives):
             return x
         signs = _signs(self.groups[scope].size, x.shape[1], x.dtype, x.device)
         return self.traffic.count((x * signs).flatten(0, 1))
+
+    def gather_live(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+        """Rank 0 has the most tokens."""
+        signs = _signs(len(counts), x.shape[1], x.dtype, x.device)
+        out = self.traffic.count(out[: sum(counts)])
+        if len(set(counts)) == 1:
+            torch.mul(x[: counts[0]], signs, out=out.unflatten(0, (len(counts), -1)))
+        else:
+            torch.cat([part[:count] for part, count in zip(x[: counts[0]] * signs, counts, strict=True)], out=out)
 
     def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         return _MirroredAllToAll(self.layout, self.world, live, tokens, exact=exact)

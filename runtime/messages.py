@@ -129,7 +129,7 @@ class DecodeGraph(_Form, frozen=True):
 
 
 class PrefillGraph(_Form, frozen=True):
-    """Any other short step, whose forward pass is a CUDA graph."""
+    """Any other short step. Its forward pass is a CUDA graph in pieces: prefix passes and packed MLPs cut it."""
 
     tokens: int
     paged_tokens: int  # the leading tokens that may attend over the paged cache
@@ -151,6 +151,7 @@ class Header(_Message, kw_only=True):
     form: StepForm
     num_tokens: int  # of each replica, padding included
     live: list[int]  # each replica's tokens without padding
+    packed: bool  # the MLPs take the live tokens alone
     num_logits: int  # rows of logits to sample from, and
     num_scored: int  # to score prompts with: the most of any replica
     queries: int  # of a decode row: its drafts and one

@@ -12,7 +12,8 @@ from .settings import Settings
 
 # Paged attention reads a prefix once for each new token; expanding it costs about as much as 40 reads.
 SHORT_EXTENSION = 32
-GRAPH_CHUNKS = 16  # the most expanded chunks in a graph
+GRAPH_CHUNKS = 64  # the most expanded chunks in a graph
+LEAST_PACKED = 64  # tokens
 
 
 def choose_form(live: int, works: Sequence[Work], settings: Settings) -> tuple[StepForm, int]:
@@ -29,6 +30,25 @@ def _bucket(sizes: list[int], needed: int) -> int | None:
     """The smallest of the ascending `sizes` that holds `needed`."""
     index = bisect_left(sizes, needed)
     return sizes[index] if index < len(sizes) else None
+
+
+def packs(settings: Settings) -> bool:
+    """Whether steps with prefill give the MLPs live tokens alone. The order of their sums then follows the batch."""
+    layout = settings.layout
+    return layout.dp > 1 and layout.moe_dispatch != "all-to-all" and not settings.deterministic
+
+
+def packed_tokens(live: int) -> int:
+    """What the MLPs are sized for, for all replicas' `live` tokens. A doubling has four such buckets."""
+    granule = max(LEAST_PACKED, 1 << live.bit_length() >> 3)
+    return max(granule, live + -live % granule)
+
+
+def packed_buckets(settings: Settings) -> list[int]:
+    buckets = [LEAST_PACKED] if packs(settings) else []
+    while buckets and buckets[-1] < settings.layout.dp * settings.padded(settings.max_step_tokens):
+        buckets.append(packed_tokens(buckets[-1] + 1))
+    return buckets
 
 
 def most_paged_tokens(settings: Settings) -> int:
@@ -62,7 +82,7 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
         decode_tokens = work.num_decodes * settings.queries
         paged = paged_chunks(decode_tokens, work.chunks, settings)
         expanded = [chunk for chunk, is_paged in zip(work.chunks, paged, strict=True) if not is_paged]
-        if len(expanded) > GRAPH_CHUNKS or any(chunk.start for chunk in expanded):
+        if len(expanded) > GRAPH_CHUNKS:
             return None
         short = sum(len(chunk.tokens) for chunk in work.chunks) - sum(len(chunk.tokens) for chunk in expanded)
         most = max(most, decode_tokens + short)

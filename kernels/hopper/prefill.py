@@ -15,7 +15,7 @@ from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..attention_common import HEADS_TOGETHER, TILE_QUERIES, softmax_step
+from ..attention_common import HEADS_TOGETHER, TILE_QUERIES, prefix_split, softmax_step
 from ..backend import Pointer, Value, await_inputs, ceil_div, launch, multiprocessors
 from .rings import Shared, await_empty, await_full, mma_layout, new_barriers, signal, tma_descriptor, tma_load
 
@@ -35,7 +35,8 @@ class Ring(NamedTuple):
 
 class Schedule(NamedTuple):
     tiles: Pointer  # from `tile_segments`
-    tile_count: Value
+    slots: Value  # tiles x splits
+    splits: Value
     waves: Value
     together: Value  # heads
 
@@ -43,21 +44,28 @@ class Schedule(NamedTuple):
 @gluon.jit
 def _find_work(
     schedule: Schedule, wave: Value, HEADS: constexpr, CAUSAL: constexpr
-) -> tuple[Value, Value, Value, Value, Value, Value]:
-    """(head, first query, queries, first key, keys that the first query sees, keys that the last one sees)
+) -> tuple[Value, Value, Value, Value, Value, Value, Value]:
+    """(head, first query, first output, queries, first key, keys that the first and that the last query sees)
 
     Tiles come heaviest first, so every other wave takes them backwards.
     """
-    tiles, tile_count, _, together = schedule
+    tiles, slots, splits, _, together = schedule
     programs = gl.num_programs(0)
     item = wave * programs + gl.where(wave % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
-    head = item // (tile_count * together) * together + item % together
-    tile = tiles + item // together % tile_count * 4
+    head = item // (slots * together) * together + item % together
+    slot = item // together % slots
+    tile = tiles + (slot if CAUSAL else slot // splits) * 4
     count = gl.load(tile + 1, head < HEADS, 0)
     seen = gl.load(tile + 3)
     first_query = gl.load(tile)
     first_key = gl.load(tile + 2)
-    return head, first_query, count, first_key, seen, seen + (count - 1) * CAUSAL
+    first_output = first_query
+    if not CAUSAL:
+        before, seen = prefix_split(seen, slot % splits, splits)
+        first_key += before
+        count = gl.where(seen > 0, count, 0)
+        first_output = gl.where(splits > 1, slot * BLOCK, first_query)
+    return head, first_query, first_output, count, first_key, seen, seen + (count - 1) * CAUSAL
 
 
 @gluon.jit
@@ -94,7 +102,7 @@ def _producer(
     tile_turn = 0
     turn = 0
     for wave in range(schedule.waves):
-        head, first_query, count, first_key, _, end = _find_work(schedule, wave, HEADS, CAUSAL)
+        head, first_query, _output, count, first_key, _, end = _find_work(schedule, wave, HEADS, CAUSAL)
         if count > 0:
             _fill(queries, tile_turn, q, q_rope, first_query, count, head * q_head, head * q_head + width)
             for first in range((end - 1) // BLOCK * BLOCK, -1, -BLOCK):
@@ -136,12 +144,12 @@ def _consumer(
     tile_turn = 0
     turn = 0
     for wave in range(schedule.waves):
-        head, first_query, count, _, seen, end = _find_work(schedule, wave, HEADS, CAUSAL)
+        head, _query, first_output, count, _, seen, end = _find_work(schedule, wave, HEADS, CAUSAL)
         if count > 0:
             await_full(queries.full, tile_turn)
             scores = _start_scores(queries, keys, turn, SKIP, ROPE)
             query = gl.arange(0, HALF, by_query) + (SKIP - BLOCK + count)  # negative: the row is not this tile's
-            index = (first_query + query).to(gl.int64) * HEADS + head
+            index = (first_output + query).to(gl.int64) * HEADS + head
             cells = out + gl.convert_layout(index, by_row)[:, None] * width
             cells += gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
             live = gl.convert_layout(query >= 0, by_row)[:, None]
@@ -150,9 +158,9 @@ def _consumer(
                 row_sum = gl.zeros([HALF], gl.float32, by_query)
                 acc = gl.zeros([HALF, width], gl.float32, layout)
             else:
-                row_max = gl.load(lse + index, query >= 0, 0.0)
+                row_max = gl.load(lse + index, (query >= 0) & (schedule.splits == 1), -1e30)
                 row_sum = gl.full([HALF], 1.0, gl.float32, by_query)
-                acc = gl.load(cells, live, 0.0).to(gl.float32)
+                acc = gl.load(cells, live & (schedule.splits == 1), 0.0).to(gl.float32)
             first = (end - 1) // BLOCK * BLOCK
             key = gl.arange(0, BLOCK, gl.SliceLayout(0, mma_layout(BLOCK)))[None, :] + (end - BLOCK)
             scores = warpgroup_mma_wait(0, [scores])
@@ -184,16 +192,16 @@ def _consumer(
             turn += 1
 
 
-@gluon.jit(do_not_specialize=["tile_count", "together"])
+@gluon.jit(do_not_specialize=["slots", "splits", "together"])
 def _pipelined_prefill(
     q: Pointer, q_rope: Pointer, key: Pointer, rope: Pointer, value: Pointer, tiles: Pointer, out: Pointer,
-    lse: Pointer, tile_count: Value, together: Value,
+    lse: Pointer, slots: Value, splits: Value, together: Value,
     K_HEAD: constexpr, V_HEAD: constexpr, HEADS: constexpr, SHARING: constexpr, SCALE: constexpr, CAUSAL: constexpr,
     PDL: constexpr,
 ) -> None:  # fmt: skip
     rings = _new_ring(1, q, q_rope), _new_ring(2, key, rope), _new_ring(2, value, None)
-    waves = gl.cdiv(tile_count * gl.cdiv(HEADS, together) * together, gl.num_programs(0))
-    schedule = Schedule(tiles=tiles, tile_count=tile_count, waves=waves, together=together)
+    waves = gl.cdiv(slots * gl.cdiv(HEADS, together) * together, gl.num_programs(0))
+    schedule = Schedule(tiles=tiles, slots=slots, splits=splits, waves=waves, together=together)
     await_inputs(PDL)
     gl.warp_specialize(
         [
@@ -219,6 +227,7 @@ def pipelined_prefill(
     tiles: Tensor,
     softmax_scale: float,
     causal: bool,
+    splits: int,
     out: Tensor,
     lse: Tensor,
 ) -> None:
@@ -226,11 +235,12 @@ def pipelined_prefill(
     heads = q.shape[1]
     width = key.shape[2]
     rope_width = q.shape[2] - width
+    slots = tiles.shape[0] * splits
     head_groups = min(ceil_div(heads, HEADS_TOGETHER), ceil_div(heads * key.shape[0], KEYS_TOGETHER))
     launch(
-        _pipelined_prefill, (min(multiprocessors(), tiles.shape[0] * heads),),
+        _pipelined_prefill, (min(multiprocessors(), slots * heads),),
         _windows(q, width), _windows(q, rope_width), _windows(key, width), _windows(rope, rope_width),
-        _windows(value, value.shape[2]), tiles, out, lse, tiles.shape[0], ceil_div(heads, head_groups),
+        _windows(value, value.shape[2]), tiles, out, lse, slots, splits, ceil_div(heads, head_groups),
         K_HEAD=key.stride(1), V_HEAD=value.stride(1), HEADS=heads, SHARING=heads // key.shape[1],
         SCALE=softmax_scale * math.log2(math.e), CAUSAL=int(causal), num_warps=4, maxnreg=168,
     )  # fmt: skip

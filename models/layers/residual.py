@@ -75,6 +75,8 @@ class Residual:
         return normed
 
     def run(self, sublayer: Sublayer, x: Normed, scale: float = 1.0) -> Partial:
+        if self._batch.run_packed and sublayer.scope is Scope.WORLD:
+            return Partial(self._batch.run_packed(sublayer, x.values), Scope.LOCAL, scale)
         return Partial(sublayer(self._gathered(x, sublayer.scope), self._batch), sublayer.scope, scale)
 
     def add(self, term: Partial) -> None:
@@ -92,9 +94,10 @@ class Residual:
         return self._collectives.gather(self.norm(norm).values, Scope.REPLICA)
 
     def fork(self, norm: Norm, mlp: Sublayer, beside: Sublayer) -> Shortcut:
-        """`apply`, and `beside` of the same input for a later `join`. One gather serves both."""
+        """`apply`, and `beside` of the same input for a later `join`. One padded gather serves both."""
         x = self.norm(norm, mlp)
-        if self._collectives.sequence_parallel and Scope.LOCAL in (mlp.scope, beside.scope):
+        has_local = self._collectives.sequence_parallel and Scope.LOCAL in (mlp.scope, beside.scope)
+        if has_local or self._batch.run_packed:
             self.add(self.run(mlp, x))
             return Shortcut(self.run(beside, x))
         x = self._gathered(x, Scope.WORLD)
@@ -109,7 +112,7 @@ class Residual:
 
     def _start(self, sublayer: Sublayer, x: Normed) -> Shortcut:
         """Only arithmetic moves to the side stream: collectives keep their order on the main one."""
-        if not x.values.is_cuda or len(x.values) > SIDE_STREAM_TOKENS:
+        if not x.values.is_cuda or self._batch.piecewise or len(x.values) > SIDE_STREAM_TOKENS:
             return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope))
         side = _side_stream(x.values.device)
         # This wait also makes it safe to reuse the memory of earlier shortcuts, which the main stream read.

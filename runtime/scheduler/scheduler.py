@@ -7,9 +7,9 @@ import math
 import time
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Allow, DecodeGraph, Header, Plan, Progress, Result, Submit
+from latentserve.runtime.messages import Allow, DecodeGraph, Header, Plan, PrefillGraph, Progress, Result, Submit
 from latentserve.runtime.settings import Settings
-from latentserve.runtime.step_forms import choose_form
+from latentserve.runtime.step_forms import choose_form, packs
 
 from .commit import Committer
 from .placement import PrefillGate, place
@@ -194,6 +194,7 @@ class Scheduler:
             form=form,
             num_tokens=tokens,
             live=live * copies,
+            packed=packs(settings) and (isinstance(form, PrefillGraph) or any(part.work.chunks for part in parts)),
             num_logits=form.rows * queries if isinstance(form, DecodeGraph) else samples,
             num_scored=scored,
             queries=queries,

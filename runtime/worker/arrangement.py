@@ -29,7 +29,8 @@ class Arrangement:
     targets: list[int]  # the id after each scored token
 
 
-def arrange(decode_tokens: int, chunks: list[Chunk], settings: Settings) -> Arrangement:
+def arrange(decode_tokens: int, chunks: list[Chunk], settings: Settings, pass_tokens: int) -> Arrangement:
+    """`pass_tokens` is the size of a prefix pass, or 0 if the model expands no prefix."""
     is_paged = paged_chunks(decode_tokens, chunks, settings)
     short = [index for index, paged in enumerate(is_paged) if paged]
     long = [index for index, paged in enumerate(is_paged) if not paged]
@@ -62,7 +63,7 @@ def arrange(decode_tokens: int, chunks: list[Chunk], settings: Settings) -> Arra
         offsets=offsets,
         expanded=slice(first_expanded, end),
         tiles=tile_segments(segments, causal=True),
-        prefix_passes=[] if settings.deterministic else _prefix_passes(expanded, settings),
+        prefix_passes=_prefix_passes(expanded, settings, pass_tokens) if pass_tokens else [],
         sampled=sampled,
         scored=scored,
         targets=targets,
@@ -77,10 +78,10 @@ def shifted_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
     return ids
 
 
-def _prefix_passes(expanded: list[tuple[Chunk, int]], settings: Settings) -> list[tuple[Ints, Ints]]:
-    """Pack prefixes into passes of at most a step's tokens. A pass has one part of a prefix at most."""
+def _prefix_passes(expanded: list[tuple[Chunk, int]], settings: Settings, pass_tokens: int) -> list[tuple[Ints, Ints]]:
+    """Pack prefixes into passes. A pass has one part of a prefix at most."""
     page_size = settings.page_size
-    most_pages = settings.pages_for(settings.max_step_tokens)
+    most_pages = settings.pages_for(pass_tokens)
     table_width = settings.pages_for(settings.max_model_len)
     passes: list[tuple[list[int], list[Segment]]] = []
     for chunk, first_query in expanded:

@@ -34,6 +34,7 @@ class StepInputs:
     decode_rows: Tensor  # a graph's are padded with the null row
     prompt: Tensor  # [prompt tokens, (id, row, position)]
     attention: AttentionInputs
+    prefix_passes: list[tuple[Tensor, Tensor]]  # cells of the flat block table, and tiles
     logits_indices: Tensor | slice  # the tokens to sample after
     padded_logits_indices: Tensor | slice  # to header.num_logits, so that all ranks' collectives agree
     scoring: Tensor | None  # [(token, the id after it), header.num_scored], for prompt logprobs
@@ -50,9 +51,10 @@ def _padded(values: ArrayLike, size: int) -> Ints:
 
 
 class Packer:
-    def __init__(self, settings: Settings, rows: Rows, device: torch.device) -> None:
+    def __init__(self, settings: Settings, rows: Rows, prefix_pass_tokens: int, device: torch.device) -> None:
         self._settings = settings
         self._rows = rows
+        self._prefix_pass_tokens = prefix_pass_tokens
         self._buffer = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
 
     def pack(self, plan: Plan) -> StepInputs:
@@ -77,6 +79,7 @@ class Packer:
             decode_rows=rows[:batch_size],
             prompt=rows[:0].view(0, 3),
             attention=AttentionInputs.all_paged(header.num_logits, header.queries, like=rows),
+            prefix_passes=[],
             logits_indices=slice(header.num_logits),
             padded_logits_indices=slice(header.num_logits),
             scoring=None,
@@ -87,7 +90,7 @@ class Packer:
     def _pack_mixed(self, header: Header, work: Work, upload: Upload) -> StepInputs:
         decode_rows = np.frombuffer(work.decode_rows, np.int32)
         decode_tokens = len(decode_rows) * header.queries
-        order = arrange(decode_tokens, work.chunks, self._settings)
+        order = arrange(decode_tokens, work.chunks, self._settings, self._prefix_pass_tokens)
         live = upload.add(header.live)
         if isinstance(header.form, PrefillGraph):
             attention = _graph_attention(header.form, order, upload)
@@ -99,8 +102,9 @@ class Packer:
                 group_size=header.queries if order.expanded.start == decode_tokens else 1,
                 expanded=order.expanded,
                 tiles=upload.add(order.tiles),
-                prefix_passes=[(upload.add(cells), upload.add(tiles)) for cells, tiles in order.prefix_passes],
             )
+        first_query = np.array([order.expanded.start - attention.expanded.start, 0, 0, 0])
+        prefix_passes = [(upload.add(cells), upload.add(tiles + first_query)) for cells, tiles in order.prefix_passes]
         logits_indices = upload.add(_padded(order.sampled, header.num_logits))
         scoring = draft = None
         if header.num_scored:
@@ -118,6 +122,7 @@ class Packer:
             decode_rows=upload.add(decode_rows),
             prompt=upload.add(order.prompt),
             attention=attention,
+            prefix_passes=prefix_passes,
             logits_indices=logits_indices[: len(order.sampled)],
             padded_logits_indices=logits_indices,
             scoring=scoring,
@@ -135,6 +140,5 @@ def _graph_attention(form: PrefillGraph, order: Arrangement, upload: Upload) -> 
         group_size=1,
         expanded=slice(0, form.tokens),
         tiles=upload.add(_padded(tiles, form.tokens // TILE_QUERIES + GRAPH_CHUNKS)),
-        prefix_passes=[],
         is_paged=upload.add(np.arange(form.paged_tokens) < paged),
     )

@@ -9,9 +9,11 @@ from latentserve.errors import EngineError
 from latentserve.kernels.paged_attention import PagedQueries, plan_fixed_splits, plan_splits, split_budget
 from latentserve.kernels.rows import StepTokens
 from latentserve.kernels.selection import plan_selected
-from latentserve.models.batch import AttentionMetadata, PrefixPass
+from latentserve.models.batch import AttentionMetadata, ForPrefixPasses
 from latentserve.models.cache import Cache, PagedSpec, StateSpec
 from latentserve.runtime.settings import Settings
+
+PASS_HEAD_KEYS = 1 << 20  # keys x heads that a prefix pass expands: 512 MiB for MLA
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +25,12 @@ class AttentionInputs:
     is_paged: Tensor | None = None  # [paged_tokens] 0 or 1, where not all of them do
     expanded: slice
     tiles: Tensor
-    prefix_passes: list[tuple[Tensor, Tensor]]  # cells of the flat block table, and tiles
     selected: tuple[Tensor, Tensor] | None = None  # sparse attention's slots and counts, if an earlier pass chose them
 
     @classmethod
     def all_paged(cls, tokens: int, group_size: int, like: Tensor) -> "AttentionInputs":
         """Any further tokens are padding."""
-        return cls(
-            paged_tokens=tokens, group_size=group_size, expanded=slice(tokens, tokens), tiles=like[:0], prefix_passes=[]
-        )
+        return cls(paged_tokens=tokens, group_size=group_size, expanded=slice(tokens, tokens), tiles=like[:0])
 
 
 class KvCache:
@@ -57,6 +56,15 @@ class KvCache:
     def page_bytes(self) -> int:
         return sum(self._allocate(spec, pages=1, device=torch.device("meta")).nbytes for spec in self._paged.values())
 
+    @property
+    def prefix_pass_tokens(self) -> int:
+        """0 if no attention expands its prefixes. The CPU has no launches to save, and keeps its passes small."""
+        heads = max((spec.heads for spec in self._specs if not self._is_all_paged(spec)), default=0)
+        if not heads:
+            return 0
+        most = PASS_HEAD_KEYS // heads if self._settings.device == "cuda" else self._settings.max_step_tokens
+        return min(most, self._settings.max_model_len)
+
     def allocate(self, pages: int) -> None:
         """The null page and `pages` more. No kernel reads a slot before it is written."""
         self.release()
@@ -70,13 +78,21 @@ class KvCache:
     def release(self) -> None:
         self.tensors = {}
 
-    def build_metadata(self, tokens: StepTokens, inputs: AttentionInputs) -> dict[PagedSpec, AttentionMetadata]:
-        return {spec: self._metadata(spec, tokens, inputs) for spec in self._specs}
+    def build_metadata(
+        self, tokens: StepTokens, inputs: AttentionInputs, passes: ForPrefixPasses
+    ) -> dict[PagedSpec, AttentionMetadata]:
+        return {spec: self._metadata(spec, tokens, inputs, passes) for spec in self._specs}
+
+    def _is_all_paged(self, spec: PagedSpec) -> bool:
+        """Whether prompts too take paged attention."""
+        return spec.tokens_per_entry > 1 or bool(spec.top_k) or self._settings.deterministic
 
     def _allocate(self, spec: PagedSpec, pages: int, device: torch.device) -> Tensor:
         return spec.allocate(pages * self._settings.page_size, self._dtype, device, self._settings.fp8_cache)
 
-    def _metadata(self, spec: PagedSpec, tokens: StepTokens, inputs: AttentionInputs) -> AttentionMetadata:
+    def _metadata(
+        self, spec: PagedSpec, tokens: StepTokens, inputs: AttentionInputs, passes: ForPrefixPasses
+    ) -> AttentionMetadata:
         ratio = spec.tokens_per_entry
         slot_mapping = tokens.slot_mapping
         seq_lens = tokens.seq_lens
@@ -85,7 +101,7 @@ class KvCache:
             seq_lens = seq_lens // ratio
         most_rows = inputs.paged_tokens + len(inputs.tiles) + 1  # a chunk has a tile or more, and padding is one row
         selected = inputs.selected
-        if ratio > 1 or spec.top_k or self._settings.deterministic:  # one form of attention for every token
+        if self._is_all_paged(spec):
             inputs = AttentionInputs.all_paged(inputs.expanded.stop, group_size=1, like=inputs.tiles)
         paged = candidates = None
         if spec.top_k and inputs.paged_tokens:
@@ -107,9 +123,7 @@ class KvCache:
             candidates=candidates,
             expanded=inputs.expanded,
             tiles=inputs.tiles,
-            prefix_passes=[
-                PrefixPass(self._block_table.view(-1)[cells], tiles) for cells, tiles in inputs.prefix_passes
-            ],
+            for_prefix_passes=passes,
         )
 
     def _plan_splits(

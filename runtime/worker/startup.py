@@ -86,15 +86,13 @@ def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None],
 
 
 def warm_up(worker: Worker, settings: Settings) -> None:
-    for plan in warmup_plans(settings):
+    for plan in warmup_plans(settings, worker.kv_cache.prefix_pass_tokens):
         worker.run(plan).wait()
 
 
 def capture_graphs(worker: Worker, settings: Settings, progress: OnProgress) -> None:
-    plans = graph_plans(settings) if settings.graph_rows else []
-    for done, plan in enumerate(plans):
-        worker.capture(plan)
-        progress(done / len(plans))
+    if settings.graph_rows:
+        worker.capture(graph_plans(settings), progress)
     warm_up(worker, settings)  # capturing empties the allocator's cache, and a first replay is slow
     pin_spare_buffers(worker.model.weights.device)
     worker.eplb.reset_load()

@@ -14,7 +14,7 @@ from latentserve.runtime.messages import (
     mask_words,
 )
 from latentserve.runtime.settings import Settings
-from latentserve.runtime.step_forms import graph_paged_tokens, most_paged_tokens
+from latentserve.runtime.step_forms import SHORT_EXTENSION, graph_paged_tokens, most_paged_tokens, packs
 
 from .worker import SCORING_ROWS
 
@@ -22,16 +22,25 @@ WARM_EAGER = Eager(exact_dispatch=False)
 
 
 def _header(
-    settings: Settings, form: StepForm, *, tokens: int, samples: int, sampling_rows: int, scored: int = 0
+    settings: Settings,
+    form: StepForm,
+    *,
+    tokens: int,
+    samples: int,
+    sampling_rows: int,
+    scored: int = 0,
+    prefills: bool = True,
 ) -> Header:
-    """A graph's tokens are all padding."""
+    """A graph's tokens are all padding, but for one that gives packed collectives something to move."""
     replicas = settings.layout.dp
     real = isinstance(form, Eager)
+    packed = prefills and packs(settings)
     return Header(
         step=0,
         form=form,
         num_tokens=settings.padded(tokens),
-        live=[tokens if real else 0] * replicas,
+        live=[tokens if real else int(packed)] * replicas,
+        packed=packed,
         num_logits=samples,
         num_scored=scored,
         queries=settings.queries,
@@ -71,7 +80,7 @@ def prefill_plan(settings: Settings, tokens: int, *, prefix: int, chunk_size: in
 
 def decode_plan(settings: Settings, rows: int) -> Plan:
     tokens = rows * settings.queries
-    header = _header(settings, WARM_EAGER, tokens=tokens, samples=tokens, sampling_rows=rows)
+    header = _header(settings, WARM_EAGER, tokens=tokens, samples=tokens, sampling_rows=rows, prefills=False)
     return Plan(header, Work(decode_rows=bytes(4 * rows), top_logprobs=1))
 
 
@@ -84,17 +93,22 @@ def graph_plans(settings: Settings) -> list[Plan]:
             headers.append(_header(settings, PrefillGraph(tokens, paged), tokens=tokens, samples=0, sampling_rows=0))
     for rows in reversed(settings.graph_rows):
         tokens = rows * settings.queries
-        headers.append(_header(settings, DecodeGraph(rows), tokens=tokens, samples=tokens, sampling_rows=rows))
+        form = DecodeGraph(rows)
+        headers.append(_header(settings, form, tokens=tokens, samples=tokens, sampling_rows=rows, prefills=False))
     return [Plan(header, Work()) for header in headers]
 
 
-def warmup_plans(settings: Settings) -> list[Plan]:
+def warmup_plans(settings: Settings, prefix_pass_tokens: int = 0) -> list[Plan]:
     """Largest first. The CPU has nothing to compile, and needs only to see that a step runs."""
     most = settings.max_step_tokens
     longest = max(1, settings.max_model_len // 2)
     if settings.device == "cpu":
         return [prefill_plan(settings, min(4, most), prefix=0, chunk_size=longest)]
-    plans = [prefill_plan(settings, most, prefix=most, chunk_size=longest), decode_plan(settings, settings.max_running)]
+    plans = [
+        prefill_plan(settings, most, prefix=prefix_pass_tokens, chunk_size=min(longest, -(-most // 2))),  # fills a pass
+        prefill_plan(settings, min(most, longest, SHORT_EXTENSION + 1), prefix=4096, chunk_size=longest),  # split-KV
+        decode_plan(settings, settings.max_running),
+    ]
     # Paged attention has variants by its number of tokens, and by whether they are a row's queries or a chunk's.
     paged = most_paged_tokens(settings)
     sizes = [paged, *(1 << power for power in reversed(range(10, (paged - 1).bit_length()))), 16, 2, 1]

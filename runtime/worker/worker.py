@@ -1,5 +1,8 @@
 """Runs step plans on one rank: pack, forward, sample, draft. It holds no socket, and never waits for the device."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,16 +10,18 @@ from latentserve.kernels.backend import nvtx_range
 from latentserve.kernels.logprobs import logsumexp, top_tokens
 from latentserve.kernels.rows import StepTokens, advance_rows, lay_out_tokens
 from latentserve.kernels.sampling import SAMPLE_FIELDS, sample
-from latentserve.models.batch import Batch, Scratch
+from latentserve.models.batch import Batch, PrefixPass, Scratch
 from latentserve.models.decoder import Decoder
-from latentserve.runtime.messages import DecodeGraph, Eager, Plan, PrefillGraph
+from latentserve.models.layers.residual import Sublayer
+from latentserve.runtime.messages import DecodeGraph, Eager, Header, Plan, PrefillGraph
 from latentserve.runtime.settings import Settings
 
 from .drafter import Drafter
 from .eplb import Eplb
-from .graphs import Graphs
+from .graphs import Graphs, capturing
 from .inputs import Packer, StepInputs
 from .kv_cache import AttentionInputs, KvCache
+from .packed_mlps import PackedMlps
 from .results import PendingResult
 from .rows import Rows
 from .transfers import download
@@ -33,9 +38,11 @@ class Worker:
         self.kv_cache = KvCache(model.caches, settings, self.rows.progress.block_table)
         self.kv_cache.allocate(pages=0)
         self.eplb = Eplb(model.collectives, [layer.experts for layer in model.moe_layers])
-        self._packer = Packer(settings, self.rows, device)
+        self._packer = Packer(settings, self.rows, self.kv_cache.prefix_pass_tokens, device)
         self._drafter = Drafter(settings, model, self.rows, self._batch)
         self._graphs = Graphs(device)
+        self._packed_mlps = PackedMlps(settings, model)
+        self._prefix_passes: list[PrefixPass] = []
 
         # Graphs read and write fixed memory.
         samples = settings.max_running * settings.queries
@@ -51,6 +58,7 @@ class Worker:
             with nvtx_range("pack"):
                 inputs = self._packer.pack(plan)
                 self.rows.apply(inputs.row_changes)
+                self._begin_ragged_parts(inputs)
             results: dict[str, Tensor] = {}
             if isinstance(header.form, DecodeGraph):
                 self._graphs.run(header.form, lambda: self._step(inputs))
@@ -67,20 +75,32 @@ class Worker:
             step=header.step, replica=self.model.collectives.layout.replica, arrived=arrived, tensors=tensors
         )
 
-    def capture(self, plan: Plan) -> None:
-        """Record the CUDA graph for steps of this plan's form."""
-        inputs = self._packer.pack(plan)
-        if isinstance(plan.header.form, DecodeGraph):
-            self._graphs.capture(plan.header.form, lambda: self._step(inputs))
-        else:
-            tokens = self._lay_out(inputs)
-            self._graphs.capture(plan.header.form, lambda: self._graphed_forward(inputs, tokens))
+    def capture(self, plans: list[Plan], progress: Callable[[float], None]) -> None:
+        """Record the CUDA graphs for steps of these plans' forms."""
+        with capturing(self._device):
+            self._packed_mlps.capture()
+            for done, plan in enumerate(plans):
+                inputs = self._packer.pack(plan)
+                if isinstance(plan.header.form, DecodeGraph):
+                    self._graphs.capture(plan.header.form, partial(self._step, inputs))
+                else:
+                    tokens = self._lay_out(inputs)
+                    self._graphs.capture(plan.header.form, partial(self._graphed_forward, inputs, tokens))
+                progress(done / len(plans))
 
     def give_up_memory(self) -> list[Tensor]:
         """Drop the cache and the graphs. Returns the other large tensors, but for the weights."""
         self.kv_cache.release()
-        self._graphs = Graphs(self._device)
-        return [self._logits, self._prefill_graph_output, self.rows.sampling.token_counts, self.rows.sampling.bias]
+        self._graphs.clear()
+        self._packed_mlps.drop_graphs()
+        sampling = self.rows.sampling
+        return [
+            self._logits,
+            self._prefill_graph_output,
+            self._packed_mlps.tokens,
+            sampling.token_counts,
+            sampling.bias,
+        ]
 
     def _step(self, inputs: StepInputs) -> Tensor:
         """Returns the model's final hidden states. A decode graph is a capture of all this."""
@@ -89,19 +109,16 @@ class Worker:
         batch = None
         with nvtx_range("forward"):
             if isinstance(form, PrefillGraph):
-                self._graphs.run(form, lambda: self._graphed_forward(inputs, tokens))
+                self._graphs.run(form, partial(self._graphed_forward, inputs, tokens))
                 hidden_states = self._prefill_graph_output[: form.tokens]
             else:
-                exact = isinstance(form, Eager) and form.exact_dispatch
-                batch = self._batch(tokens, inputs.live, inputs.attention, exact_dispatch=exact)
+                batch = self._step_batch(inputs, tokens)
                 hidden_states = self.model(batch)
         with nvtx_range("sample"):
             samples = self._sample(inputs, tokens, hidden_states)
         if inputs.draft:
             with nvtx_range("draft"):
-                self._drafter(
-                    inputs, batch or self._batch(tokens, inputs.live, inputs.attention), hidden_states, samples
-                )
+                self._drafter(inputs, batch or self._step_batch(inputs, tokens), hidden_states, samples)
         return hidden_states
 
     def _lay_out(self, inputs: StepInputs) -> StepTokens:
@@ -114,25 +131,51 @@ class Worker:
         return lay_out_tokens(inputs.decode_rows, inputs.prompt, self.rows.progress, tokens)
 
     def _graphed_forward(self, inputs: StepInputs, tokens: StepTokens) -> None:
-        self._prefill_graph_output[: inputs.header.num_tokens] = self.model(
-            self._batch(tokens, inputs.live, inputs.attention)
-        )
+        self._prefill_graph_output[: inputs.header.num_tokens] = self.model(self._step_batch(inputs, tokens))
+
+    def _begin_ragged_parts(self, inputs: StepInputs) -> None:
+        """What runs between a graph's pieces reads the step from here."""
+        header = inputs.header
+        if header.packed:
+            self._packed_mlps.begin(self.model.collectives.live_counts(header.live, header.num_tokens))
+        cells = self.rows.progress.block_table.view(-1)
+        self._prefix_passes = [PrefixPass(cells[which], tiles) for which, tiles in inputs.prefix_passes]
+
+    def _for_prefix_passes(self, attend: Callable[..., None], *tensors: Tensor) -> None:
+        def attend_all(*tensors: Tensor) -> None:
+            for prefix_pass in self._prefix_passes:
+                attend(prefix_pass, *tensors)
+
+        self._graphs.cut(attend_all, *tensors)
+
+    def _run_packed(self, sublayer: Sublayer, x: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        self._graphs.cut(partial(self._packed_mlps.run, sublayer), x, out)
+        return out
+
+    def _step_batch(self, inputs: StepInputs, tokens: StepTokens) -> Batch:
+        return self._batch(tokens, inputs.live, inputs.attention, inputs.header)
 
     def _batch(
-        self, tokens: StepTokens, live: Tensor, attention: AttentionInputs, *, exact_dispatch: bool = False
+        self, tokens: StepTokens, live: Tensor, attention: AttentionInputs, header: Header | None = None
     ) -> Batch:
+        """A further draft pass has no `header`."""
         collectives = self.model.collectives
+        form = header and header.form
         all_to_all = None
         if collectives.layout.moe_dispatch == "all-to-all":
-            all_to_all = collectives.new_all_to_all(live, len(tokens.ids), exact=exact_dispatch)
+            exact = isinstance(form, Eager) and form.exact_dispatch
+            all_to_all = collectives.new_all_to_all(live, len(tokens.ids), exact=exact)
         return Batch(
             tokens=tokens,
             live=live,
             caches=self.kv_cache.tensors,
-            attention=self.kv_cache.build_metadata(tokens, attention),
+            attention=self.kv_cache.build_metadata(tokens, attention, self._for_prefix_passes),
             collectives=collectives,
             all_to_all=all_to_all,
             scratch=Scratch(self._device),
+            piecewise=isinstance(form, PrefillGraph),
+            run_packed=self._run_packed if header and header.packed else None,
         )
 
     def _sample(self, inputs: StepInputs, tokens: StepTokens, hidden_states: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "reduce_scatter")
+COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "reduce")
 
 
 def poison_unwritten_kv(page_size):
@@ -78,6 +78,7 @@ def log_steps(folder):
             "number": plan.header.step,
             "live": plan.header.live,
             "graph": type(plan.header.form).__name__ == "DecodeGraph",
+            "form": type(plan.header.form).__name__,
             "decoding": len(plan.work.decode_rows) // 4,
             "chunks": [(chunk.start, len(chunk.tokens)) for chunk in plan.work.chunks],
             "collectives": calls,

@@ -63,7 +63,7 @@ def test_prompts_beside_decode_rows_in_padded_steps(tiny, tmp_path, setup):
         # One replica alone extends a cached prefix: by a few tokens, which are paged, and by many.
         for more in (3, 50):
             rig.run((random_tokens(140, "140 0") + random_tokens(more, more), sampled(2)))
-        rig.steps()
+        assert [step.form for step in rig.steps()[0] if max(step.live) == 50 + 140 % 8] == ["PrefillGraph"]
     logs = [list(map(json.loads, (tmp_path / f"shapes{rank}").read_text().splitlines())) for rank in range(tp * dp)]
     assert all(log == logs[0] for log in logs), "ranks took different graphs for the same collectives"
     shapes = [shape for _, *taken in logs[0] for shape in taken]

@@ -22,6 +22,7 @@ from latentserve.runtime.messages import DecodeGraph, PrefillGraph
 from latentserve.runtime.worker.assembly import assemble
 from latentserve.runtime.worker.graphs import Graphs
 from latentserve.runtime.worker.transfers import Upload
+from latentserve.runtime.worker.worker import Worker
 from tests.tiny import CONFIGS
 
 from .harness import random_tokens
@@ -164,12 +165,22 @@ def test_a_graph_finds_every_step_s_inputs_where_it_was_captured(tmp_path, monke
     sizes = {"max_running": 3, "max_step_tokens": 40, "page_size": 8}
     prompts = [[token % 100 for token in random_tokens(size, size)] for size in (12, 30, 1, 50, 5, 20)]
     prompts.append([*prompts[1][:27], 3])
+    turns = [[*prompts[3][:48], *range(35)]]
     shapes = {"graph_rows": [1, 3], "graph_tokens": [16, 40]}
     captured, replayed = {}, set()
-    monkeypatch.setattr(Graphs, "capture", lambda self, form, launch: None)
-    expected = InProcess(config_only(tmp_path, CONFIGS["v3"]), shapes, **sizes, **options).generate(prompts, 6)
-    monkeypatch.setattr(Graphs, "capture", lambda self, form, launch: captured.update({form: launch}))
+    monkeypatch.setattr(Worker, "capture", lambda *_: None)
+    uncaptured = InProcess(config_only(tmp_path, CONFIGS["v3"]), shapes, **sizes, **options)
+    expected = [uncaptured.generate(each, 6) for each in (prompts, turns)]
+    monkeypatch.undo()
+
+    def capture(self, key, launch):
+        output = launch() if isinstance(key, tuple) else None  # of a packed MLP
+        captured[key] = launch if output is None else lambda: output.copy_(launch())
+        return output
+
+    monkeypatch.setattr(Graphs, "capture", capture)
+    monkeypatch.setattr(Graphs, "replay", lambda self, key: captured[key]())
     engine = InProcess(tmp_path, shapes, **sizes, **options)
     monkeypatch.setattr(Graphs, "run", lambda self, form, launch: (replayed.add(form), captured[form]()))
-    assert engine.generate(prompts, 6) == expected
+    assert [engine.generate(each, 6) for each in (prompts, turns)] == expected
     assert {type(form) for form in replayed} == {DecodeGraph, PrefillGraph} and len(replayed) >= 4
