@@ -50,21 +50,47 @@ class Committer:
         return updates
 
     def _commit_decodes(self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader) -> list[Progress]:
-        generated = self._totals.generated_tokens
-        shape = len(step.decoding), self._queries
-        rows = np.frombuffer(step.work.decode_rows, np.int32)
-        tokens = tokens[: len(rows) * self._queries].reshape(shape)
-        logprobs = sampled.logprobs[: tokens.size].reshape(shape)
+        """Each decode row has a *run* of samples: one, and its accepted drafts.
+
+        Most of the scheduler's time goes here, so it makes no call for a run that ends no page or request.
+        """
+        queries = self._queries
+        tokens = tokens[: len(step.decoding) * queries]
         kept = tokens >= 0
-        unusual = (kept & ~np.isfinite(logprobs)).any(1)
-        if step.work.top_logprobs:
-            unusual |= np.isin(rows, list(self._replica.top_logprobs))
-        counts = kept.sum(1)
-        updates, ended = self._confirm_runs(step.decoding, tokens[kept], logprobs[kept], counts, unusual, sampled)
-        if self._queries > 1:
-            self._replica.accept_drafts(np.delete(rows, ended), np.delete(counts, ended) - 1)
+        counts = kept.reshape(-1, queries).sum(1)
+        logprobs = sampled.logprobs[: len(tokens)][kept]
+        usual = bool(np.isfinite(logprobs).all())
+        all_tokens, all_logprobs = tokens[kept].tolist(), logprobs.tolist()
+        page_size = self._page_size
+        updates: list[Progress] = []
+        dropped = []  # the indices of rows that ran no more before this step, or do not after it
+        quick = len(all_tokens)
+        start = 0
+        for index, end in enumerate(counts.cumsum().tolist()):
+            running = step.decoding[index]
+            request = running.request
+            run = all_tokens[start:end]
+            length = len(request.tokens) + end - start
+            if length < running.quick_length and usual and request.stop_tokens.isdisjoint(run):
+                request.tokens.fromlist(run)
+                updates.append(Progress(request.id, run, all_logprobs[start:end], request.cached_tokens))
+                if length > running.page_end:
+                    self._replica.cache_prefix(running, length - 1)
+                    running.page_end = length + -length % page_size
+            else:
+                quick -= end - start
+                if running.is_current:
+                    updates.append(self._confirm(running, run, sampled, index * queries))
+                    self._totals.decoded_tokens += len(updates[-1].tokens)
+                if not running.is_current:
+                    dropped.append(index)
+            start = end
+        if queries > 1:
+            rows = np.frombuffer(step.work.decode_rows, np.int32)
+            self._replica.accept_drafts(*(np.delete(each, dropped) if dropped else each for each in (rows, counts - 1)))
         self._totals.decode_steps += len(updates)
-        self._totals.decoded_tokens += self._totals.generated_tokens - generated
+        self._totals.generated_tokens += quick
+        self._totals.decoded_tokens += quick
         return updates
 
     def _commit_chunks(
@@ -111,49 +137,6 @@ class Committer:
             update.prompt_logprobs = running.prompt_logprobs
             update.prompt_top_logprobs = running.prompt_top_logprobs if request.params.prompt_logprobs else None
         return update
-
-    def _confirm_runs(
-        self,
-        decoding: list[Running],
-        tokens: np.ndarray,
-        logprobs: np.ndarray,
-        counts: np.ndarray,
-        unusual: np.ndarray,
-        sampled: _ScoreReader,
-    ) -> tuple[list[Progress], list[int]]:
-        """Each decode row's run of `counts` samples. Also returns the indices of the rows that run no more.
-
-        Most of the scheduler's time goes here, so it makes no call for a run that ends no page or request.
-        """
-        updates = []
-        ended = []
-        page_size = self._page_size
-        all_tokens, all_logprobs = tokens.tolist(), logprobs.tolist()
-        appended = 0
-        end = 0
-        for index, (running, count, is_unusual) in enumerate(
-            zip(decoding, counts.tolist(), unusual.tolist(), strict=True)
-        ):
-            start = end
-            end += count
-            request = running.request
-            if request.running is not running:
-                ended.append(index)
-                continue
-            run = all_tokens[start:end]
-            length = len(request.tokens) + count
-            if is_unusual or length >= request.final_length or not request.stop_tokens.isdisjoint(run):
-                updates.append(self._confirm(running, run, sampled, index * self._queries))
-                if not running.is_current:
-                    ended.append(index)
-                continue
-            request.tokens.fromlist(run)
-            updates.append(Progress(request.id, run, all_logprobs[start:end], request.cached_tokens))
-            appended += count
-            if (length - 1) % page_size < count:
-                self._replica.cache_prefix(running, length - 1)
-        self._totals.generated_tokens += appended
-        return updates, ended
 
     def _confirm(self, running: Running, run: list[int], sampled: _ScoreReader, first: int) -> Progress:
         """Any run of samples, up to the request's end. `first` is the index of its first in the step."""

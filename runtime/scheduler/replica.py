@@ -72,7 +72,7 @@ class Replica:
         self._chunked: Running | None = None  # the one with part of its prompt still to schedule
         self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
-        self.top_logprobs: dict[int, int] = {}  # row: how many it wants
+        self._top_logprobs: dict[int, int] = {}  # row: how many it wants
         self._masks_ready: set[int] = set()  # the rows whose mask has come, and is still to be planned
         self.masks_due: dict[int, float] = {}  # row: until when its mask is worth waiting for
         self.totals = Load(kv_tokens=pages * settings.page_size)
@@ -137,13 +137,14 @@ class Replica:
             self._waiting.remove(request)
             return
         request.running = None
+        running.quick_length = 0
         if self._chunked is running:
             self._chunked = None
         row = running.row
         del self._running[row]
         _count_down(self._client_rows, request.client)
         _count_down(self._priority_rows, request.params.priority)
-        self.top_logprobs.pop(row, None)
+        self._top_logprobs.pop(row, None)
         self._masks_ready.discard(row)
         self.masks_due.pop(row, None)
         self._can_decode[row] = False
@@ -202,7 +203,7 @@ class Replica:
         while self._masks_ready:
             self._attach_mask(self._running[self._masks_ready.pop()], step)
         work.decode_rows = rows.astype(np.int32).tobytes()
-        work.top_logprobs = max(self.top_logprobs.values(), default=0)
+        work.top_logprobs = max(self._top_logprobs.values(), default=0)
         return step
 
     def take_block_table_changes(self) -> list[int]:
@@ -315,6 +316,7 @@ class Replica:
             request.queue_seconds = time.monotonic() - request.arrived
         row = self._free_rows.pop()
         running = Running(request=request, row=row, block_table=[node.page for node in path], radix_path=path)
+        running.quick_length = 0 if request.params.logprobs else request.final_length
         request.running = self._running[row] = running
         self._client_rows[request.client] += 1
         self._priority_rows[request.params.priority] += 1
@@ -327,7 +329,7 @@ class Replica:
         if len(request.tokens) == request.prompt_length:  # a longer match after a preemption may be its own work
             request.cached_tokens = min(cached, request.cached_tokens) if request.preempted else cached
         if top := max(request.params.logprobs or 0, request.params.prompt_logprobs or 0):
-            self.top_logprobs[row] = top
+            self._top_logprobs[row] = top
         return running
 
     def _next_chunk(self, running: Running, budget: int) -> Chunk:

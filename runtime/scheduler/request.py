@@ -100,6 +100,8 @@ class Running:
     block_table: list[int]  # its KV pages, in order
     radix_path: list[RadixNode]  # the first len(radix_path) of those pages belong to the prefix cache
     mask_due: float = 0.0  # when its next mask counts as late
+    quick_length: int = 0  # below this many tokens, a sample needs only to be appended, unless it is a stop token
+    page_end: int = 0  # past this many tokens, a page may be ready for the prefix cache
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[TopLogprobs] = field(default_factory=list)
 

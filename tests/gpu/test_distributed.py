@@ -31,7 +31,7 @@ def test_logprobs_match_before_and_after_experts_move(kind, tp, dp, tmp_path):
         before = engine.expert_load().imbalance
         assert engine.rebalance_experts()
         scenarios.check(engine, folder, count=3, tokens=3)
-        request = random_tokens(170, 0), sampled(2)  # its second chunk has a prefix: no graph, so exact dispatch
+        request = random_tokens(170, 0), sampled(2)  # its second chunk has a prefix
         assert_matches_reference(folder, *request, engine.generate(*request))
         assert engine.expert_load().imbalance < before - 0.2
         if dp * tp == 2:  # graphs that hold collectives are dropped and captured again

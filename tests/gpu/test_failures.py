@@ -18,7 +18,7 @@ NAN_TOKEN = 500
 
 
 def test_a_stopped_rank_is_named_and_replaced_and_no_bit_changes(caplog):
-    params = replace(ENDLESS, max_tokens=24, temperature=2.0, seed=1, logprobs=0)
+    params = replace(ENDLESS, max_tokens=160, temperature=2.0, seed=1, logprobs=0)
     options = {"tp": 2, "share_gpu": True, "deterministic": True, "max_restarts": 1, "step_timeout": 6}
     with Engine("demo", device="cuda", **options, **SIZES) as engine:
         expected = engine.generate(PROMPT, params)

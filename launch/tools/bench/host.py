@@ -18,8 +18,9 @@ from latentserve.launch.options import Options
 from latentserve.launch.preflight import GRAPH_ROWS, GRAPH_TOKENS, resolve_settings
 from latentserve.parallel.layout import Layout
 
+from .dp_steps import TRAFFIC, StepCounts, count_steps
 from .report import Report, checked_rows
-from .stand_ins import BusyScheduler, cpu_seconds, text_streams
+from .stand_ins import BusyScheduler, Traffic, cpu_seconds, text_streams
 
 RUNNING = 256
 STEPS = 256
@@ -38,6 +39,9 @@ class Target(NamedTuple):
 TARGETS = {
     "step_8x256_ms": Target("CPU ms a step", 5),
     "step_1_ms": Target("CPU ms a step", 0.2),
+    "drafts_3": Target("times as slow", 1.3),
+    "dp_live_percent": Target("% of tokens", 85, higher_is_better=True),
+    "dp_eager_percent": Target("% of steps", 5),
     "waiting_x10": Target("times as slow", 1.1),  # no slower, as far as a run can tell
     "prefixes_x10": Target("times as slow", 1.1),
     "stream_tok_cpu_s": Target("tokens/CPU-second", 50_000, higher_is_better=True),
@@ -68,6 +72,18 @@ class _Rows:
         scheduler = BusyScheduler(msgspec.structs.replace(self._settings, max_running=1))
         return [scheduler.step_ms(8 * STEPS) for _ in self._runs]
 
+    def drafts_3(self) -> list[float]:
+        """Answers are so long that all steps only decode."""
+        node = msgspec.structs.replace(self._settings, layout=Layout(dp=8))
+        traffic = Traffic(prompt=(20, 40), answer=(30_000, 40_000))
+        return self._slowdown(*(BusyScheduler(msgspec.structs.replace(node, draft_tokens=k), traffic) for k in (0, 3)))
+
+    def dp_live_percent(self) -> list[float]:
+        return [100 * min(counts.live_share for counts in self._dp_counts)]
+
+    def dp_eager_percent(self) -> list[float]:
+        return [100 * max(counts.eager_share for counts in self._dp_counts)]
+
     def waiting_x10(self) -> list[float]:
         return self._slowdown(*(BusyScheduler(self._settings, waiting=count) for count in (FEW, MANY)))
 
@@ -92,6 +108,10 @@ class _Rows:
                 return (sum(map(cpu_seconds, processes)) - before) / IDLE_SECONDS * 100
 
             return [percent() for _ in self._runs]
+
+    @cached_property
+    def _dp_counts(self) -> list[StepCounts]:
+        return [count_steps(self._settings, traffic, 4 * STEPS) for traffic in TRAFFIC.values()]
 
     @cached_property
     def _stream_rates(self) -> list[tuple[float, float]]:

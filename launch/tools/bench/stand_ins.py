@@ -5,6 +5,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,42 +17,67 @@ from latentserve.launch.child import Child, Role
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta, Generate, Reply
 from latentserve.runtime.lifeline import Event, Fatal, Listening, Ready
-from latentserve.runtime.messages import Hello, Plan, Progress, Result, Scores, Submit, lossless_socket
+from latentserve.runtime.messages import Header, Hello, Plan, Progress, Result, Scores, Submit, lossless_socket
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings
 
-LENGTHS = (100, 1025)  # of prompts and of answers, as in the mixed row
 PREFIX_TOKENS = 512
 WARM_UP_STEPS = 150  # by then all rows are taken, and requests have begun to end
 SILENCE_MS = 60_000
+DRAFT_ACCEPTANCE = 0.55
+
+
+class Traffic(NamedTuple):
+    """Ranges of lengths, in tokens. By default, those of the mixed row."""
+
+    prompt: tuple[int, int] = (100, 1025)
+    answer: tuple[int, int] = (100, 1025)
+    shared_prefix: int = 0  # before every prompt
+    requests: int | None = None  # that are open at any time; by default, one for each row
+
+
+MIXED = Traffic()
 
 
 def answer(plan: Plan, replica: int, vocab_size: int, rng: np.random.Generator) -> bytes:
     """A worker's result, with random tokens."""
-    samples = len(plan.work.decode_rows) // 4 + sum(chunk.sample for chunk in plan.work.chunks)
-    tokens = rng.integers(vocab_size, size=samples, dtype=np.int32).tobytes()
-    return msgspec.msgpack.encode(Result(plan.header.step, replica, tokens, Scores(bytes(4 * samples)), Scores()))
+    rows, queries = plan.work.num_decodes, plan.header.queries
+    samples = rows * queries + sum(chunk.sample for chunk in plan.work.chunks)
+    tokens = rng.integers(vocab_size, size=samples, dtype=np.int32)
+    accepted = rng.binomial(queries - 1, DRAFT_ACCEPTANCE, size=(rows, 1))
+    tokens[: rows * queries].reshape(rows, queries)[np.arange(queries) > accepted] = -1
+    result = Result(plan.header.step, replica, tokens.tobytes(), Scores(bytes(4 * samples)), Scores())
+    return msgspec.msgpack.encode(result)
 
 
 class BusyScheduler:
-    """A scheduler in this process with all rows taken. A new request arrives for each that ends."""
+    """A scheduler in this process under a closed loop: a new request arrives for each that ends."""
 
-    def __init__(self, settings: Settings, waiting: int = 0, prefixes: int = 0) -> None:
+    def __init__(self, settings: Settings, traffic: Traffic = MIXED, waiting: int = 0, prefixes: int = 0) -> None:
         self._settings = settings
+        self._traffic = traffic
         self._rng = np.random.default_rng(0)
+        self._shared_prefix = self._rng.integers(settings.vocab_size, size=traffic.shared_prefix).tolist()
         self._submitted = 0
         # With prefixes the pool is about full, so that new pages evict old ones.
-        row_tokens = LENGTHS[1] if prefixes else 2 * LENGTHS[1]
+        row_tokens = traffic.shared_prefix + traffic.prompt[1] + (0 if prefixes else traffic.answer[1])
         pages = settings.max_running * settings.pages_for(row_tokens) + prefixes * settings.pages_for(PREFIX_TOKENS)
         self.scheduler = Scheduler(settings, pages)
         self._results: deque[list[bytes]] = deque()  # of the steps in flight
+        self._planned: list[Header] = []  # since the last `headers`
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(Result).decode
         for _ in range(prefixes):
             self._submit(PREFIX_TOKENS, 1)
             self._step()
-        self._arrive(settings.layout.dp * settings.max_running + waiting)
+        self._arrive((traffic.requests or settings.layout.dp * settings.max_running) + waiting)
         self.step_ms(WARM_UP_STEPS)
+
+    def headers(self, steps: int) -> list[Header]:
+        """Of the next steps."""
+        self._planned = []
+        self.step_ms(steps)
+        return self._planned
 
     def step_ms(self, steps: int) -> float:
         """The mean CPU time of a step."""
@@ -77,16 +103,19 @@ class BusyScheduler:
                 self._encode(plan)
         seconds = time.thread_time() - start
         for plans in steps:
+            self._planned.append(plans[0].header)
             vocab_size = self._settings.vocab_size
             self._results.append([answer(plan, at, vocab_size, self._rng) for at, plan in enumerate(plans)])
         return seconds, updates
 
     def _arrive(self, requests: int) -> None:
         for _ in range(requests):
-            self._submit(*self._rng.integers(*LENGTHS, size=2).tolist())
+            self._submit(
+                *(int(self._rng.integers(*lengths)) for lengths in (self._traffic.prompt, self._traffic.answer))
+            )
 
     def _submit(self, prompt_tokens: int, max_tokens: int) -> None:
-        prompt = self._rng.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
+        prompt = self._shared_prefix + self._rng.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
         self._submitted += 1
         self.scheduler.submit(Submit(self._submitted, prompt, SamplingParams(max_tokens=max_tokens)))
 
