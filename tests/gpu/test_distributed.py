@@ -43,9 +43,11 @@ def test_logprobs_match_before_and_after_experts_move(kind, tp, dp, tmp_path):
         assert set(probes.events(tmp_path, rank)) == {"replay"}
 
 
-def test_fp8_tokens_travel(tmp_path):
+@pytest.mark.parametrize("exact", [False, True], ids=["padded dispatch", "exact dispatch"])
+def test_fp8_tokens_travel(tmp_path, exact):
     written = write_demo(tmp_path / "model", "fp8-at-load")
-    with start(written.folder, tmp_path, "bfloat16", dp=2, max_running=32, **written.options, **EVERYTHING) as engine:
+    options = written.options | EVERYTHING | {"no_cuda_graphs": exact}
+    with start(written.folder, tmp_path, "bfloat16", dp=2, max_running=32, **options) as engine:
         assert_spells_numbers(engine, 50)
 
 
