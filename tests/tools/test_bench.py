@@ -96,8 +96,9 @@ def test_a_cached_row_needs_the_cache_and_room_on_each_replica(settings):
     assert "156,672 KV tokens" in row.obstacle(settings(), 4096, room - 64)
     assert row.obstacle(settings(layout=Layout(dp=8)), 4096, room // 8) is None
     assert "context of 3137" in row.obstacle(settings(), 3136, room)
-    skipped = {name for name in ROWS if ROWS[name].obstacle(settings(prefix_cache=False), 40_000, 10**6)}
-    assert skipped == {"decode_b4_ctx3k_ms", "decode_b48_ctx3k_ms", "decode_b1_ctx32k_ms", "turn_32k_plus_300_ms"}
+    skipped = {name for name in ROWS if ROWS[name].obstacle(settings(prefix_cache=False), 140_000, 10**6)}
+    at_batch_1 = {f"decode_b1_ctx{size}k_ms" for size in (2, 32, 128)}
+    assert skipped == {"decode_b4_ctx3k_ms", "decode_b48_ctx3k_ms", "turn_32k_plus_300_ms", *at_batch_1}
 
 
 def test_the_v3_slice_has_six_rows_and_other_shapes_all():
