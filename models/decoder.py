@@ -1,5 +1,9 @@
 """Embedding, layers and head: the frame that every family fills."""
 
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
 from torch import Tensor
 
 from latentserve.kernels.backend import nvtx_range
@@ -11,6 +15,7 @@ from .batch import Batch
 from .config import ModelConfig
 from .family import Family
 from .layers.moe import MixtureOfExperts
+from .layers.pre_norm import Layer
 from .layers.residual import Partial
 from .loading.weights import Typical, Weights, span
 
@@ -36,7 +41,14 @@ class Decoder:
             weights.ignore(rf"{family.head}\.weight")
         else:
             self._head = self._table(family.head)
-        self.layers = [family.build_layer(weights, config, index) for index in range(config.num_hidden_layers)]
+        self.layers: list[Layer] = []
+        self._kinds: list[Hashable] = []  # layers of one kind have tensors of the same shapes and types
+        for index in range(config.num_hidden_layers):
+            known = len(weights.shapes)
+            self.layers.append(family.build_layer(weights, config, index))
+            names = islice(weights.shapes, known, None)
+            self._kinds.append(tuple((weights.shapes[name], weights.dtypes.get(name)) for name in names))
+        self._running = list(range(len(self.layers)))
         self._final_norm = family.build_norm(weights, family.final_norm, config)
         self._mtp = family.draft_builder(config)(weights, config) if drafts else None
         self.drafts_select_once = bool(self._mtp and self._mtp.selects_once)
@@ -49,10 +61,24 @@ class Decoder:
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden states of this replica's tokens: [tokens, hidden]."""
         residual = self._residual(batch, self._embed(batch.tokens.ids, self.config.embedding_multiplier))
-        for index, layer in enumerate(self.layers):
+        for index in self._running:
             with nvtx_range(f"layer {index}"):
-                layer(residual)
+                self.layers[index](residual)
         return residual.hidden_states(self._final_norm)
+
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """For warm-up: passes skip the layers that launch nothing new.
+
+        A layer's first kernel takes the output of the layer before, so each pair of kinds runs once.
+        """
+        everything = self._running
+        pairs = {pair: index for index, pair in enumerate(zip(self._kinds, self._kinds[1:], strict=False))}
+        self._running = sorted({0, everything[-1], *pairs.values(), *(index + 1 for index in pairs.values())})
+        try:
+            yield
+        finally:
+            self._running = everything
 
     def draft(self, batch: Batch, hidden_states: Tensor) -> Tensor:
         """The MTP layer's hidden states. The batch's ids are those of the tokens one position ahead."""

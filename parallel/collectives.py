@@ -31,6 +31,11 @@ class Scope(Enum):
     WORLD = "all ranks"
 
 
+def _connect(group: Communicator, device: torch.device) -> None:
+    """NCCL connects at a group's first collective. A broken link should show now, not after the weights have loaded."""
+    group.all_reduce(torch.ones(1, device=device)).item()
+
+
 class Collectives:
     def __init__(self, layout: Layout, world: Communicator = ALONE, replica: Communicator = ALONE) -> None:
         self.layout = layout
@@ -64,6 +69,7 @@ class Collectives:
     ) -> "Collectives":
         """`replica_group` makes the group of this rank's replica, if the layout needs one."""
         world = TorchCommunicator(world_group, batch_invariant=batch_invariant)
+        _connect(world, device)
         if layout.moe_dispatch == "all-to-all":
             # NCCL connects pairs of ranks, and takes memory for that, at the first exchange.
             world.all_to_all(torch.zeros(layout.world, device=device))
@@ -71,7 +77,9 @@ class Collectives:
             return cls(layout, world)
         if layout.dp == 1:
             return cls(layout, world, world)
-        return cls(layout, world, TorchCommunicator(replica_group(), batch_invariant=batch_invariant))
+        replica = TorchCommunicator(replica_group(), batch_invariant=batch_invariant)
+        _connect(replica, device)
+        return cls(layout, world, replica)
 
     def gathers(self, scope: Scope) -> bool:
         """Whether a sublayer of this scope sees more tokens than the residual has here."""

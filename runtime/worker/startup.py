@@ -76,7 +76,8 @@ def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None],
         warm_up(worker, settings)
         if isinstance(collectives, OneRankCollectives):
             _report_traffic(worker, settings, collectives.traffic)
-        pages = collectives.least(pages_that_fit(worker, settings), device)
+        with model.abridged():
+            pages = collectives.least(pages_that_fit(worker, settings), device)
         worker.kv_cache.allocate(pages)
         worker.eplb.reset_load()
     if settings.graph_rows:
@@ -86,8 +87,9 @@ def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None],
 
 
 def warm_up(worker: Worker, settings: Settings) -> None:
-    for plan in warmup_plans(settings, worker.kv_cache.prefix_pass_tokens):
-        worker.run(plan).wait()
+    with worker.model.abridged():
+        for plan in warmup_plans(settings, worker.kv_cache.prefix_pass_tokens):
+            worker.run(plan).wait()
 
 
 def capture_graphs(worker: Worker, settings: Settings, progress: OnProgress) -> None:

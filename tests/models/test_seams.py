@@ -21,6 +21,7 @@ from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.runtime.messages import DecodeGraph, PrefillGraph
 from latentserve.runtime.worker.assembly import assemble
 from latentserve.runtime.worker.graphs import Graphs
+from latentserve.runtime.worker.startup import warm_up
 from latentserve.runtime.worker.transfers import Upload
 from latentserve.runtime.worker.worker import Worker
 from tests.tiny import CONFIGS
@@ -141,6 +142,18 @@ def test_the_launcher_s_dry_run_builds_the_deterministic_worker_s_model(tmp_path
     engine = InProcess(config_only(tmp_path, CONFIGS["v3"]), {"deterministic": True}, dp=2)
     dry, _ = assemble(engine.settings, Collectives(engine.settings.layout), torch.device("meta"))
     assert [model.moe_layers[0].experts.fused_shared for model in (dry, engine.model)] == [0, 0]
+
+
+def test_warm_up_runs_each_pair_of_kinds_of_layers_and_a_request_all_layers(tmp_path):
+    engine = InProcess(config_only(tmp_path, CONFIGS["v3"] | {"num_hidden_layers": 9, "first_k_dense_replace": 3}))
+    ran = []
+    engine.model.layers = [
+        lambda residual, index=index, layer=layer: (ran.append(index), layer(residual))
+        for index, layer in enumerate(engine.model.layers)
+    ]
+    warm_up(engine.worker, engine.settings)
+    engine.generate([[1, 2]], 1)
+    assert ran == [0, 1, 2, 3, 7, 8, *range(9)]
 
 
 def test_scratch_is_zero_and_handed_out_once_also_past_its_end():
