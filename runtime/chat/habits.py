@@ -63,6 +63,10 @@ class Habits:
         shown = self._shown(turns)
         return shown is None or "probe_result" in shown
 
+    def shows_role(self, role: str) -> bool:
+        shown = self._shown([QUESTION, Turn(role=role, content="probe_text")])
+        return shown is None or "probe_text" in shown
+
     @cached_property
     def wants_one_system_turn(self) -> bool:
         """Some show only the first or the last, or fail on one that is not first. DeepSeek's join them too, but at a

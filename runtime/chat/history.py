@@ -1,6 +1,7 @@
 """Messages as any server or framework writes them, brought into one form."""
 
 import json
+import unicodedata
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Literal
@@ -80,8 +81,11 @@ def read_history(messages: list[Json], any_role: bool) -> list[Turn]:
         raise RequestError("is empty", field="messages")
     turns = []
     for at, message in enumerate(checked({"messages": messages}, _Messages).messages):
-        if message.role not in ROLES and not any_role:
-            raise RequestError(f"{message.role!r:.50} is no role", field=f"messages[{at}].role")
+        if message.role not in ROLES:
+            if not any_role:
+                raise RequestError(f"{message.role!r:.50} is no role", field=f"messages[{at}].role")
+            plain = unicodedata.normalize("NFKC", message.role[:50]).strip().removesuffix(".").lower()
+            message.role = plain if plain in ROLES else message.role
         turns.append(_turn(message, messages[at], f"messages[{at}]"))
     for at, turn in enumerate(turns):
         if turn.calls:

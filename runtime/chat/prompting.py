@@ -14,7 +14,7 @@ from latentserve.runtime.tokenizer.validation import MAX_CHARACTERS_PER_TOKEN
 
 from .bodies import ChatBody, Json, Tool
 from .habits import Habits
-from .history import Turn, read_history, take_inline_thinking
+from .history import ROLES, Turn, read_history, take_inline_thinking
 from .markers import DEEPSEEK, KIMI, CallFormat, Tags
 from .turns import CallStyle, template_messages, with_one_system_turn, with_single_user_turns
 
@@ -85,6 +85,9 @@ class Prompter:
             raise RequestError("this model's chat template does not show tool calls", field="messages")
         if any(turn.role == "tool" for turn in turns) and not self._habits.shows_results:
             raise RequestError("this model's chat template does not show the results of tools", field="messages")
+        for role in sorted({turn.role for turn in turns} - ROLES):
+            if not self._habits.shows_role(role):
+                raise RequestError(f"this model's chat template does not show the role {role!r:.50}", field="messages")
         if any(turn.others.get("tools") for turn in turns) and not self._habits.reads_tools_of_messages:
             raise RequestError("the template reads no `tools` in a message; give them beside it", field="messages")
 

@@ -88,7 +88,8 @@ class ChatTemplate:
             source = read_text(Path(file).expanduser())
             if re.match(r'\s*\{\s*"', source):  # such as a tokenizer_config.json
                 raise EngineError(f"--chat-template {file} is JSON; give a file that holds the Jinja template alone")
-            template = cls(source)
+            # Editors leave blank lines at the end. After the last block they would be the end of every prompt.
+            template = cls(source.rstrip() if source.rstrip().endswith("%}") else source)
         except jinja2.TemplateSyntaxError as error:
             raise EngineError(f"--chat-template {file}, line {error.lineno}: {error.message}") from None
         except (OSError, ValueError, RuntimeError) as error:
@@ -97,6 +98,14 @@ class ChatTemplate:
         if "messages" not in template.variables:
             raise EngineError(f"--chat-template {file} is not a chat template: it never reads `messages`")
         return template
+
+    @property
+    def spaced_line(self) -> int | None:
+        """The first line that ends in spaces which are printed, as is seldom meant."""
+        for line, kind, text in self._compiled.environment.lex(self.source):
+            if kind == "data" and (found := re.search(r"[ \t]\n", text)):
+                return line + text.count("\n", 0, found.start())
+        return None
 
     def render(self, variables: dict[str, Any]) -> str:
         earlier = _deadline.set(time.thread_time() + CPU_SECONDS)

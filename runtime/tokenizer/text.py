@@ -119,6 +119,8 @@ class TextCodec:
         """`model_folder` has the model's configs, if they are not beside the tokenizer. `overrides` win over both."""
         self._folder = folder
         self._given_template = None if chat_template is None else ChatTemplate.from_flag(chat_template)
+        if self._given_template and (line := self._given_template.spaced_line):
+            notify(f"--chat-template: line {line} ends in spaces, which become part of the prompt")
         config, self._config = _read(folder / "tokenizer_config.json", _TokenizerConfig)
         older, _ = _read(folder / "special_tokens_map.json", _SpecialTokens)
         self._tokenizer = _load_tokenizer(folder, self._config.remote_class, trust_remote_code, notify)

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from latentserve import EngineError, RequestError, SamplingParams
 from latentserve.demo import CHECKPOINT
+from latentserve.runtime.chat import wire
 from latentserve.runtime.chat.bodies import CompletionBody, Generation, convert
 from latentserve.runtime.chat.events import joined
 from latentserve.runtime.chat.parser import AnswerParser
@@ -219,3 +220,18 @@ def test_a_template_whose_cost_outgrows_its_input_is_stopped(tmp_path, monkeypat
     with pytest.raises(RequestError, match=reason):
         job_of(model, user("a"), chat_template_kwargs={"list": [1] * 100_000})
     assert prompt_of(model, user("a"), chat_template_kwargs={"list": []}).startswith("a")
+
+
+def test_an_sdks_role_is_read_as_people_type_it_and_never_dropped(tmp_path):
+    model = model_with(tmp_path, "{% for m in messages if m.role in ('user', 'critic') %}{{ m.content }}{% endfor %}")
+    messages = [{"role": role, "content": str(at)} for at, role in enumerate(["User", " user.", "ｕｓｅｒ", "critic"])]
+    assert model.codec.decode(wire.prepare(model, messages, None, None, SamplingParams()).prompt) == "0123"
+    with pytest.raises(RequestError, match="does not show the role 'human'"):
+        wire.prepare(model, [{"role": "human", "content": "a"}], None, None, SamplingParams())
+
+
+def test_white_space_that_an_editor_left_in_a_template(tmp_path, capsys):
+    clean = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"
+    assert prompt_of(model_with(tmp_path, clean + "\n  \n"), user("a")) == "a\n" and not capsys.readouterr().out
+    assert prompt_of(model_with(tmp_path, clean.replace("}}", "}} ")), user("a")) == "a \n"
+    assert "line 2 ends in spaces" in capsys.readouterr().out

@@ -227,3 +227,13 @@ def test_lines_in_openais_form_take_typed_flags_and_bad_ones_are_named(tmp_path,
     assert result["response"]["body"]["choices"][0]["message"]["content"] == "one thousand"
     for said in ("2: max_completion_tokens: ", "3: colour: ", "4: url: ", "5: Object missing", "6: prompt: give each"):
         assert f"line {said}" in run.stderr
+
+
+def test_numbers_as_tables_write_them_and_a_bias(tmp_path, generate):
+    body = {"messages": [{"role": "user", "content": PROMPT}], "max_completion_tokens": 2.0, "priority": "1"}
+    body |= {"temperature": 0, "logit_bias": {"7": -1}}
+    write_lines(tmp_path / "in.jsonl", [body, {"url": "/chat/completions", "body": body}])
+    generate()
+    plain, other = results_in(tmp_path / "out.jsonl")
+    assert plain["text"] == other["response"]["body"]["choices"][0]["message"]["content"] == "one thousand"
+    assert "extra" not in plain

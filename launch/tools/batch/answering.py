@@ -16,10 +16,10 @@ from latentserve.runtime.chat.wire import AskJobs, AskTokens, Jobs, Tokens
 from latentserve.runtime.chat.writer import ResponseWriter
 from latentserve.runtime.tokenizer.detokenizer import ByteDetokenizer, Detokenizer
 
-from .jobs import HttpRequest, Job
+from .jobs import HttpRequest, Job, with_numbers
 
 UNWRITTEN = {"samples", "queue_seconds", "tool_calls_whole"}
-ONLY_IF_SET = {"reasoning", "reasoning_tokens", "tool_calls"}
+ONLY_IF_SET = {field.name for field in msgspec.structs.fields(Output) if not field.required} - {"content"}
 
 
 class Answer(NamedTuple):
@@ -62,7 +62,7 @@ class Answerer:
         options = job.body or {}
         echo = ""
         if options.get("echo") is True and job.prompt is not None:
-            given = msgspec.to_builtins(job.params, str_keys=True) | options | {"prompt": job.prompt}
+            given = msgspec.to_builtins(job.params, str_keys=True) | with_numbers(options) | {"prompt": job.prompt}
             echo = (await self._jobs("/v1/completions", given)).jobs[0].echo
         output = await collect(job.stream(self._client, stream=False))
         samples = [_fields(sample, echo, options.get("include_reasoning") is not False) for sample in output.samples]

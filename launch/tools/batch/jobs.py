@@ -37,6 +37,21 @@ COLUMNS: dict[str, Any] = {
     "priority": int,
 }
 
+NUMBER_TYPES = {
+    field.name: field.type
+    for field in (*msgspec.structs.fields(ChatBody), *msgspec.structs.fields(CompletionBody))
+    if field.type in (int, int | None, float | None)
+}
+
+
+def with_numbers(body: Json) -> Json:
+    """Tables write 7 as 7.0 or "7". What is no number is left for the server to refuse."""
+    body = body.copy()
+    for name in body.keys() & NUMBER_TYPES.keys():
+        with contextlib.suppress(msgspec.ValidationError):
+            body[name] = msgspec.convert(body[name], NUMBER_TYPES[name], strict=False)
+    return body
+
 
 class HttpRequest(msgspec.Struct):
     url: str
@@ -56,7 +71,7 @@ class Job(NamedTuple):
 
     def stream(self, client: AsyncClient, stream: bool = True) -> AsyncGenerator[Delta, None]:
         given = {"messages": self.messages or []} if self.prompt is None else {"prompt": self.prompt}
-        return client._deltas(self.params, body=self.body, stream=stream, **given)
+        return client._deltas(self.params, body=self.body and with_numbers(self.body), stream=stream, **given)
 
 
 class _Text(msgspec.Struct):
@@ -76,6 +91,7 @@ def read_job(line: int, value: Any, defaults: SamplingParams, typed: Json) -> Jo
     request.body = typed | {
         key: each for key, each in request.body.items() if each is not None and key not in STREAMING
     }
+    request.body = with_numbers(request.body)
     job = Job(line=line, prompt=None, messages=None, params=defaults, extra={})
     with contextlib.suppress(msgspec.ValidationError, RequestError):  # only `bench` sends the line in this form
         job = _plain_job(line, request.body, defaults)
@@ -103,7 +119,7 @@ def _plain_job(line: int, fields: Json, defaults: SamplingParams) -> Job:
 
 def _is_field(name: str, value: Any) -> bool:
     try:
-        msgspec.convert(value, COLUMNS.get(name, Any))
+        msgspec.convert(value, COLUMNS.get(name, Any), strict=False)
     except msgspec.ValidationError:
         return False
     return name in BODY_FIELDS and value is not None
