@@ -63,7 +63,7 @@ class _SeparateExperts(nn.ModuleList):
         return sum(expert(x) * (weights * (chosen == at)).sum(1, keepdim=True) for at, expert in enumerate(self))
 
 
-def _model(written):
+def model_of(written):
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MLP
 
@@ -91,14 +91,14 @@ def reference_model(written, layout):
     def hook(name, x):
         return round_input(written, name, x, _shares(written, model.config, name, x.shape[-1], layout))
 
-    model = _model(written)
+    model = model_of(written)
     return _hooked(model, hook)
 
 
 def input_peaks(written, token_ids):
     """Calibration: the largest input of each module over a batch of sequences."""
     peaks = defaultdict(float)
-    _hooked(_model(written), lambda name, x: peaks.update({name: x.abs().max().item()}))(torch.tensor(token_ids))
+    _hooked(model_of(written), lambda name, x: peaks.update({name: x.abs().max().item()}))(torch.tensor(token_ids))
     return peaks
 
 
