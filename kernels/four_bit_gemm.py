@@ -5,6 +5,8 @@ MMAs of 32 columns (see `pack_four_bits`), so a tile goes from shared memory to 
 scaled there, two values to an instruction. The scales are in the weights by then, so a K step spans many groups.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -238,13 +240,14 @@ def four_bit_gemm(
     tiles = most_tiles(assignment, tile) if assignment else ceil_div(tokens, tile.m)
 
     # Few programs leave the memory idle, and many short ones spend their time finding their tile.
-    busy_tiles = min(tiles, max(1.0, stack * tokens_per_matrix))
+    busy_tiles = max(1.0, stack * max(1 - math.exp(-tokens_per_matrix), tokens_per_matrix / tile.m))
     waves = busy_tiles * row_blocks / (PROGRAMS_PER_SM * multiprocessors())
     blocks = splits = 1
     if steps == 1 and not gated:
         blocks = max(1, min(MOST_BLOCKS, int(waves / 4)))
     elif not batch_invariant and (gated or not assignment):
-        wanted = max(1, min(MOST_SPLITS, steps // LEAST_STEPS, int(1 / waves)))
+        affordable = min(busy_tiles, stack) * k / (32 * len(out))  # partial sums of a quarter of the weights' bytes
+        wanted = max(1, int(min(MOST_SPLITS, steps / LEAST_STEPS, 1 / waves, affordable)))
         splits = ceil_div(steps, ceil_div(steps, wanted))
     partials = out.new_empty((splits, len(out), matrix.rows) if splits > 1 else (1,), dtype=torch.float32)
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from latentserve.kernels.selection import SCORE_BYTES
 from latentserve.parallel.layout import Layout
 
 from .sizes import ModelSizes, RankSizes
@@ -86,10 +87,11 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     """The step's time is that of moving its bytes, with no overlap. Arithmetic and launches are left out."""
     sizes = model.of(layout)
     rows = -(-workload.requests // layout.dp)
-    kv_tokens = max(0, int(cluster.gpu_bytes - sizes.weights - working_bytes(model, layout)) // sizes.kv_per_token)
+    working = working_bytes(model, layout) + (2 * SCORE_BYTES if sizes.top_k else 0)  # eager steps', and the graphs'
+    kv_tokens = max(0, int(cluster.gpu_bytes - sizes.weights - working) // sizes.kv_per_token)
     share = _experts_read(sizes, len(layout.experts(model.config.routed_experts)), layout.ep, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
-    read += rows * workload.context * sizes.kv_per_token
+    read += rows * sizes.kv_read(workload.context)
     seconds = read / cluster.memory_rate
     exchanges = _exchanges(model, sizes, layout, rows)
     for ranks, collectives, sent in exchanges:

@@ -30,6 +30,12 @@ class RankSizes(NamedTuple):
     kv_per_token: int
     attentions: int  # a count; each has an MLP with it
     expert_chance: float  # that a token chooses a given expert
+    selected_per_token: int  # of kv_per_token: sparse attention reads it of top_k tokens only
+    top_k: int  # a count
+
+    def kv_read(self, context: int) -> int:
+        """By one token that has so many keys."""
+        return context * self.kv_per_token - max(0, context - self.top_k) * self.selected_per_token
 
 
 def _routed_bytes(moe: MixtureOfExperts) -> int:
@@ -75,6 +81,8 @@ class ModelSizes:
             kv_per_token=sum(map(self._bytes_per_token, paged)),
             attentions=sum(sublayer.scope is Scope.REPLICA for sublayer in model.sublayers),
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
+            selected_per_token=sum(self._bytes_per_token(spec) for spec in paged if spec.top_k),
+            top_k=max((spec.top_k for spec in paged), default=0),
         )
 
     def _bytes_per_token(self, spec: PagedSpec) -> int:

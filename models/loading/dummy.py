@@ -24,22 +24,25 @@ def _typical(name: str, shape: tuple[int, ...]) -> Typical:
     return Typical(mean=0 if name.endswith("bias") else 1)
 
 
-def load_dummy(weights: Weights, on_progress: Callable[[float], None]) -> None:
-    generator = torch.Generator(weights.device)
+def dummy_tensor(weights: Weights, name: str, device: torch.device) -> Tensor:
+    """As a checkpoint would store it."""
+    shape = weights.shapes[name]
+    dtype = DTYPES[weights.dtypes[name][0]]
+    typical = weights.typical.get(name) or _typical(name, shape)
+    if not typical.std and not typical.random_bits:
+        return torch.full(shape, typical.mean, dtype=dtype, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    if typical.random_bits:
+        words = torch.empty(shape, dtype=dtype, device=device)
+        return words.view(torch.uint8).random_(generator=generator).view(dtype)
+    values = torch.empty(shape, dtype=torch.bfloat16, device=device)
+    return values.normal_(typical.mean, typical.std, generator=generator).to(dtype)
 
+
+def load_dummy(weights: Weights, on_progress: Callable[[float], None]) -> None:
     @functools.lru_cache(1)  # the copies from one tensor are mostly neighbours
     def stored(name: str) -> Tensor:
-        shape = weights.shapes[name]
-        dtype = DTYPES[weights.dtypes[name][0]]
-        typical = weights.typical.get(name) or _typical(name, shape)
-        if not typical.std and not typical.random_bits:
-            return torch.full(shape, typical.mean, dtype=dtype, device=weights.device)
-        generator.manual_seed(zlib.crc32(name.encode()))
-        if typical.random_bits:
-            words = torch.empty(shape, dtype=dtype, device=weights.device)
-            return words.view(torch.uint8).random_(generator=generator).view(dtype)
-        values = torch.empty(shape, dtype=torch.bfloat16, device=weights.device)
-        return values.normal_(typical.mean, typical.std, generator=generator).to(dtype)
+        return dummy_tensor(weights, name, weights.device)
 
     for done, (name, part, target, convert) in enumerate(weights.copies, 1):
         source = stored(name)[part]

@@ -80,7 +80,7 @@ def _halves(header: TensorHeader) -> Iterator[tuple[str, TensorHeader]]:
 
 def _meet_inside_a_block(values: tuple[int, ...], scales: tuple[int, ...]) -> bool:
     """Blocks are a power of two high, so whole ones divide the rows by that."""
-    if len(values) != 3 or len(scales) != 3 or scales[1] * scales[2] <= 2 or scales[1] >= values[1]:
+    if len(values) != 3 or len(scales) != 3 or scales[1:] in ((1, 1), (2, 1)) or scales[1] >= values[1]:
         return False
     height, rest = divmod(values[1], scales[1])
     return bool(rest or height & (height - 1) or scales[1] % 2)

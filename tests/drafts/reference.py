@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from tests.tiny import reference_model
+from tests.tiny.references import follow_the_authors
 
 
 @cache
@@ -17,9 +18,12 @@ def _draft_layer(folder):
     from transformers import AutoModelForCausalLM
 
     config = reference_model(folder).config
-    deeper = type(config)(**config.to_dict() | {"num_hidden_layers": config.num_hidden_layers + 1})
+    longer = {"mlp_layer_types": [*config.mlp_layer_types, "sparse"]} if hasattr(config, "mlp_layer_types") else {}
+    deeper = type(config)(**config.to_dict() | {"num_hidden_layers": config.num_hidden_layers + 1} | longer)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    layer = AutoModelForCausalLM.from_pretrained(folder, config=deeper, **options).model.layers[-1]
+    model = AutoModelForCausalLM.from_pretrained(folder, config=deeper, **options)
+    follow_the_authors(model)
+    layer = model.model.layers[-1]
     tensors = {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
     return layer, lambda name: tensors[f"model.layers.{config.num_hidden_layers}.{name}.weight"].float()
 

@@ -104,7 +104,7 @@ def serve(written, tp=1, dp=1, ep=1, folder=None, **options):
     assert_matches(samples, written, tp, dp, ep)
 
 
-@pytest.mark.parametrize("setup", [case(1, 2, 2), case(1, 1, 1, full=True), case(2, 1, 1, full=True)])
+@pytest.mark.parametrize("setup", [case(1, 1, 1), case(1, 2, 2, full=True), case(2, 1, 1, full=True)])
 def test_kimi_k25_as_published(tmp_path, setup):
     written = write_four_bits(tmp_path, "int4")
     folder = shutil.copytree(written.folder, tmp_path / "wrapped")
@@ -127,7 +127,9 @@ def test_logprobs_match_the_reference(tmp_path, kind, modules, layout, options):
     serve(write_four_bits(tmp_path, kind, modules, BESIDE.get(kind)), *layout, **options)
 
 
-@pytest.mark.parametrize("kind", FOUR_BITS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.full] * (kind != "int4")) for kind in FOUR_BITS]
+)
 def test_dummy_weights_are_in_four_bits_and_keep_their_input_s_size(tmp_path, kind):
     config = CONFIGS["v3"] | WIDE["v3"] | {"intermediate_size": 640, "quantization_config": FOUR_BITS[kind].config}
     engine = InProcess(config_only(tmp_path, config))

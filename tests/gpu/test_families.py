@@ -11,7 +11,15 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("kind", "dp"),
-    [("longcat", 1), ("longcat", 2), ("deepseek-moe", 1), ("glm4", 1), ("command-r-plus", 1), ("dbrx", 1)],
+    [
+        ("longcat", 1),
+        ("longcat", 2),
+        ("deepseek-moe", 1),
+        ("glm4", 1),
+        ("command-r-plus", 1),
+        ("dbrx", 1),
+        pytest.param("mistral-small-4", 1, marks=pytest.mark.full),
+    ],
 )
 def test_fp32_logprobs_match_transformers(kind, dp, tmp_path):
     check_fp32_logprobs(kind, dp, tmp_path)

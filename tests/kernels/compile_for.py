@@ -107,8 +107,11 @@ if __name__ == "__main__":
     stand_in_for(sys.argv[1])
     from tests.tiny import write_tiny
 
+    from .compile_sparse import compile_sparse
+
     fp8 = TARGETS[sys.argv[1]][1]
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         warm_up("demo", fp8, quantize="fp8", kv_dtype="fp8", draft_tokens=1)
         compile_formats(fp8)
+        compile_sparse(every=sys.argv[1] != "sm_90")
         warm_up(write_tiny("granite", scratch), fp8, invariant=True)

@@ -22,9 +22,9 @@ FAMILIES = {
     "command-r": [],
     "command-r-plus": [(2, 1, 1)],
     "dbrx": [(2, 1, 1)],
-    "glm-4.7-flash": [],  # its MTP test runs always
-    "kimi-k2.5": [],  # as does its four-bit test
-    "mistral-small-4": [(2, 1, 1)],
+    "glm-4.7-flash": [],
+    "kimi-k2.5": [],
+    "mistral-small-4": [],
 }
 CASES = [
     *(case(kind, *layout, full=layout not in FAMILIES[kind]) for kind in FAMILIES for layout in BASIC),

@@ -1,4 +1,4 @@
-"""`latentserve bench kernels`: the hot kernels alone, at the benchmark's two widths, each beside its floor.
+"""`latentserve bench kernels`: the hot kernels alone, at published models' widths, each beside its floor.
 
 A floor is the longer of two times: the bytes that must move, at the speed of a large copy or sum on this GPU, and the
 arithmetic, at the speed of a large cuBLAS GEMM.
@@ -9,9 +9,10 @@ import json
 import math
 import statistics
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ TURNS = 8  # calls in one timed graph; each reads other memory, or so much that 
 PAGE = 64
 BLOCK = 128
 FP8 = torch.float8_e4m3fn
+INT4_GROUP = 32
+# What one of eight tensor-parallel ranks holds of Kimi-K2.5's INT4 experts.
+KIMI_TP8 = {"hidden_size": 7168, "moe_intermediate_size": 256, "n_routed_experts": 384, "num_experts_per_tok": 8}
 
 
 class Case(NamedTuple):
@@ -62,12 +66,28 @@ def _stack(count: int, rows: int, columns: int, fp8: bool) -> Matrices:
     )
 
 
-def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
+def _int4_stack(count: int, rows: int, columns: int) -> Matrices:
+    return QuantizedMatrix(
+        encoding=Encoding.INT4,
+        values=torch.randint(-(2**31), 2**31, (count, rows, columns // 8), dtype=torch.int32),
+        scales=torch.full((count, rows, columns // INT4_GROUP), columns**-0.5 / 4, dtype=torch.bfloat16),
+        rows=rows,
+        columns=columns,
+        row_group=1,
+        column_group=INT4_GROUP,
+        act_quant=None,
+    )
+
+
+def expert_cases(config: dict[str, Any], kind: Literal["bf16", "fp8", "int4"]) -> Iterator[Case]:
     hidden, width, count = (config[key] for key in ("hidden_size", "moe_intermediate_size", "n_routed_experts"))
     rule = routing.RoutingRule(config["num_experts_per_tok"])
     local = routing.LocalExperts(range(count))
-    gate_up = _stack(count, 2 * width, hidden, fp8)
-    down = _stack(count, hidden, width, fp8)
+    fp8 = kind == "fp8"
+    stack = _int4_stack if kind == "int4" else partial(_stack, fp8=fp8)
+    gate_up = stack(count, 2 * width, hidden)
+    down = stack(count, hidden, width)
+    weight_bytes = {"bf16": 2, "fp8": 1, "int4": 1 / 2 + 2 / INT4_GROUP}[kind]
 
     def case(tokens: int) -> Case:
         x = _normal(tokens, hidden)
@@ -81,7 +101,7 @@ def _expert_cases(config: dict[str, Any], fp8: bool) -> Iterator[Case]:
         return Case(
             f"experts, {tokens} token{'s' if tokens > 1 else ''}",
             lambda turn: experts.run_experts(x, quantized, gate_up, down, routes[turn], tokens * rule.top_k / count),
-            busy * 3 * width * hidden * (1 if fp8 else 2),
+            busy * 3 * width * hidden * weight_bytes,
             tokens * rule.top_k * 6 * width * hidden,
             fp8,
         )
@@ -182,7 +202,7 @@ def cases_of(config: dict[str, Any]) -> list[Case]:
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
     return [
-        *_expert_cases(config, fp8),
+        *expert_cases(config, "fp8" if fp8 else "bf16"),
         _decode_attention_case(heads, 128, 1024),
         _decode_attention_case(heads, 16, 16384),
         _prefill_attention_case(heads, 4096),
@@ -192,7 +212,7 @@ def cases_of(config: dict[str, Any]) -> list[Case]:
     ]
 
 
-def _seconds(run: Callable[[int], object]) -> float:
+def seconds_of(run: Callable[[int], object]) -> float:
     """The median time of one call, replayed from a graph as in a decode step."""
     run(0)
     graph = torch.cuda.CUDAGraph()
@@ -217,12 +237,12 @@ def _ceilings() -> dict[str, float]:
     narrow = square.to(FP8)
     operations = 2 * 8192**3
     # In a graph `copy_` would go to the copy engines, which are a fifth slower than a kernel.
-    copying = _seconds(lambda _: torch.neg(source, out=target))
-    reading = _seconds(lambda _: source.view(-1, 4096).sum(1))
+    copying = seconds_of(lambda _: torch.neg(source, out=target))
+    reading = seconds_of(lambda _: source.view(-1, 4096).sum(1))
     rates = {"bytes": source.nbytes / min(copying / 2, reading)}
-    rates["bf16"] = operations / _seconds(lambda _: square @ square.T)
+    rates["bf16"] = operations / seconds_of(lambda _: square @ square.T)
     if has_e4m3():
-        rates["fp8"] = operations / _seconds(
+        rates["fp8"] = operations / seconds_of(
             lambda _: torch._scaled_mm(narrow, narrow.T, one, one, out_dtype=square.dtype)
         )
     return rates
@@ -236,18 +256,21 @@ def bench_kernels(args: Namespace) -> None:
         results = []
         gemms = ", ".join(f"{rates[kind] / 1e12:,.0f} TFLOP/s in {kind}" for kind in ("bf16", "fp8") if kind in rates)
         print(f"{torch.cuda.get_device_name()}: {rates['bytes'] / 1e12:.2f} TB/s, {gemms}")
-        for model, config in CONFIGS.items():
-            if "quantization_config" in config and "fp8" not in rates:
+        models: dict[str, Callable[[], Iterable[Case]]] = {
+            model: partial(cases_of, config) for model, config in CONFIGS.items()
+        }
+        for model, make_cases in (models | {"kimi-k2.5-tp8-rank": partial(expert_cases, KIMI_TP8, "int4")}).items():
+            if "quantization_config" in CONFIGS.get(model, {}) and "fp8" not in rates:
                 print(f"\n{model}: skipped, since this GPU has no FP8 arithmetic")
                 continue
-            cases = cases_of(config)
+            cases = list(make_cases())
             with compiling():
                 for case in cases:
                     case.run(0)
             print(f"\n{model:<32}{'us':>10}{'floor':>10}{'share':>8}")
             for case in cases:
                 floor = 1e6 * max(case.moved / rates["bytes"], case.operations / rates["fp8" if case.fp8 else "bf16"])
-                taken = 1e6 * _seconds(case.run)
+                taken = 1e6 * seconds_of(case.run)
                 results.append({"model": model, "kernel": case.name, "us": taken, "floor_us": floor})
                 print(f"{case.name:<32}{taken:>10,.1f}{floor:>10,.1f}{floor / taken:>8.0%}", flush=True)
     report = {"device": torch.cuda.get_device_name(), "ceilings": rates, "results": results}

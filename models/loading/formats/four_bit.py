@@ -42,9 +42,8 @@ def expect(weights: Weights, stored: Stored, fmt: FourBit) -> None:
     elif fmt.kind == "mxfp4":
         exponent = round(math.log2(scale))
         scale = 2.0**exponent if fmt.scale_dtype == E8M0 else 127 + exponent
-    weights.expect(
-        stored.sibling(fmt.scale_name), (n, k // fmt.group), dtypes=(fmt.scale_dtype,), typical=Typical(mean=scale)
-    )
+    typical = Typical(mean=scale, std=0 if fmt.kind == "mxfp4" else scale / 8)
+    weights.expect(stored.sibling(fmt.scale_name), (n, k // fmt.group), dtypes=(fmt.scale_dtype,), typical=typical)
     weights.ignore(UNUSED)
 
 
