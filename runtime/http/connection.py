@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 import httptools
 import msgspec
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from .errors import ApiError
 from .exchange import Exchange
@@ -24,6 +24,7 @@ class Connection(HttpToolsProtocol):
     _framing_bytes = 0
     _in_head = _in_body = False
     _plain_head = b""  # of a request that offers another protocol, without the offer
+    _unanswered: tuple[RequestResponseCycle, ...] = ()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -31,6 +32,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._abandon()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -71,6 +73,7 @@ class Connection(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([start, *lines, b"", b""])
             return
         super().on_headers_complete()
+        self._unanswered = (*(each for each in self._unanswered if not each.response_complete), self.cycle)
         self._in_head = False
         self._in_body = True
         self._deadline = self.loop.time() + PATIENCE_SECONDS
@@ -86,6 +89,12 @@ class Connection(HttpToolsProtocol):
             self._framing_bytes = 0
             self._stop_timer()
             super().on_message_complete()
+
+    def _abandon(self) -> None:
+        """uvicorn tells only the last of the pipelined requests, and it is the first that runs."""
+        for cycle in self._unanswered:
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
 
     def _start_timer(self) -> None:
         self._stop_timer()
@@ -121,4 +130,5 @@ class Connection(HttpToolsProtocol):
             body = msgspec.json.encode(ApiError(status, message).body)
             head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
             self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+        self._abandon()
         self.transport.close()

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.serving.harness import ANSWER, DEADLINE, PROMPT
+from tests.serving.harness import ANSWER, DEADLINE, PROMPT, aborting, wait_for
 
 from .harness import KEY
 
@@ -122,3 +122,11 @@ def test_pipelined_requests_are_served_up_to_a_limit(server):
             return replies.read().count(b"200 OK")
 
     assert answered(60) == 60 and answered(500) < 70
+
+
+def test_leaving_aborts_a_request_that_has_another_pipelined_behind_it(server):
+    endless = json.dumps({"prompt": PROMPT, "max_tokens": 2000, "ignore_eos": True}).encode()
+    before = server.engine.stats().generated_tokens
+    with aborting(server.engine), connect(server) as connection:
+        connection.sendall(START + b"Content-Length: %d\r\n\r\n" % len(endless) + endless + START + SIZED + BODY)
+        wait_for(lambda: server.engine.stats().generated_tokens > before)
