@@ -28,10 +28,10 @@ ALIGN = 16  # compiled kernels assume it of a slice's first token, and of the sc
 def plan_selected(slots: Tensor, counts: Tensor, budget: int) -> PagedQueries:
     """Attention of each token over its first `counts` of `slots` [tokens, top_k].
 
-    Fewer tokens than `budget` share that many KV splits. Others have one each, which is also batch-invariant.
+    A few tokens share `budget` KV splits. More have one each, which is also batch-invariant.
     """
     token = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-    if len(slots) < budget:
+    if block_for(len(slots), 1) < budget:  # the warm-up meets each power of two
         return plan_splits(token, counts, slots, 1, 1, budget)
     splits = torch.stack([token, torch.zeros_like(token), counts, torch.ones_like(token)], dim=1)
     return PagedQueries(rows=token, seq_lens=counts, block_table=slots, page_size=1, group_size=1, splits=splits)

@@ -23,15 +23,12 @@ def hadamard(device):
 
 
 class SparseReference(Reference):
-    half_split = True  # the pairs that RoPE turns in the indexer
-
     def linear(self, x, name, round_input=True):
         return super().linear(rounded(x) if round_input else x, name, round_input=False)
 
     def index_vectors(self, x):
         """x is [batch, tokens, heads, 128]."""
-        pairs = torch.arange(64, device=x.device)
-        pairs = pairs.view(2, 32).T.flatten() if self.half_split else pairs
+        pairs = torch.arange(64, device=x.device).view(2, 32).T.flatten()  # half-split
         x[..., pairs] = self.rope(x[..., pairs])
         return rounded((x.float() @ hadamard(x.device)).to(x.dtype))
 
@@ -64,19 +61,24 @@ class SparseReference(Reference):
         return self.linear(torch.cat(mixed, dim=-1), f"{name}.o_proj")
 
 
+class Windowed(SparseReference):
+    """A planted fault: it selects the latest keys, whatever their scores."""
+
+    def selected(self, x, q_latent, name):
+        return x.new_ones(x.shape[1], x.shape[1], dtype=torch.bool).tril().triu(1 - self.config["index_topk"])
+
+
 def error_ratios(folder, ids, logprobs, prompt_tokens, device):
     """For the engine's `logprobs` [1, length - 1] of `ids`: their mean error over that of the reference in bf16.
 
-    The keys are (who, phase). "mispaired" is the reference in bf16 with the wrong RoPE pairs in its indexer.
+    The keys are (who, phase). "windowed" is the planted fault, in bf16.
     """
-    exact, in_bf16, mispaired = (
-        SparseReference(folder, dtype, device) for dtype in (torch.float32, torch.bfloat16, torch.bfloat16)
-    )
-    mispaired.half_split = False
+    exact, in_bf16 = (SparseReference(folder, dtype, device) for dtype in (torch.float32, torch.bfloat16))
+    windowed = Windowed(folder, torch.bfloat16, device)
     first = exact.config["index_topk"]  # earlier tokens attend to all their keys
-    exact, in_bf16, mispaired = (reference.logprobs([ids])[0] for reference in (exact, in_bf16, mispaired))
+    exact, in_bf16, windowed = (reference.logprobs([ids])[0] for reference in (exact, in_bf16, windowed))
     return {
         (who, phase): ((theirs - exact)[:, part].abs().mean() / (in_bf16 - exact)[:, part].abs().mean()).item()
-        for who, theirs in (("engine", logprobs), ("mispaired", mispaired))
+        for who, theirs in (("engine", logprobs), ("windowed", windowed))
         for phase, part in (("prefill", slice(first, prompt_tokens - 1)), ("decode", slice(prompt_tokens, None)))
     }

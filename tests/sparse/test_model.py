@@ -19,7 +19,7 @@ from tests.models.in_process import InProcess, config_only
 from tests.models.test_published import build
 from tests.tiny import reference_logprobs, reference_model
 
-from .tiny import SPARSE, TOP_K, sparse_shapes
+from .tiny import SPARSE, TOP_K, sparse_shapes, write_sparse
 
 PROMPTS = [random_tokens(4 * TOP_K, seed=0), random_tokens(TOP_K - 2, seed=1)]
 
@@ -36,6 +36,15 @@ def largest_error(folder, **options):
 def test_logprobs_match_transformers_and_the_other_rope_pairing_in_the_indexer_does_not(sparse, kind):
     assert largest_error(sparse(kind)) < TOLERANCE
     assert largest_error(sparse(kind), hf_overrides={"indexer_rope_interleave": kind != "glm"}) > 50 * TOLERANCE
+
+
+def test_glm_s_latent_norms_take_rms_norm_eps(tmp_path):
+    """As in vLLM. transformers fixes 1e-6, so here it is told otherwise."""
+    one_layer = {"num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"]}
+    folder = write_sparse("glm", tmp_path, rms_norm_eps=0.1, **one_layer)
+    [layer] = reference_model(str(folder)).model.layers
+    layer.self_attn.q_a_layernorm.variance_epsilon = layer.self_attn.kv_a_layernorm.variance_epsilon = 0.1
+    assert largest_error(folder) < TOLERANCE
 
 
 def test_scores_are_held_for_a_slice_of_the_step_s_tokens(sparse, monkeypatch):

@@ -20,7 +20,7 @@ NARROW = {
 
 
 def check_accuracy(folder, changes, prompt_tokens, new_tokens, device, **options):
-    """The bar is twice the error of the reference's own bf16, and a wrong pairing in the indexer must fail it."""
+    """The bar is twice the error of the reference's own bf16, and a wrong selection must fail it."""
     config = CONFIGS["v32-slice-fp8"] | changes
     write_checkpoint(config, folder)
     prompt = random.Random(0).choices(range(config["vocab_size"]), k=prompt_tokens)
@@ -30,7 +30,7 @@ def check_accuracy(folder, changes, prompt_tokens, new_tokens, device, **options
     ids, logprobs = torch.tensor([prompt + output.token_ids]), torch.tensor([output.prompt_logprobs + output.logprobs])
     ratios = error_ratios(folder, ids, logprobs, prompt_tokens, device)
     print(ratios)
-    assert max(ratios["engine", "prefill"], ratios["engine", "decode"]) <= 2 < ratios["mispaired", "prefill"]
+    assert max(ratios["engine", "prefill"], ratios["engine", "decode"]) <= 2 < ratios["windowed", "prefill"]
 
 
 @pytest.mark.full

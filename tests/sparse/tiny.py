@@ -26,7 +26,6 @@ _GLM = {name: value for name, value in _V32.items() if name not in ("rope_scalin
     "head_dim": 32,
     "n_group": 1,
     "topk_group": 1,
-    "rms_norm_eps": 1e-5,
     "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
     "indexer_rope_interleave": True,
     "indexer_types": ["full", "shared", "full", "shared"],
