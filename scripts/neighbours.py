@@ -11,7 +11,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ CASES = [
     Case("allowed_token_ids", 65536, lambda size: generate(allowed_token_ids=[A] * size, n=64)),
     Case("bad_words", 1024, lambda size: generate(bad_words=words(size), n=16, max_tokens=150, **ALL_A)),
     Case("logprobs", 128, lambda size: generate(logprobs=size, n=16, max_tokens=200, ignore_eos=True)),
-    Case("prompt_logprobs", 16, lambda size: generate([7] * 2000, prompt_logprobs=128, n=size, max_tokens=0)),
+    Case("prompt_logprobs", 128, lambda size: generate([7] * 2000, prompt_logprobs=size, n=2, max_tokens=0)),
     Case("prompt of ids", 2_000_000, lambda size: generate([300] * size, truncate_prompt_tokens=9)),
     Case("prompt of text", 60 << 20, lambda size: generate("1 " * (size // 2), truncate_prompt_tokens=9)),
     Case("requests", 20_000, lambda size: generate(top_p=2) * size),
@@ -177,14 +177,14 @@ class Rig:
         return neighbour.result(), longest, growth
 
 
-def check_neighbours(device: str, only: str = "") -> list[str]:
+def check_neighbours(device: str, only: Sequence[str] = ("",)) -> list[str]:
     """Prints a line for each case, and returns the problems."""
     problems = []
     with Engine("demo", device=device, dtype="float32", quiet=True, http_port=0, kv_tokens=65536) as engine:
         rig = Rig(engine)
         rig.beside(rig.sender(generate()))
         print(f"{'neighbour':<22} {'ends with':<22} {'CPU s at 1/10':>13} {'at all':>7} {'wait s':>7} {'MiB':>5}")
-        for case in (case for case in CASES if only in case.name):
+        for case in (case for case in CASES if any(part in case.name for part in only)):
             small, large = (rig.cpu_seconds(rig.sender(case.make(size))) for size in (case.size // 10, case.size))
             # Another size, so that no cache has it.
             ending, wait, growth = rig.beside(rig.sender(case.make(case.size - 4 * (not case.is_linear))))
@@ -200,7 +200,7 @@ def check_neighbours(device: str, only: str = "") -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the cases whose name holds this")
+    parser.add_argument("--only", nargs="+", default=[""], help="the cases whose names hold one of these")
     parser.add_argument("--device", default="cpu", help="default: cpu")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")

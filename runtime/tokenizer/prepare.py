@@ -55,9 +55,11 @@ class _Draft:
 def is_quick(request: Generate) -> bool:
     """Of a small frame: whether it needs no template and no masks."""
     params = request.params
-    may_mask = params.allowed_token_ids or params.bad_words or has_grammar(params)
-    may_mask = may_mask or (request.answer and (params.thinking_token_budget is not None or params.min_tokens))
-    return request.messages is None and request.body is None and not may_mask
+    if request.messages is not None or request.body is not None:
+        return False
+    if request.answer and (params.thinking_token_budget is not None or params.min_tokens):
+        return False
+    return not (params.allowed_token_ids or params.bad_words or has_grammar(params))
 
 
 class Preparer:
@@ -76,7 +78,8 @@ class Preparer:
         """A request waits as its frame, whose size the quota knows; decoded, it may be sixty times as large."""
         draft = await self._turns.run(caller, lambda: self._draft(read_whole(frame, Generate)))
         form = draft.prepared.reading.form
-        grammar = await self._grammar(draft.source, form and form.fallback, caller) if draft.source else None
+        fallback = form.fallback if form else None
+        grammar = await self._grammar(draft.source, fallback, caller) if draft.source else None
         if grammar or needs_rules(draft.params, form):
             await self._turns.run(caller, partial(self._add_rules, draft, grammar))
         return draft.prepared

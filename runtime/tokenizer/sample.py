@@ -46,7 +46,7 @@ class Sample:
         form = reading.form
         self._is_begun = True
         self._detokenizer = reading.new_detokenizer()
-        self._stops = reading.stops and StopStrings(reading.stops, self._params.include_stop_str_in_output)
+        self._stops = StopStrings(reading.stops, self._params.include_stop_str_in_output) if reading.stops else None
         self._phases = Phases(form) if form and (form.thinking or form.max_calls) else None
         self._parser = AnswerParser(form) if form and reading.takes_apart else None  # sees what the stops let through
 

@@ -19,7 +19,11 @@ FORMAT_PATTERNS = {
     "relative-json-pointer": r"^(0|[1-9][0-9]*)(#|(/([^/~]|~[01])*)*)$",
     "uri-template": r"^([A-Za-z0-9._~:/?#@!$&()*+,;=-]|\{[A-Za-z0-9_]+\})*$",
 }
-NEUTRAL = (("uniqueItems", False), ("propertyNames", {"type": "string"}), ("propertyNames", {}))
+NEUTRAL: tuple[tuple[str, Any], ...] = (
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+    ("propertyNames", {}),
+)
 
 # Keywords that hold a schema or a list of them, and those that hold one for each name. None is under a negation.
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")

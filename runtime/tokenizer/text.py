@@ -1,98 +1,27 @@
 """A model's tokenizer, chat template and stop tokens."""
 
 import contextlib
-import importlib
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from tokenizers import Tokenizer
 
-from latentserve.errors import EngineError, RequestError
-from latentserve.models.loading.files import read_json, read_text
+from latentserve.errors import ContextLengthError, EngineError, RequestError
+from latentserve.models.loading.files import read_text
 from latentserve.runtime.settings import Settings
 
 from .detokenizer import Detokenizer, detokenizer_factory, is_byte_level, piece_bytes, special_ids, spelled_bytes
 from .literal import MARK, Literals
-from .remote import RemoteTokenizer, load_remote
+from .loading import SpecialTokens, StopTokens, TokenizerConfig, load_tokenizer, read_checked
+from .remote import RemoteTokenizer
 from .template import ChatTemplate
 
-T = TypeVar("T")
-Classes = list[str | None]  # the Python class and the fast one
-
-# By (model_type, padded_vocab_size). ChatGLM3 ends a turn with <|user|> or <|observation|>, and no file says so.
-UNSTATED_EOS = {("chatglm", 65024): [64795, 64797]}
-
-
-class _Token(msgspec.Struct):
-    content: str
-
-
-class _NamedTemplate(msgspec.Struct):
-    name: str
-    template: str
-
-
-class _SpecialTokens(msgspec.Struct):
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
-
-
-class _TokenizerConfig(_SpecialTokens):
-    add_bos_token: bool | None = None
-    chat_template: str | list[_NamedTemplate] | None = None
-    auto_map: dict[str, Classes | str] | Classes | None = None
-
-    @property
-    def remote_class(self) -> str | None:
-        classes = self.auto_map.get("AutoTokenizer") if isinstance(self.auto_map, dict) else self.auto_map
-        return classes if isinstance(classes, str) else next(filter(None, reversed(classes or [])), None)
-
-
-class _StopTokens(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
-    model_type: str = ""
-    padded_vocab_size: int = 0
-    text_config: "_StopTokens | None" = None  # of a model that wraps its decoder
-
-    @property
-    def ids(self) -> list[int | None]:
-        stated = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
-        nested = self.text_config.ids if self.text_config else []
-        return [*stated, *nested, *UNSTATED_EOS.get((self.model_type, self.padded_vocab_size), [])]
-
-
-def _read(path: Path, fields: type[T], overrides: dict[str, Any] | None = None) -> tuple[dict[str, Any], T]:
-    """An optional file's content, and its checked `fields`."""
-    content = read_json(path) | (overrides or {})
-    try:
-        return content, msgspec.convert(content, fields)
-    except msgspec.ValidationError as error:
-        raise EngineError(f"{path}: {error}") from None
-
-
-def _load_tokenizer(
-    folder: Path, remote_class: str | None, trusted: bool, notify: Callable[[str], None]
-) -> Tokenizer | RemoteTokenizer | None:
-    path = folder / "tokenizer.json"
-    try:
-        if path.exists():
-            return Tokenizer.from_str(read_text(path))
-        if remote_class and trusted:
-            return load_remote(folder, remote_class)
-        if remote_class:
-            notify("the tokenizer is remote code, which runs only with --trust-remote-code: serving token ids only")
-        elif (folder / "tokenizer.model").exists() or (folder / "vocab.json").exists():
-            # transformers brings torch along, so it is only asked for what it alone can convert.
-            auto = importlib.import_module("transformers").AutoTokenizer
-            return auto.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-        else:
-            notify("the checkpoint has no tokenizer: serving token ids only")
-    except Exception as error:
-        raise EngineError(f"the tokenizer in {folder} cannot be read: {error}") from None
-    return None
+# Encoding takes about 450 bytes a token. So a long text is first counted in slices, and refused past MOST_TOKENS.
+LONG_TEXT = 1 << 19  # characters
+SLICE = 1 << 16
+MOST_TOKENS = 1 << 19  # or twice the context, if that is more
 
 
 @contextlib.contextmanager
@@ -121,9 +50,9 @@ class TextCodec:
         self._given_template = None if chat_template is None else ChatTemplate.from_flag(chat_template)
         if self._given_template and (line := self._given_template.spaced_line):
             notify(f"--chat-template: line {line} ends in spaces, which become part of the prompt")
-        config, self._config = _read(folder / "tokenizer_config.json", _TokenizerConfig)
-        older, _ = _read(folder / "special_tokens_map.json", _SpecialTokens)
-        self._tokenizer = _load_tokenizer(folder, self._config.remote_class, trust_remote_code, notify)
+        config, self._config = read_checked(folder / "tokenizer_config.json", TokenizerConfig)
+        older, _ = read_checked(folder / "special_tokens_map.json", SpecialTokens)
+        self._tokenizer = load_tokenizer(folder, self._config.remote_class, trust_remote_code, notify)
         if self._given_template and not self._tokenizer:
             raise EngineError("--chat-template needs a model with a tokenizer")
         self._specials = {
@@ -138,6 +67,7 @@ class TextCodec:
             else detokenizer_factory(self._tokenizer)
         )
         self._literals: Literals | None = None
+        self.context = 0
         self.token_bytes = cache(self._token_bytes)
         if isinstance(self._tokenizer, Tokenizer):
             self._tokenizer.no_truncation()
@@ -148,7 +78,7 @@ class TextCodec:
 
         # Models spread their stop tokens over three files.
         files = [(model_folder or folder) / name for name in ("config.json", "generation_config.json")]
-        ids = [token for path in files for token in _read(path, _StopTokens, overrides)[1].ids]
+        ids = [token for path in files for token in read_checked(path, StopTokens, overrides)[1].ids]
         self.eos_ids = {token for token in [*ids, self._special_id("eos_token")] if token is not None}
 
     @classmethod
@@ -161,6 +91,7 @@ class TextCodec:
             model_folder=Path(settings.folder),
             overrides=settings.hf_overrides,
         )
+        codec.context = settings.max_model_len
         if settings.split_special_tokens:
             codec.split_special_tokens()
         return codec
@@ -195,6 +126,7 @@ class TextCodec:
             messages, variables = literals.marked(messages, variables or {})
         text = edit(self.render_chat(messages, variables))
         if literals and MARK in text:
+            self._check_length(text.replace(MARK, ""), "messages")
             return literals.encode(text)
         return self._encode(text, "messages", add_special_tokens=False)  # templates write their own
 
@@ -246,7 +178,21 @@ class TextCodec:
     def _chat_builder(self) -> RemoteTokenizer | None:
         return self._remote if self._remote and self._remote.builds_chats and not self._given_template else None
 
+    def tail(self, text: str) -> str:
+        """All of it, or an end that is still far longer than the context."""
+        tokens = 0
+        for end in range(len(text), 0, -SLICE) if len(text) > LONG_TEXT else ():
+            tokens += len(self._encode(text[max(0, end - SLICE) : end], "prompt", add_special_tokens=False))
+            if tokens > max(MOST_TOKENS, 2 * self.context):
+                return text[end:]
+        return text
+
+    def _check_length(self, text: str, field: str) -> None:
+        if len(self.tail(text)) < len(text):
+            raise ContextLengthError.of(self.context, "the prompt is far longer", field)
+
     def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        self._check_length(text, field)
         tokenizer = self._require_tokenizer(field)
         if isinstance(tokenizer, RemoteTokenizer):
             return tokenizer.encode(text, field, add_special_tokens)

@@ -22,11 +22,14 @@ MEMORY_BYTES = 4 << 30
 TOO_DEEP = "is too deeply nested or too large to compile"
 # An object takes four items of a row for each optional property. The defaults end at 500 of them, in mid-answer.
 JSON_ROW_ITEMS = 50_000
+JSON_STEP_ITEMS = 500_000
 
 
 def new_matcher(vocabulary: LLTokenizer, definition: str) -> LLMatcher:
-    wider = {"max_items_in_row": JSON_ROW_ITEMS, "step_max_items": 10 * JSON_ROW_ITEMS} if "%json" in definition else {}
-    return LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False, **wider))
+    limits = LLParserLimits(verbose_errors=False)
+    if "%json" in definition:
+        limits = LLParserLimits(verbose_errors=False, max_items_in_row=JSON_ROW_ITEMS, step_max_items=JSON_STEP_ITEMS)
+    return LLMatcher(vocabulary, definition, log_level=0, limits=limits)
 
 
 def complaint(matcher: LLMatcher) -> str:

@@ -1,14 +1,14 @@
 """Threads beside the loop, at which callers take turns."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_Line = dict[asyncio.Future[Any], Callable[[], Any]]  # one caller's jobs, oldest first
+_Line = OrderedDict[asyncio.Future[Any], Callable[[], Any]]  # one caller's jobs, oldest first
 
 
 class Turns:
@@ -18,13 +18,13 @@ class Turns:
         self._pool = ThreadPoolExecutor(threads)
         self._free = threads
         self._share = share
-        self._lines: dict[bytes, _Line] = {}  # in the order of their turns; none is empty
+        self._lines: OrderedDict[bytes, _Line] = OrderedDict()  # in the order of their turns; none is empty
         self._running: Counter[bytes] = Counter()
 
     async def run(self, caller: bytes, work: Callable[[], T]) -> T:
         """Cancelling drops work that waits. Work that has begun keeps its thread and its caller's share."""
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        line = self._lines.setdefault(caller, {})
+        line = self._lines.setdefault(caller, OrderedDict())
         line[result] = work
         self._start()
         try:
@@ -39,8 +39,7 @@ class Turns:
             if caller is None:
                 return
             line = self._lines[caller]
-            result = next(iter(line))
-            work = line.pop(result)
+            result, work = line.popitem(last=False)
             if not line:
                 del self._lines[caller]
             self._free -= 1
@@ -51,8 +50,12 @@ class Turns:
         self._free += 1
         self._running -= Counter([caller])
         if caller in self._lines:  # behind all who came while its job ran
-            self._lines[caller] = self._lines.pop(caller)
-        error = job.exception()
-        if not result.cancelled():
-            result.set_exception(error) if error else result.set_result(job.result())
+            self._lines.move_to_end(caller)
         self._start()
+        error = job.exception()
+        if result.cancelled():
+            return
+        if error:
+            result.set_exception(error)
+        else:
+            result.set_result(job.result())

@@ -134,7 +134,7 @@ def prompt_ids(prompt: str | list[int] | None, params: SamplingParams, codec: Te
         longest = MAX_CHARACTERS_PER_TOKEN * max(context, 1024)
         if len(prompt) > longest and not params.truncate_prompt_tokens:
             raise ContextLengthError.of(context, "the prompt is far longer", "prompt")
-        prompt = codec.encode(prompt[-longest:])
+        prompt = codec.encode(codec.tail(prompt[-longest:]) if params.truncate_prompt_tokens else prompt)
     return truncated(prompt, params, context)
 
 

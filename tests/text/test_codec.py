@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from latentserve import EngineError, RequestError
+from latentserve import ContextLengthError, EngineError, RequestError, SamplingParams
+from latentserve.demo import CHECKPOINT
 from latentserve.runtime.tokenizer.text import TextCodec
+from latentserve.runtime.tokenizer.validation import prompt_ids
 
 from .vocabularies import adding_bos, byte_fallback, byte_level, write_checkpoint
 
@@ -181,3 +183,14 @@ def test_markers_stay_in_the_text_though_they_are_special(codec, build):
 def test_the_bytes_of_tokens_join_to_the_text(codec, build, start):
     codec = codec(build())
     assert b"".join(map(codec.token_bytes, codec.encode("a é語 b</s>"))).decode() == f"{start}a é語 b</s>"
+
+
+def test_a_text_of_too_many_tokens_is_refused_unencoded_or_cut_to_its_end(monkeypatch):
+    for name, value in (("LONG_TEXT", 100), ("SLICE", 40), ("MOST_TOKENS", 150)):
+        monkeypatch.setattr(f"latentserve.runtime.tokenizer.text.{name}", value)
+    codec, digits = TextCodec(CHECKPOINT, print), "1234567" * 100
+    assert len(codec.encode(" thousand" * 120, False)) == 120
+    with pytest.raises(ContextLengthError, match="far longer"):
+        codec.encode(digits)
+    kept = prompt_ids(digits, SamplingParams(truncate_prompt_tokens=60), codec, 64)
+    assert kept == codec.encode(digits[-60:], False)
