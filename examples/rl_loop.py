@@ -1,7 +1,7 @@
 """Rollout, update, rollout. Run: torchrun --standalone --nproc-per-node 2 examples/rl_loop.py
 
-The policy is the demo model, sampled so hot that it often misspells. A reward for right answers trains its
-output layer, by REINFORCE.
+The policy is the demo model, sampled so hot that it often misspells. A reward for right answers trains all of it,
+experts included, by REINFORCE with each prompt's mean reward as the baseline.
 """
 
 import torch
@@ -13,37 +13,56 @@ from latentserve import Engine, SamplingParams
 from latentserve.demo import CHECKPOINT, in_words
 
 HEAT = 3.5
+GROUP = 16
+UPDATES = 12
 
 dist.init_process_group("gloo")  # the trainer's own group; this small one stays on the CPU
 rank, world = dist.get_rank(), dist.get_world_size()
-policy = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32).requires_grad_(False)
-head = policy.lm_head.weight.requires_grad_()
-optimizer = torch.optim.Adam([head], lr=0.02)
-numbers = [7, 42, 300]
+policy = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
+optimizer = torch.optim.Adam(policy.parameters(), lr=3e-4)
+numbers = [7, 42, 300, 19, 80, 5000]
 tokenizer = Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json"))
 prompts = [tokenizer.encode(str(number)).ids for number in numbers]
 
-with Engine.from_torchrun(CHECKPOINT, dp=world, quiet=True) as engine:
-    for step in range(6):
-        outputs = engine.generate_batch(prompts, SamplingParams(n=16, temperature=HEAT, max_tokens=6, seed=step))
-        rollouts = [
-            (prompt, sample.token_ids, float(sample.text == in_words(number)))
-            for number, prompt, output in zip(numbers, prompts, outputs, strict=True)
-            for sample in output.samples
-        ]
-        mean = sum(reward for *_, reward in rollouts) / len(rollouts)
-        if rank == 0:
-            print(f"step {step}: mean reward {mean:.2f}")
 
-        engine.sleep()  # the trainer may use the GPUs' memory now
+def logprobs_of(prompt: list[int], answers: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The policy's, [answers, tokens] with zeros for padding: its own, and those at the sampling temperature."""
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, answers)), batch_first=True, padding_value=-1)
+    is_token, ids = ids >= 0, ids.clamp(min=0)
+    logits = policy(torch.cat([torch.tensor([prompt] * len(ids)), ids], dim=1)).logits[:, len(prompt) - 1 : -1]
+    own, hot = ((logits / heat).log_softmax(-1).gather(2, ids[..., None])[..., 0] * is_token for heat in (1, HEAT))
+    return own, hot
+
+
+with Engine.from_torchrun(CHECKPOINT, dp=world, dtype="float32", quiet=True) as engine:
+    for step in range(UPDATES + 1):
+        params = SamplingParams(n=GROUP, temperature=HEAT, max_tokens=6, logprobs=0, seed=step)
+        groups = [output.samples for output in engine.generate_batch(prompts, params)]
+        rewards = torch.tensor(
+            [[sample.text == in_words(n) for sample in group] for n, group in zip(numbers, groups, strict=True)]
+        ).float()
+        engine.sleep(weights="drop")  # the trainer may use the GPUs' memory now
+
         optimizer.zero_grad()
-        for prompt, answer, reward in rollouts[rank::world]:
-            logits = policy(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
-            logprob = (logits / HEAT).log_softmax(-1)[range(len(answer)), answer].sum()
-            ((mean - reward) * logprob).backward()
-        dist.all_reduce(head.grad)
+        gap = torch.zeros(())  # between the engine's logprobs and the trainer's
+        for at in range(rank, len(prompts), world):
+            own, hot = logprobs_of(prompts[at], [sample.token_ids for sample in groups[at]])
+            for row, sample in zip(own.detach(), groups[at], strict=True):
+                gap = gap.maximum((row[: len(sample.logprobs)] - torch.tensor(sample.logprobs)).abs().max())
+            ((rewards[at].mean() - rewards[at]) @ hot.sum(1)).backward()
+        dist.all_reduce(gap, dist.ReduceOp.MAX)
+        if rank == 0:
+            version = groups[0][0].weight_versions[0]
+            print(f"version {version}: mean reward {rewards.mean():.2f}, logprobs differ by {gap:.1e}")
+        if step == UPDATES:
+            break
+        for parameter in policy.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            dist.all_reduce(parameter.grad)
         optimizer.step()
+
+        engine.wake(cache=False)
+        engine.update_weights(policy.state_dict(), version=step + 1)
         engine.wake()
-        engine.update_weights({"lm_head.weight": head})
 
 dist.destroy_process_group()

@@ -76,4 +76,6 @@ def test_the_rl_example_learns(start):
     program.ends(0)
     rewards = [float(found) for found in re.findall(r"mean reward (\S+)", program.output)]
     print(rewards)
-    assert len(rewards) == 6 and rewards[-1] > rewards[0] + 0.25
+    assert len(rewards) == 13 and rewards[-1] > rewards[0] + 0.25
+    gaps = [float(found) for found in re.findall(r"logprobs differ by (\S+)", program.output)]
+    assert len(gaps) == 13 and max(gaps) < 1e-3

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +17,7 @@ from latentserve.protocol import BeginUpdate, EndUpdate, JoinGroup, SendWeights
 from tests.distributed.scenarios import check
 from tests.injection import injected
 from tests.models.harness import sampled
-from tests.serving.harness import start_engine, wait_for
+from tests.serving.harness import run, start_engine, wait_for
 
 from . import probes
 from .scenarios import check_death, check_update, scores, stacked, trainer
@@ -37,6 +38,14 @@ def test_a_trainer_dies_between_buckets_and_the_next_takes_over(via, server, fre
         check_death(server, send, via, "between buckets", tiny("v3"), other, fresh)
     with trainer(server.endpoint) as send:
         check_update(server, send, via, tiny("v3"), other, fresh)
+
+
+@pytest.mark.full
+def test_dtensors_reach_a_server_and_an_engine_inside_the_job(server, tiny, other):
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2
+    job = run(*torchrun, "-m", "tests.rl.sharded_trainer", tiny("v3"), other, server.endpoint)
+    assert job.returncode == 0, job.stderr
+    assert check(server, other)[0].weight_versions == {0: "sharded"}
 
 
 def test_an_output_says_which_versions_made_its_tokens(server, other):
