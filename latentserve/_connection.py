@@ -103,6 +103,7 @@ class Connection:
             raise EngineError(f"cannot connect to {endpoint}: {zmq.strerror(error.errno or 0)}") from None
         self._ids = itertools.count()
         self._inboxes: dict[int, asyncio.Queue[Reply | None]] = {}  # None: the call's time is up
+        self._names: dict[int, str | None] = {}  # that the caller has given them
         self._connected = asyncio.Event()
         self.failure: str | None = None  # why the last engine was lost, until another answers
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._watch())]
@@ -116,7 +117,7 @@ class Connection:
                 raise EngineError(f"no engine answered at {self._endpoint} within {timeout:g} s{hint}") from None
 
     async def exchange(
-        self, make_request: Callable[[int], Request], connect_timeout: float, timeout: float | None
+        self, make_request: Callable[[int], Request], connect_timeout: float, timeout: float | None, name: str | None
     ) -> AsyncGenerator[Any, None]:
         """A request's replies, up to its last. Closing the generator earlier aborts the request."""
         deadline = None if timeout is None else self.loop.time() + timeout
@@ -129,6 +130,7 @@ class Connection:
         request.version = VERSION
         frame = _encode(request)
         inbox = self._inboxes[request.id] = asyncio.Queue()
+        self._names[request.id] = name
         timer = None if deadline is None else self.loop.call_at(deadline, self._time_out, request.id)
         finished = 0
         is_over = False
@@ -150,16 +152,17 @@ class Connection:
                         raise EngineError(reply.reason)
                 yield reply
         finally:
-            del self._inboxes[request.id]
+            del self._inboxes[request.id], self._names[request.id]
             if timer:
                 timer.cancel()
             if not is_over:
                 self._abort(request.id)
 
-    def abort_all(self) -> None:
-        """The server then sends what each request has so far."""
-        for request_id in self._inboxes:
-            self._abort(request_id)
+    def abort_all(self, name: str | None = None) -> None:
+        """All, or all of this name. The server then sends what each request has so far."""
+        for request_id, given in self._names.items():
+            if name in (None, given):
+                self._abort(request_id)
 
     async def close(self) -> None:
         linger_ms = 1000 if self._connected.is_set() else 0

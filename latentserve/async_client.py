@@ -55,9 +55,15 @@ class AsyncClient:
             raise EngineError(connection.failure or late) from None
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None, caller: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        caller: str = "",
+        request_id: str | None = None,
     ) -> Output:
-        return await collect(self._deltas(params, timeout, caller=caller, prompt=prompt))
+        return await collect(self._deltas(params, timeout, caller=caller, request_id=request_id, prompt=prompt))
 
     async def chat(
         self,
@@ -66,16 +72,25 @@ class AsyncClient:
         *,
         timeout: float | None = None,
         caller: str = "",
+        request_id: str | None = None,
         **body: Any,
     ) -> Output:
         """`body` takes the other fields of an HTTP chat request, such as `tools` and `response_format`."""
-        return await collect(self._deltas(params, timeout, caller=caller, messages=messages, body=body or None))
+        return await collect(
+            self._deltas(params, timeout, caller=caller, request_id=request_id, messages=messages, body=body or None)
+        )
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None, caller: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        caller: str = "",
+        request_id: str | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """Deltas as they come. Leaving the loop aborts the request."""
-        return self._deltas(params, timeout, caller=caller, prompt=prompt, stream=True)
+        return self._deltas(params, timeout, caller=caller, request_id=request_id, prompt=prompt, stream=True)
 
     def stream_chat(
         self,
@@ -84,9 +99,12 @@ class AsyncClient:
         *,
         timeout: float | None = None,
         caller: str = "",
+        request_id: str | None = None,
         **body: Any,
     ) -> AsyncGenerator[Delta, None]:
-        return self._deltas(params, timeout, caller=caller, messages=messages, body=body or None, stream=True)
+        return self._deltas(
+            params, timeout, caller=caller, request_id=request_id, messages=messages, body=body or None, stream=True
+        )
 
     async def generate_batch(
         self,
@@ -161,10 +179,13 @@ class AsyncClient:
         """Write the traces, and return their paths by rank."""
         return (await self._ask(protocol.StopProfile, timeout)).files
 
-    async def abort(self) -> None:
-        """End this client's open requests. Their calls return what they have, with the finish reason "abort"."""
-        self._aborts += 1
-        self._connect().abort_all()
+    async def abort(self, request_id: str | None = None) -> None:
+        """End this client's open requests, or those that were given this `request_id`.
+
+        Their calls return what they have, with the finish reason "abort".
+        """
+        self._aborts += request_id is None
+        self._connect().abort_all(request_id)
 
     async def abort_all(self, *, timeout: float | None = None) -> None:
         """`abort`, for the requests of every client and of HTTP."""
@@ -233,10 +254,10 @@ class AsyncClient:
         return self._connection
 
     async def _exchange(
-        self, make_request: Callable[[int], Request], timeout: float | None
+        self, make_request: Callable[[int], Request], timeout: float | None, name: str | None = None
     ) -> AsyncGenerator[Any, None]:
         check_timeout(timeout)
-        async with aclosing(self._connect().exchange(make_request, self._connect_timeout, timeout)) as replies:
+        async with aclosing(self._connect().exchange(make_request, self._connect_timeout, timeout, name)) as replies:
             async for reply in replies:
                 yield reply
 
@@ -248,7 +269,7 @@ class AsyncClient:
         await self._ask(lambda request_id: msgspec.structs.replace(action, id=request_id), timeout)
 
     def _deltas(
-        self, params: SamplingParams | None, timeout: float | None = None, **fields: Any
+        self, params: SamplingParams | None, timeout: float | None = None, request_id: str | None = None, **fields: Any
     ) -> AsyncGenerator[Delta, None]:
         """`fields` are those of `Generate`."""
         if not isinstance(params, SamplingParams | None):
@@ -257,7 +278,7 @@ class AsyncClient:
             if fields.get(field, "") is None:  # the server could not tell which of the two was meant
                 raise RequestError("is empty", field=field)
         return self._exchange(
-            lambda request_id: Generate(request_id, params=params or SamplingParams(), **fields), timeout
+            lambda number: Generate(number, params=params or SamplingParams(), **fields), timeout, request_id
         )
 
 

@@ -40,10 +40,16 @@ class Client(BlockingMethods):
     update_weights = blocking(AsyncClient.update_weights)
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, timeout: float | None = None, caller: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        timeout: float | None = None,
+        caller: str = "",
+        request_id: str | None = None,
     ) -> Generator[Delta, None, None]:
         """Deltas as they come. Leaving the loop aborts the request."""
-        return self._iterate(self._client.stream(prompt, params, timeout=timeout, caller=caller))
+        return self._iterate(self._client.stream(prompt, params, timeout=timeout, caller=caller, request_id=request_id))
 
     def stream_chat(
         self,
@@ -52,9 +58,12 @@ class Client(BlockingMethods):
         *,
         timeout: float | None = None,
         caller: str = "",
+        request_id: str | None = None,
         **body: Any,
     ) -> Generator[Delta, None, None]:
-        return self._iterate(self._client.stream_chat(messages, params, timeout=timeout, caller=caller, **body))
+        return self._iterate(
+            self._client.stream_chat(messages, params, timeout=timeout, caller=caller, request_id=request_id, **body)
+        )
 
     def close(self) -> None:
         with self._submitting:

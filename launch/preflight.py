@@ -167,6 +167,7 @@ def _http_settings(model: str, options: Options) -> HttpSettings | None:
         api_key=options.api_key,
         model_name=name,
         other_names=others,
+        allow_admin=options.allow_admin,
     )
 
 

@@ -15,6 +15,7 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     api_key: str | None
     model_name: str
     other_names: list[str] = []  # that the model also answers to
+    allow_admin: bool = False  # by the flag alone: unlike an `Engine`'s private socket, a port is open to others
 
 
 class NodeSettings(msgspec.Struct, frozen=True, kw_only=True):

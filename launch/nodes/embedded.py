@@ -127,10 +127,10 @@ class TorchrunEngine(BlockingMethods):
             finally:
                 thread.handed = None
 
-    def abort(self) -> None:
+    def abort(self, request_id: str | None = None) -> None:
         """From another thread. Rank 0's ends the running call, and all ranks get the same partial outputs."""
         if self.rank == 0:
-            self._client.abort()
+            self._client.abort(request_id)
 
     def close(self) -> None:
         """On any rank, it ends the engine for all."""

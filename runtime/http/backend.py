@@ -27,9 +27,10 @@ LOGGED_TOKENS = 1024  # of each end of a prompt
 class Backend:
     def __init__(self, client: AsyncClient, model: ChatModel, settings: Settings) -> None:
         assert settings.http
-        self._client = client
+        self.client = client
         self.model = model
         self.names = [settings.http.model_name, *settings.http.other_names]
+        self.allows_admin = settings.http.allow_admin
         self.logs_text = settings.log_text
         self.intake = Intake()
         self.metrics = Metrics()
@@ -54,7 +55,7 @@ class Backend:
             raise EngineError(f"the engine did not answer within {STATS_SECONDS} s") from None
 
     async def _ask_stats(self, timeout: float | None) -> Stats:
-        stats = await self._client.stats(timeout=timeout)
+        stats = await self.client.stats(timeout=timeout)
         self.model.context = stats.max_model_len
         return stats
 
@@ -69,7 +70,7 @@ class Backend:
 
     async def _measure_load(self) -> None:
         with contextlib.suppress(RequestError, EngineError):  # a restart, or the end
-            load = await self._client.expert_load()
+            load = await self.client.expert_load()
             self._expert_load = load if load.experts else None
 
     def check_model(self, name: str | None) -> None:
@@ -88,4 +89,4 @@ class Backend:
             answer_room(self.model.context, len(job.prompt), job.params.max_tokens)
 
     def generate(self, jobs: list[Job], exchange: Exchange, stream: bool) -> Feed:
-        return Feed(self._client, self.metrics, jobs, exchange, stream)
+        return Feed(self.client, self.metrics, jobs, exchange, stream)

@@ -47,7 +47,7 @@ def named_event(content: dict[str, Any]) -> bytes:
 class Writer(Protocol):
     """Writes one request's deltas in its API's form: either `whole`, or `events` and then `last`."""
 
-    def whole(self, deltas: list[Delta]) -> dict[str, Any]: ...
+    def whole(self, deltas: list[Delta]) -> dict[str, Any] | list[dict[str, Any]]: ...
 
     def events(self, deltas: list[Delta]) -> bytes: ...
 
@@ -61,6 +61,7 @@ class Order(NamedTuple):
     writer: Writer
     stream: bool
     rename: Callable[[RequestError], RequestError]  # gives the engine's refusal the request's name for the field
+    abort_id: str | None = None
 
 
 def _cost(deltas: list[Delta]) -> int:
@@ -79,6 +80,7 @@ class Delivery(Response):
         self._backend = backend
         self._order = order
         self._exchange = exchange
+        exchange.abort_id = order.abort_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))

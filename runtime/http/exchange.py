@@ -24,6 +24,7 @@ class Exchange:
         self.address: str = forwarded or (scope["client"][0] if scope["client"] else "-")
         self.record = RequestRecord(id=self.id, caller=self.address, route=scope["path"], status=0)
         self.is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in self.headers
+        self.abort_id: str | None = None  # with one, it can be aborted, and then returns what it has
         self.body_bytes = 0  # that are charged to its address
 
     @property

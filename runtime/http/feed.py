@@ -88,10 +88,11 @@ class Feed:
 
     async def _collect(self, job: Job, first_index: int) -> None:
         fields = {"prompt": job.prompt, "answer": msgspec.to_builtins(job.answer), "caller": self._exchange.caller}
+        abort_id = self._exchange.abort_id
         try:
-            async with aclosing(self._client._deltas(job.params, stream=True, **fields)) as deltas:
+            async with aclosing(self._client._deltas(job.params, stream=True, request_id=abort_id, **fields)) as deltas:
                 async for delta in deltas:
-                    if delta.finish_reason == "abort":  # not by us, and the APIs have no such reason
+                    if delta.finish_reason == "abort" and not abort_id:  # the other APIs have no such reason
                         raise EngineError("the engine ended this request early")
                     delta.index += first_index
                     self._meters[delta.index].note(delta)
@@ -115,6 +116,7 @@ class Feed:
         joined.finish_reason = delta.finish_reason
         joined.stop_reason = delta.stop_reason
         joined.reasoning_tokens += delta.reasoning_tokens
+        joined.weight_versions |= delta.weight_versions
         joined.token_ids += delta.token_ids
         if joined.logprobs is not None:
             joined.logprobs += delta.logprobs or ()

@@ -18,12 +18,14 @@ from latentserve.runtime.chat.bodies import Body, ChatBody, CompletionBody, Deto
 from latentserve.runtime.chat.model import ChatModel
 
 from .apis.choices import order_choices
+from .apis.generate import GenerateBody, order_generate
 from .apis.messages import count_message_tokens, order_message
 from .apis.messages_body import MessagesBody
 from .apis.responses import count_input_tokens, order_response
 from .apis.responses_body import ResponsesBody
 from .apis.tokens import detokenize, tokenize
 from .backend import Backend
+from .controls import ControlRoutes
 from .delivery import Delivery, Order, json_response
 from .exchange import Exchange
 from .intake import decoded
@@ -74,6 +76,12 @@ class Routes:
             Route("/stats", self.stats),
             Route("/version", self.version),
         ]
+        if backend.allows_admin:
+            self.table += ControlRoutes(backend).table
+            self.table += (
+                self._generating("/generate", GenerateBody, order_generate),
+                Route("/health_generate", self.health),
+            )
 
     async def models(self, request: Request) -> Response:
         names = self._backend.names
@@ -92,6 +100,8 @@ class Routes:
         stats = await self._healthy_stats()
         if stats.asleep or stats.paused:
             raise EngineError(f"the engine is {'asleep' if stats.asleep else 'paused'}")
+        if stats.weights != "ready":
+            raise EngineError(f"the weights are not whole: {stats.weights}")
         return json_response({"status": "ready"})
 
     async def version(self, _: Request) -> Response:

@@ -18,7 +18,7 @@ def started(tiny, tmp_path_factory):
     from .scenarios import scores
 
     endpoint = f"ipc://{tmp_path_factory.mktemp('rl')}/socket"
-    with start_engine(tiny("v3"), dp=2, endpoint=endpoint, allow_admin=True) as engine:
+    with start_engine(tiny("v3"), dp=2, endpoint=endpoint, allow_admin=True, http_port=0, api_key="key") as engine:
         yield engine, scores(engine)
 
 

@@ -65,6 +65,17 @@ def test_an_output_says_which_versions_made_its_tokens(server, other):
     check(server, other)
 
 
+def test_one_request_is_aborted_by_its_id(server):
+    server.pause()
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(server.generate, [1], sampled(2), request_id=name) for name in "ab"]
+        wait_for(lambda: server.stats().waiting == 2)
+        server.abort("a")
+        assert calls[0].result().finish_reason == "abort"
+        server.resume()
+        assert calls[1].result().finish_reason == "length"
+
+
 def test_requests_wait_while_an_update_is_open(server, other):
     def tensors():
         yield from list(stacked(other).items())[:30]

@@ -1,0 +1,140 @@
+"""SGLang's routes, called as slime and verl call them."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import httpx
+import pytest
+import torch.distributed as dist
+
+from latentserve import SamplingParams
+from tests.serving.harness import start_engine, wait_for
+
+from .scenarios import scores, stacked
+
+PROMPT = [5, 6, 7, 8]
+SAMPLING = {  # as slime sends them
+    "temperature": 1.0, "top_p": 1.0, "top_k": -1, "max_new_tokens": 4, "stop": None, "stop_token_ids": None,
+    "skip_special_tokens": False, "no_stop_trim": True, "spaces_between_special_tokens": False, "sampling_seed": 3,
+}  # fmt: skip
+
+
+@pytest.fixture
+def http(server):
+    with httpx.Client(base_url=server.http_url, headers={"authorization": "Bearer key"}, timeout=120) as http:
+        yield http
+
+
+@pytest.fixture
+def post(http):
+    def post(path, status=200, **body):
+        response = http.post(path, json=body)
+        assert response.status_code == status, response.text
+        return response.json()
+
+    return post
+
+
+def test_generate_gives_what_the_sdk_does(server, post):
+    wanted = server.generate(PROMPT, SamplingParams(max_tokens=4, seed=3, logprobs=2, prompt_logprobs=2))
+    asked = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+    output = post("/generate", input_ids=PROMPT, sampling_params=SAMPLING, **asked)
+    meta = output["meta_info"]
+    assert output["output_ids"] == wanted.token_ids == [token for _, token, _ in meta["output_token_logprobs"]]
+    assert [logprob for logprob, *_ in meta["output_token_logprobs"]] == pytest.approx(wanted.logprobs, abs=1e-5)
+    assert [token for _, token, _ in meta["input_token_logprobs"]] == PROMPT
+    assert [each[0] for each in meta["input_token_logprobs"]] == pytest.approx(
+        [None, *wanted.prompt_logprobs], abs=1e-5
+    )
+    assert [[each[1] for each in best] for best in meta["output_top_logprobs"]] == list(map(list, wanted.top_logprobs))
+    assert meta["finish_reason"] == {"type": "length", "length": 4} and meta["weight_version"] == "0"
+
+    stop = wanted.token_ids[1]
+    batch = post("/generate", input_ids=[PROMPT, [9]], sampling_params=SAMPLING | {"stop_token_ids": [stop], "n": 2})
+    assert [each["meta_info"]["prompt_tokens"] for each in batch] == [4, 4, 1, 1]
+    assert batch[0]["meta_info"]["finish_reason"] == {"type": "stop", "matched": stop}
+
+
+def test_refusals_name_sglangs_fields(http, post):
+    for body, field in (
+        ({}, "input_ids"),
+        ({"input_ids": []}, "input_ids"),
+        ({"input_ids": [10**6]}, "input_ids"),
+        ({"input_ids": PROMPT, "sampling_params": {"max_new_tokens": -1}}, "sampling_params.max_new_tokens"),
+        ({"input_ids": PROMPT, "sampling_params": {"beam_width": 2}}, "sampling_params.beam_width"),
+        ({"input_ids": PROMPT, "return_routed_experts": True}, "return_routed_experts"),
+    ):
+        assert post("/generate", 400, **body)["error"]["param"] == field
+    assert "is a pickle" in post("/update_weights_from_tensor", 400, serialized_named_tensors=["AA=="])["message"]
+    assert not post("/update_weights_from_distributed", 400, names=["a"], dtypes=["int8"], shapes=[[-1]])["success"]
+    assert http.get("/ready").status_code == 200
+    assert http.post("/pause_generation", headers={"authorization": ""}).status_code == 401
+    assert http.post("/pause_generation", headers={"origin": "null"}).status_code == 403
+
+
+def test_an_aborted_request_returns_its_tokens_and_their_versions(server, http, post, other):
+    def generated():
+        return server.stats().generated_tokens - before
+
+    before = server.stats().generated_tokens
+    endless = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": None, "ignore_eos": True}}
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(post, "/generate", rid="r", **endless)
+        wait_for(generated)
+        post("/pause_generation", mode="retract")
+        old = generated()
+        post("/update_weights_from_disk", model_path=str(other), weight_version="new")
+        post("/continue_generation")
+        wait_for(lambda: generated() > old)
+        post("/abort_request", rid="r")
+        meta = running.result()["meta_info"]
+        spans = [("0", 0, old), ("new", old, meta["completion_tokens"])]
+        assert meta["finish_reason"]["type"] == "abort"
+        assert meta["weight_versions"] == [dict(zip(("version", "start", "end"), span, strict=True)) for span in spans]
+
+        running = pool.submit(post, "/generate", **endless)
+        wait_for(lambda: any(load["num_running_reqs"] for load in http.get("/v1/loads").json()["loads"]))
+        post("/pause_generation")
+        assert running.result()["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+def test_a_group_made_by_torchs_own_helper_brings_back_released_weights(server, http, post, fresh, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    name, timeout, c10d = "trainer-pp_0", timedelta(seconds=60), dist.distributed_c10d
+    post("/release_memory_occupation")
+    post("/resume_memory_occupation", tags=["weights"])
+    with ThreadPoolExecutor(1) as pool:
+        where = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 3}
+        joining = pool.submit(post, "/init_weights_update_group", group_name=name, backend="gloo", **where)
+        store, *_ = next(dist.rendezvous(f"tcp://127.0.0.1:{port}", 0, 3, timeout=timeout))
+        group, _ = c10d._new_process_group_helper(
+            3, 0, [], dist.Backend("gloo"), dist.PrefixStore(name, store), group_name=name, timeout=timeout
+        )
+        joining.result()
+        tensors = list(stacked(tiny("v3")).items())
+        for bucket in map(dict, (tensors[:20], tensors[20:])):
+            described = {
+                "names": list(bucket),
+                "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+                "shapes": [tensor.shape for tensor in bucket.values()],
+            }
+            call = pool.submit(
+                post, "/update_weights_from_distributed", group_name=name, weight_version="5", **described
+            )
+            for tensor in bucket.values():
+                group.broadcast(tensor, 0).wait()
+            call.result()
+    assert http.get("/ready").status_code == 503
+    post("/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
+    post("/destroy_weights_update_group", group_name=name)
+    assert http.get("/get_weight_version").json()["weight_version"] == "5"
+    assert scores(server) == fresh
+
+
+@pytest.mark.full
+def test_an_engines_port_has_no_control_route_without_the_flag(tiny):
+    with start_engine(tiny("v3"), http_port=0) as engine:
+        for path in "/generate", "/release_memory_occupation", "/abort_request":
+            assert httpx.post(engine.http_url + path, json={}).status_code == 404
