@@ -19,7 +19,7 @@ UPDATES = 12
 dist.init_process_group("gloo")  # the trainer's own group; this small one stays on the CPU
 rank, world = dist.get_rank(), dist.get_world_size()
 policy = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
-optimizer = torch.optim.Adam(policy.parameters(), lr=3e-4)
+optimizer = torch.optim.Adam(policy.parameters(), lr=8e-4)
 numbers = [7, 42, 300, 19, 80, 5000]
 tokenizer = Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json"))
 prompts = [tokenizer.encode(str(number)).ids for number in numbers]

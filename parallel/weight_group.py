@@ -21,6 +21,7 @@ from .groups import break_group, private_group
 
 T = TypeVar("T")
 POLL_SECONDS = 0.05
+REASON_POLLS = 20
 LEAVE_SECONDS = 10
 BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 
@@ -142,7 +143,9 @@ class WeightGroup:
                 if time.monotonic() > deadline:
                     raise EngineError(f"{what} was not over within {self._timeout:g} s")
             if error := future.exception():
-                self._check()  # it has the better reason
+                for _ in range(REASON_POLLS):  # the check soon has a better reason
+                    self._check()
+                    time.sleep(POLL_SECONDS)
                 raise EngineError(f"{what} failed: {str(error).strip().partition(chr(10))[0]}")
             return future.result()
         except BaseException:

@@ -1,26 +1,36 @@
 """Times updates of a whole model from a trainer's tensors. The GPU must hold the model twice.
 
-python scripts/bench_weight_update.py MODEL [--via cuda-ipc]. Only the model's config.json is read.
+python scripts/bench_weight_update.py v2-lite [--via cuda-ipc]. The model is one of `bench`'s, with dummy weights.
 """
 
 import argparse
+import json
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 
 from latentserve import Engine, SamplingParams, WeightSender
+from latentserve.launch.tools.bench.checkpoints import CONFIGS
 from latentserve.parallel.collectives import Collectives
 from latentserve.runtime.worker.assembly import assemble
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", choices=CONFIGS)
     parser.add_argument("--via", default="cuda-ipc", choices=["cuda-ipc", "broadcast", "files"])
     parser.add_argument("--bucket-mib", type=int, nargs="+", default=[256])
     args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[args.model]))
+        measure(folder, args)
+
+
+def measure(folder: str, args: argparse.Namespace) -> None:
     sizes = {"kv_tokens": 4096, "max_running": 2, "max_step_tokens": 64, "max_model_len": 256}
-    with Engine(args.model, load_format="dummy", no_cuda_graphs=True, quiet=True, **sizes) as engine:
+    with Engine(folder, load_format="dummy", no_cuda_graphs=True, quiet=True, **sizes) as engine:
         settings = engine._supervisor.settings
         model, _ = assemble(settings, Collectives(settings.layout), torch.device("meta"))
         tensors = {

@@ -15,17 +15,18 @@ from torch import Tensor
 from latentserve.errors import EngineError
 from latentserve.kernels.act_quant import LIMITS, MIN_AMAX
 
-from .checkpoint import Checkpoint, ListedTensors
+from .checkpoint import DTYPES, Checkpoint, ListedTensors
 from .formats.awq import SHIFTS
-from .schemes import INT8, PLAIN_DTYPES, Awq, EightBit, Format, TensorHeader
+from .schemes import INT8, PLAIN_DTYPES, Awq, EightBit, Format, FourBit, TensorHeader
 from .weights import Weights
 
 CALIBRATED = re.compile(r".*\.input_scale")  # from activations, so an update may leave them as they are
+SMALLEST_E4M3 = 2**-9
 
 
 class Encoder(NamedTuple):
     parts: Callable[[Any], tuple[str, ...]]  # of a module in this format, the values first
-    size: Callable[[tuple[int, ...]], tuple[int, ...]]  # (outputs, inputs), from the shape of the values
+    size: Callable[[tuple[int, ...], Any], tuple[int, ...]]  # (outputs, inputs), from the shape of the values
     encode: Callable[[Tensor, Any], tuple[Tensor, ...]]  # an fp32 matrix, into those parts
 
 
@@ -56,9 +57,42 @@ def _awq(matrix: Tensor, fmt: Awq) -> tuple[Tensor, Tensor, Tensor]:
     return pack(values), pack(zeros), scales
 
 
+def _e2m1(scaled: Tensor) -> Tensor:
+    """The nibbles of the nearest FP4 values, ties to even. Their spacing is 0.5 up to 2, then 1 up to 4, then 2."""
+    size = scaled.abs().clamp(max=6)
+    steps = torch.where(size < 2, 2 * size, torch.where(size < 4, size + 2, size / 2 + 4))
+    return steps.round() + 8 * (scaled < 0)
+
+
+def _four_bit(matrix: Tensor, fmt: FourBit) -> tuple[Tensor, ...]:
+    groups = matrix.unflatten(1, (-1, fmt.group))
+    peaks = groups.abs().amax(2).clamp(min=MIN_AMAX.value)
+    of_matrix: tuple[Tensor, ...] = ()
+    if fmt.kind == "int4":  # as compressed-tensors scales them
+        dtype = DTYPES[fmt.scale_dtype]
+        scales = (peaks / matrix.new_full((), 7.5)).clamp(min=torch.finfo(dtype).tiny).to(dtype)
+        nibbles = (groups / scales.float()[..., None]).round().clamp(-8, 7) + 8
+    elif fmt.kind == "mxfp4":  # rounded up, so that nothing is clipped
+        exponents = (peaks / 6).log2().ceil()
+        scales = (exponents + 127).to(torch.uint8).view(DTYPES[fmt.scale_dtype])
+        nibbles = _e2m1(groups / exponents.exp2()[..., None])
+    else:
+        whole = peaks.max() / (6 * LIMITS[torch.float8_e4m3fn])
+        scales = (peaks / 6 / whole).clamp(min=SMALLEST_E4M3).to(torch.float8_e4m3fn)
+        nibbles = _e2m1(groups / (scales.float() * whole)[..., None])
+        of_matrix = (whole if fmt.matrix_scale_name == "weight_scale_2" else 1 / whole,)
+    low, high = nibbles.to(torch.uint8).reshape(len(matrix), -1, 2).unbind(2)
+    return (low | high << 4).contiguous().view(DTYPES[fmt.values_dtype]), scales, *of_matrix
+
+
 ENCODERS: dict[type[Format], Encoder] = {
-    EightBit: Encoder(lambda fmt: ("weight", fmt.scale_name), lambda shape: shape, _eight_bit),
-    Awq: Encoder(lambda _: ("qweight", "qzeros", "scales"), lambda shape: (shape[1] * 8, shape[0]), _awq),
+    EightBit: Encoder(lambda fmt: ("weight", fmt.scale_name), lambda shape, _: shape, _eight_bit),
+    Awq: Encoder(lambda _: ("qweight", "qzeros", "scales"), lambda shape, _: (shape[1] * 8, shape[0]), _awq),
+    FourBit: Encoder(
+        lambda fmt: tuple(filter(None, (fmt.values_name, fmt.scale_name, fmt.matrix_scale_name))),
+        lambda shape, fmt: (shape[0], shape[1] * 2 * DTYPES[fmt.values_dtype].itemsize),
+        _four_bit,
+    ),
 }
 
 
@@ -74,7 +108,7 @@ def as_the_model_stores(source: Checkpoint, weights: Weights) -> Checkpoint:
         parts = [name.removesuffix("weight") + part for part in encoder.parts(fmt)] if encoder else []
         if not encoder or not all(part in weights.shapes for part in parts):
             continue  # the check says what is wrong with it
-        if header.shape != (size := encoder.size(weights.shapes[parts[0]])):
+        if header.shape != (size := encoder.size(weights.shapes[parts[0]], fmt)):
             raise EngineError(
                 f"{header.file}: {name} has shape {list(header.shape)}, but config.json calls for {list(size)}"
             )

@@ -157,7 +157,7 @@ class Routes:
         content = await self._backend.intake.read(request, exchange)
 
         def work() -> T:
-            given = decoded(content, takes_ids=kind in (CompletionBody, DetokenizeBody))
+            given = decoded(content, takes_ids=kind in (CompletionBody, DetokenizeBody, GenerateBody))
             body = convert(given, kind, self._model.ignored)
             exchange.name_user(body.safety_identifier or body.user)
             self._backend.check_model(body.model)

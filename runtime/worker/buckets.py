@@ -1,6 +1,7 @@
 """Where a bucket of new weights comes from: a broadcast, another process's GPU memory, or a folder."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -68,7 +69,8 @@ class Buckets:
     def unmap(self) -> None:
         mapped, self._mapped = self._mapped, None
         if mapped:
-            mapped.close()
+            with suppress(EngineError):  # its trainer may have died
+                mapped.close()
 
     def _from_group(self, name: str, specs: list[TensorSpec]) -> Checkpoint:
         """Names and shapes are checked afterwards: the trainer is broadcasting, and must not be left waiting."""

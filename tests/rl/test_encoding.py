@@ -8,7 +8,7 @@ import torch
 from latentserve import EngineError
 from latentserve.models.loading.checkpoint import NamedTensors
 from latentserve.models.loading.encoding import as_the_model_stores
-from tests.formats import writers
+from tests.formats import four_bits, writers
 from tests.formats.harness import write_wide
 from tests.serving.harness import start_engine
 
@@ -42,6 +42,38 @@ def test_a_rank_holds_what_it_would_load_from_a_quantised_checkpoint(kind, tmp_p
             assert torch.isclose(got.target.float(), wanted.target.float(), rtol=1e-3).float().mean() > 0.97
         else:
             assert torch.equal(got.target.float(), wanted.target.float()), got.name
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "deepseek-fp4", "nvfp4", "modelopt"])
+def test_four_bit_experts_are_the_nearest_values_under_their_scales(kind, tmp_path):
+    def encode(weight):
+        weight = weight * untied
+        peaks = four_bits._peaks(weight, 32)
+        if kind == "int4":
+            scales = (peaks / 7.5).bfloat16()
+            packed, values = four_bits._nearest(weight, scales.float(), torch.arange(16.0) - 8)
+            return {"weight_packed": packed.view(torch.int32), "weight_scale": scales}, values
+        if kind in ("nvfp4", "modelopt"):
+            return four_bits.FOUR_BITS[kind].encode(weight)
+        scales = writers.next_power_of_two(peaks / 6)
+        packed, values = four_bits._nearest(weight, scales, four_bits.E2M1)
+        tensors = {"weight_packed": packed, "weight_scale": (scales.log2() + 127).to(torch.uint8)}
+        return (tensors, values) if kind == "mxfp4" else four_bits.as_deepseek(tensors, values)
+
+    untied = 1.000123
+    old = four_bits.write_four_bits(tmp_path / "old", kind, **SMALL).folder
+    new = four_bits.write_four_bits(tmp_path / "new", kind, encode=encode, seed=1, **SMALL).folder
+    plain = {name: each.float() * untied for name, each in stacked(new.parent / "plain").items() if ".experts." in name}
+    ours, theirs = (loaded(folder, 1, tp=2) for folder in (old, new))
+    for got, wanted in zip(updated(ours, plain).copies, theirs.copies, strict=True):
+        if ".experts." in got.name:
+            got, wanted = got.target.contiguous(), wanted.target.contiguous()
+            if got.dtype == torch.int32:  # a tie may be left; FP4 also has two zeros
+                got, wanted = (torch.stack([x >> shift & 15 for shift in range(0, 32, 4)]) for x in (got, wanted))
+                is_zero = (got & 7 == 0) & (wanted & 7 == 0) & (kind != "int4")
+                assert ((got == wanted) | is_zero).float().mean() > 0.995
+            else:
+                assert torch.equal(got, wanted)
 
 
 def test_wrong_plain_tensors_are_refused(tmp_path):

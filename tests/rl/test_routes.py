@@ -1,5 +1,7 @@
 """SGLang's routes, called as slime and verl call them."""
 
+import json
+import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -9,6 +11,8 @@ import pytest
 import torch.distributed as dist
 
 from latentserve import SamplingParams
+from latentserve.runtime.http.apis.generate import GenerateBody
+from tests.http.test_fuzz import mutated
 from tests.serving.harness import start_engine, wait_for
 
 from .scenarios import scores, stacked
@@ -71,6 +75,20 @@ def test_refusals_name_sglangs_fields(http, post):
     assert http.get("/ready").status_code == 200
     assert http.post("/pause_generation", headers={"authorization": ""}).status_code == 401
     assert http.post("/pause_generation", headers={"origin": "null"}).status_code == 403
+
+
+def test_no_body_fails_generate(http):
+    rng = random.Random(0)
+    valid = {"input_ids": [PROMPT, [1]], "sampling_params": SAMPLING, "return_logprob": True, "logprob_start_len": 1}
+    statuses = set()
+    for _ in range(60):
+        body = mutated(rng, GenerateBody, valid) | {"stream": False}
+        if isinstance(sampling := body.setdefault("sampling_params", {}), dict):
+            sampling["max_new_tokens"] = 1
+        response = http.post("/generate", content=json.dumps(body))
+        assert response.status_code in (200, 400, 404, 413), (response.text, body)
+        statuses.add(response.status_code)
+    assert {200, 400} <= statuses
 
 
 def test_an_aborted_request_returns_its_tokens_and_their_versions(server, http, post, other):
