@@ -86,7 +86,7 @@ class Decoder:
         return self._mtp(self._embed(batch.tokens.ids), hidden_states, batch)
 
     def logits(self, hidden_states: Tensor, out: Tensor) -> Tensor:
-        """Fill and return `out`: [len(hidden_states), vocab] in fp32, the same on all of a replica's ranks."""
+        """Fill and return `out`: [rows, vocab] in fp32. With fewer rows than tokens, each TP rank gets its share."""
         sharded = len(self._head) < out.shape[1]
         mine = out.new_empty(len(hidden_states), len(self._head)) if sharded else out
         matmul(hidden_states, self._head, mine, batch_invariant=self.weights.batch_invariant)

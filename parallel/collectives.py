@@ -31,8 +31,10 @@ class Scope(Enum):
     WORLD = "all ranks"
 
 
-def _connect(group: Communicator, device: torch.device) -> None:
+def _connect(group: Communicator, device: torch.device, *, pairs: bool) -> None:
     """NCCL connects at a group's first collective. A broken link should show now, not after the weights have loaded."""
+    if pairs:  # for all-to-all. Those links take memory of their own
+        group.all_to_all(torch.zeros(group.size, device=device))
     group.all_reduce(torch.ones(1, device=device)).item()
 
 
@@ -69,16 +71,13 @@ class Collectives:
     ) -> "Collectives":
         """`replica_group` makes the group of this rank's replica, if the layout needs one."""
         world = TorchCommunicator(world_group, batch_invariant=batch_invariant)
-        _connect(world, device)
-        if layout.moe_dispatch == "all-to-all":
-            # NCCL connects pairs of ranks, and takes memory for that, at the first exchange.
-            world.all_to_all(torch.zeros(layout.world, device=device))
+        _connect(world, device, pairs=layout.moe_dispatch == "all-to-all" or layout.dp == 1)
         if layout.tp == 1:
             return cls(layout, world)
         if layout.dp == 1:
             return cls(layout, world, world)
         replica = TorchCommunicator(replica_group(), batch_invariant=batch_invariant)
-        _connect(replica, device)
+        _connect(replica, device, pairs=True)
         return cls(layout, world, replica)
 
     def gathers(self, scope: Scope) -> bool:
@@ -130,9 +129,15 @@ class Collectives:
         return AllToAll(self.layout, self.world, live, tokens, exact=exact)
 
     def gather_vocabulary(self, mine: Tensor, out: Tensor) -> None:
-        """Join the replica's [tokens, shard of the vocabulary] into `out`."""
-        widths = [len(self.layout.of_rank(rank).vocabulary(out.shape[1])) for rank in range(self.layout.tp)]
-        parts = self.groups[Scope.REPLICA].all_gather(F.pad(mine, (0, max(widths) - mine.shape[1]))[None])
+        """Join the replica's [tokens, shard of the vocabulary] into `out`: all tokens, or rank r's r-th len(out)."""
+        group = self.groups[Scope.REPLICA]
+        widths = [len(self.layout.of_rank(rank).vocabulary(out.shape[1])) for rank in range(group.size)]
+        spare_columns = max(widths) - mine.shape[1]
+        if len(out) == len(mine):
+            parts = group.all_gather(F.pad(mine, (0, spare_columns))[None])
+        else:
+            padded = F.pad(mine, (0, spare_columns, 0, group.size * len(out) - len(mine)))
+            parts = group.all_to_all(padded).unflatten(0, (group.size, -1))
         torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1, out=out)
 
     def least(self, value: int, device: torch.device) -> int:

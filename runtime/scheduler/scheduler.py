@@ -129,7 +129,10 @@ class Scheduler:
             self._oldest_since = time.monotonic()
         self._in_flight[self._step] = dict(enumerate(parts))
         header = self._header(parts, live)
+        top_logprobs = max(part.work.top_logprobs for part in parts)
         for replica, part in zip(self._replicas, parts, strict=True):
+            if self._settings.layout.tp > 1:  # it then sizes a collective
+                part.work.top_logprobs = top_logprobs
             part.work.block_table_changes = replica.take_block_table_changes()
         return [Plan(header, part.work) for part in parts]
 

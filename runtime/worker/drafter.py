@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latentserve.kernels.drafts import append_drafts, last_kept
 from latentserve.kernels.rows import StepTokens
-from latentserve.kernels.sampling import SAMPLE_FIELDS, TOKEN, sample
+from latentserve.kernels.sampling import SAMPLE_FIELDS, TOKEN
 from latentserve.models.batch import Batch
 from latentserve.models.decoder import Decoder
 from latentserve.runtime.settings import Settings
@@ -20,15 +20,17 @@ from latentserve.runtime.settings import Settings
 from .inputs import DraftInputs, StepInputs
 from .kv_cache import AttentionInputs
 from .rows import Rows
+from .sampler import Sampler
 
 MakeBatch = Callable[[StepTokens, Tensor, AttentionInputs], Batch]  # (tokens, live, attention)
 
 
 class Drafter:
-    def __init__(self, settings: Settings, model: Decoder, rows: Rows, make_batch: MakeBatch) -> None:
+    def __init__(self, settings: Settings, model: Decoder, rows: Rows, sampler: Sampler, make_batch: MakeBatch) -> None:
         self._settings = settings
         self._model = model
         self._rows = rows
+        self._sampler = sampler
         self._make_batch = make_batch
 
     def __call__(self, inputs: StepInputs, batch: Batch, hidden_states: Tensor, samples: Tensor) -> None:
@@ -70,10 +72,10 @@ class Drafter:
         rows = draft.rows
         progress = self._rows.progress
         hidden_states, positions = last_kept(hidden_states, samples, rows, num_decodes, progress)
-        logits = hidden_states.new_empty(len(rows), self._settings.vocab_size, dtype=torch.float32)
+        logits = self._sampler.new_logits(len(rows))
         drawn = rows.new_empty(len(rows), SAMPLE_FIELDS.value)
         for depth in range(1, self._settings.draft_tokens + 1):
-            sample(self._model.logits(hidden_states, logits), rows, positions, self._rows.sampling, drawn)
+            self._sampler.draw(hidden_states, rows, positions, logits, drawn)
             tokens = append_drafts(drawn, rows, depth, progress)
             if depth < self._settings.draft_tokens:
                 batch = self._make_batch(tokens, draft.live, later)

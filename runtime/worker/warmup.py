@@ -16,7 +16,7 @@ from latentserve.runtime.messages import (
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import SHORT_EXTENSION, graph_paged_tokens, most_paged_tokens, packs
 
-from .worker import SCORING_ROWS
+from .sampler import SCORING_ROWS
 
 WARM_EAGER = Eager(exact_dispatch=False)
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.backend import nvtx_range
-from latentserve.kernels.logprobs import logsumexp, top_tokens
 from latentserve.kernels.rows import StepTokens, advance_rows, lay_out_tokens
-from latentserve.kernels.sampling import SAMPLE_FIELDS, sample
+from latentserve.kernels.sampling import SAMPLE_FIELDS
 from latentserve.models.batch import Batch, PrefixPass, Scratch
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.residual import Sublayer
@@ -24,9 +23,8 @@ from .kv_cache import AttentionInputs, KvCache
 from .packed_mlps import PackedMlps
 from .results import PendingResult
 from .rows import Rows
+from .sampler import Sampler
 from .transfers import download
-
-SCORING_ROWS = 256  # prompt logits are made this many rows at a time
 
 
 class Worker:
@@ -39,7 +37,8 @@ class Worker:
         self.kv_cache.allocate(pages=0)
         self.eplb = Eplb(model.collectives, [layer.experts for layer in model.moe_layers])
         self._packer = Packer(settings, self.rows, self.kv_cache.prefix_pass_tokens, device)
-        self._drafter = Drafter(settings, model, self.rows, self._batch)
+        self._sampler = Sampler(settings, model, self.rows.sampling)
+        self._drafter = Drafter(settings, model, self.rows, self._sampler, self._batch)
         self._graphs = Graphs(device)
         self._packed_mlps = PackedMlps(settings, model)
         self._prefix_passes: list[PrefixPass] = []
@@ -47,7 +46,7 @@ class Worker:
         # Graphs read and write fixed memory.
         samples = settings.max_running * settings.queries
         graph_tokens = settings.padded(max(settings.graph_tokens, default=0))
-        self._logits = torch.empty(samples, settings.vocab_size, dtype=torch.float32, device=device)
+        self._logits = self._sampler.new_logits(samples)
         self._samples = torch.zeros(samples, SAMPLE_FIELDS.value, dtype=torch.int32, device=device)
         self._prefill_graph_input = StepTokens.empty(self._samples, graph_tokens)
         self._prefill_graph_output = model.embedding.new_empty(graph_tokens, model.config.hidden_size)
@@ -65,11 +64,11 @@ class Worker:
             else:
                 hidden_states = self._step(inputs)
                 if inputs.scoring is not None:
-                    results |= self._score(hidden_states, inputs.scoring, work.top_logprobs)
+                    results |= self._sampler.score(hidden_states, inputs.scoring, work.top_logprobs)
             count = work.num_decodes * header.queries + sum(chunk.sample for chunk in work.chunks)
             results["samples"] = self._samples[:count]
-            if work.top_logprobs and count:
-                results |= self._top_logprobs("sampled", self._logits[:count], work.top_logprobs)
+            if work.top_logprobs:
+                results |= self._sampler.top_logprobs(self._logits, header.num_logits, count, work.top_logprobs)
             tensors, arrived = download(results, self._device)
         return PendingResult(
             step=header.step, replica=self.model.collectives.layout.replica, arrived=arrived, tensors=tensors
@@ -182,28 +181,13 @@ class Worker:
         """Draw the next tokens, verify the drafts against them, and move the rows forward."""
         if not inputs.header.num_logits:
             return self._samples[:0]
-        logits = self.model.logits(
-            hidden_states[inputs.padded_logits_indices], self._logits[: inputs.header.num_logits]
-        )
         rows = tokens.rows[inputs.logits_indices]
+        positions = tokens.positions[inputs.logits_indices]
         samples = self._samples[: len(rows)]
-        if len(rows):  # an idle replica has only padding
-            positions = tokens.positions[inputs.logits_indices]
-            num_decodes = len(inputs.decode_rows)
-            sample(logits[: len(rows)], rows, positions, self.rows.sampling, samples, num_decodes)
+        num_decodes = len(inputs.decode_rows)
+        self._sampler.draw(
+            hidden_states[inputs.padded_logits_indices], rows, positions, self._logits, samples, num_decodes
+        )
+        if len(rows):
             advance_rows(samples, rows, positions, num_decodes, self.rows.progress, self.rows.sampling)
         return samples
-
-    def _score(self, hidden_states: Tensor, scoring: Tensor, top: int) -> dict[str, Tensor]:
-        """Prompt logprobs."""
-        parts = []
-        for tokens, targets in scoring.split(SCORING_ROWS, dim=1):
-            logits = self._logits.new_empty(len(tokens), self._settings.vocab_size)
-            self.model.logits(hidden_states[tokens], logits)
-            logprobs = logits.gather(1, targets[:, None].long())[:, 0] - logsumexp(logits)
-            parts.append({"scored.logprobs": logprobs} | (self._top_logprobs("scored", logits, top) if top else {}))
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-    def _top_logprobs(self, kind: str, logits: Tensor, count: int) -> dict[str, Tensor]:
-        values, ids = top_tokens(logits, count, batch_invariant=self._settings.deterministic)
-        return {f"{kind}.top_ids": ids.int(), f"{kind}.top_logprobs": values - logsumexp(logits)[:, None]}
