@@ -36,6 +36,7 @@ def spec_of(name: Any, tensor: Any) -> TensorSpec:
 
 
 def whole_tensors(tensors: Tensors) -> Iterator[tuple[str, Any]]:
+    tensor: Any
     for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
         if _is_dtensor(tensor):
             tensor = tensor.detach().full_tensor()

@@ -242,7 +242,8 @@ class WeightSender:
     def _update(self, tensors: Tensors, whole: Iterator[tuple[str, Any]], begin: BeginUpdate) -> None:
         announced = announcements(tensors)
         try:
-            for action in (begin, *announced):
+            self._servers.ask(begin)
+            for action in announced:
                 self._servers.ask(action)
             for bucket in in_buckets(whole, self._bucket_bytes):
                 self._transport.send(bucket)

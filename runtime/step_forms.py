@@ -4,6 +4,7 @@ The scheduler and the workers both follow these rules. The scheduler picks the g
 all ranks of a collective to run it from graphs that were captured together, or all without one.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from .settings import Settings
 SHORT_EXTENSION = 32
 GRAPH_CHUNKS = 64  # the most expanded chunks in a graph
 LEAST_PACKED = 64  # tokens
+LEAST_DEALT = 16  # for fewer samples, a second collective costs more than the bytes that dealing them out saves
 
 
 def choose_form(live: int, works: Sequence[Work], settings: Settings) -> tuple[StepForm, int]:
@@ -88,3 +90,11 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
         most = max(most, decode_tokens + short)
     room = graph_paged_tokens(tokens, settings)
     return None if most > room else PrefillGraph(tokens, paged_tokens=room if most else 0)
+
+
+def drawn_by_a_rank(samples: int, tp: int, queries: int) -> int:
+    """A row's queries stay together, and compiled kernels assume that a share starts at a multiple of 16 bytes."""
+    if samples < LEAST_DEALT:
+        return samples
+    share = -(-samples // tp)
+    return min(samples, share + -share % math.lcm(4, queries))

@@ -67,8 +67,10 @@ def refusal(command: Command, names: list[str]) -> str:
     for name in names:
         near = difflib.get_close_matches(name, [*command.flags, *command.aliases], n=1, cutoff=0.85)
         advice = advice_for(name) if "--tp" in command.flags else None
-        if advice := advice or (near and f"did you mean {near[0]}?"):
+        if advice:
             lines.append(f"{name}: {advice}")
+        elif near:
+            lines.append(f"{name}: did you mean {near[0]}?")
         elif "--tp" in command.flags:
             lines.append(f"{name}: nothing here corresponds to it; leave it out")
     return " | ".join(lines)

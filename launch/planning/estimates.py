@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from latentserve.kernels.selection import SCORE_BYTES
 from latentserve.parallel.layout import Layout
+from latentserve.runtime.step_forms import drawn_by_a_rank
 
 from .sizes import ModelSizes, RankSizes
 
@@ -75,9 +76,11 @@ def _exchanges(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -
     halves = 2 if layout.dp > 1 else 1  # an all-gather and a reduce-scatter, or one all-reduce
     states = (rows + -rows % tp if layout.dp > 1 else rows) * model.config.hidden_size * model.element_bytes
     blocks = sizes.attentions + 1  # the embedding and the head make one more
-    logits = rows * model.config.vocab_size * 4
+    drawn = drawn_by_a_rank(rows, tp, queries=1)
+    logits = drawn * model.config.vocab_size * 4
+    sampling = 1 if drawn == rows else 2
     exchanges = [
-        (tp, blocks * halves + 1, (2 * blocks * states + logits) * (tp - 1) / tp),
+        (tp, blocks * halves + sampling, (2 * blocks * states + logits) * (tp - 1) / tp),
         (world, sizes.attentions * halves, 2 * sizes.attentions * states * layout.dp * (world - 1) / world),
     ]
     return [exchange for exchange in exchanges if exchange[0] > 1]

@@ -92,7 +92,7 @@ def build_layer(weights: Weights, config: LongcatConfig, index: int) -> Shortcut
 
 def unused_tensors(config: LongcatConfig) -> list[str]:
     """A dense draft layer; and the matrices that some transformers releases give the identity experts."""
-    identities = "|".join(str(config.routed_experts + index) for index in range(config.zero_expert_num))
+    identities = "|".join(str(config.routed_experts + index) for index in range(config.zero_expert_num or 0))
     return [r"model\.mtp\..*", rf".*\.experts\.({identities})\.(gate|up)_proj\.weight"]
 
 

@@ -5,6 +5,7 @@ So a layer is a few calls of `apply`, and knows nothing of ranks or formats.
 """
 
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -20,7 +21,7 @@ from ..cache import Cache
 SIDE_STREAM_TOKENS = 512  # a shortcut over more tokens fills the GPU alone, and stays on the main CUDA stream
 
 
-class Sublayer(Protocol):
+class Sublayer(Hashable, Protocol):
     """A token mixer (attention) or an MLP."""
 
     scope: Scope

@@ -34,7 +34,7 @@ def _settings(config: ModelConfig) -> dict[str, Any]:
 
 
 def _flat(settings: msgspec.Struct, without: set[str]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in msgspec.structs.asdict(settings).items():
         if name not in without:
             flat |= _flat(value, without) if isinstance(value, msgspec.Struct) else {name: value}

@@ -1,7 +1,7 @@
 """Logprobs in the two shapes that OpenAI has for them, and a prompt's in vLLM's."""
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from itertools import starmap
 from typing import Protocol
@@ -15,14 +15,14 @@ LOWEST = -9999.0  # JSON has no infinity
 Scored = tuple[int, float, TopLogprobs]  # a token, its logprob, and the best at its position
 
 
-class Vocabulary(Protocol):
+class Vocabulary(Hashable, Protocol):
     """What it takes of a `TextCodec` to write a response."""
 
     @property
     def token_bytes(self) -> Callable[[int], bytes]: ...
 
     @property
-    def new_detokenizer(self) -> Callable[[], Detokenizer]: ...
+    def new_detokenizer(self) -> Callable[[bool], Detokenizer]: ...
 
 
 @cache
@@ -84,7 +84,7 @@ class CompletionLogprobs:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._detokenizer = vocabulary.new_detokenizer()
+        self._detokenizer = vocabulary.new_detokenizer(True)  # it skips special tokens
         self._offset = 0
 
     def of(self, delta: Delta, echoed: tuple[str, list[int]] | None) -> Json:

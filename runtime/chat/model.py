@@ -61,7 +61,7 @@ class ChatModel:
         self.defaults = defaults
         self.ignored = ignored
         self._max_queue = max_queue
-        self._base = SamplingParams(**defaults | {"max_tokens": None})
+        self._base = SamplingParams(**dict(defaults, max_tokens=None))
         self._habits = Habits(codec)
         self._prompter = Prompter(codec, self._habits)
 

@@ -211,7 +211,7 @@ class ControlRoutes:
 
 
 def _read(content: bytes, kind: type[B]) -> B:
-    given = {name: value for name, value in decoded(content or b"{}").items() if value is not None}
+    given = {name: value for name, value in decoded(content or b"{}", takes_ids=False).items() if value is not None}
     if "serialized_named_tensors" in given:
         reason = "is a pickle, which is never read; give names, dtypes, shapes, offsets and cuda_ipc"
         raise RequestError(reason, field="serialized_named_tensors")

@@ -117,7 +117,8 @@ class Routes:
         except EngineError:
             stats = None
         load = await self._backend.expert_load(stats) if stats else None
-        return Response(self._backend.metrics.render(stats, load and load.imbalance), media_type=CONTENT_TYPE_LATEST)
+        imbalance = load.imbalance if load else None
+        return Response(self._backend.metrics.render(stats, imbalance), media_type=CONTENT_TYPE_LATEST)
 
     async def _healthy_stats(self) -> Stats:
         stats = await self._backend.stats()

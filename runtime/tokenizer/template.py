@@ -43,8 +43,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getitem(obj, argument)
 
 
-def _to_json(value: Any, **options: Any) -> str:
-    encoder = json.JSONEncoder(**{"ensure_ascii": False} | options)
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     if encoder.indent is None:
         return encoder.encode(value)
     pieces = []

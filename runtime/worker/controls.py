@@ -40,10 +40,11 @@ class Controls:
             self._updates.reload(settings.reload)
 
     def handle(self, command: Command) -> Outcome:
-        outcome = Outcome(id=command.id, rank=self._rank, done=Done(command.id))
+        done = Done(command.id)
+        outcome = Outcome(id=command.id, rank=self._rank, done=done)
         try:
             self._check(command.action)
-            self._do(command, outcome.done)
+            self._do(command, done)
         except RequestError as error:
             outcome.refusal = str(error)
             outcome.code = error.code

@@ -4,8 +4,6 @@ Under TP the head gives each rank a shard of the vocabulary. A few samples are d
 Many are dealt out: an all-to-all gives each rank whole logits for its share of them, and only the samples are gathered.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -14,9 +12,9 @@ from latentserve.kernels.sampling import SAMPLE_FIELDS, SamplingState, sample
 from latentserve.models.decoder import Decoder
 from latentserve.parallel.collectives import Scope
 from latentserve.runtime.settings import Settings
+from latentserve.runtime.step_forms import LEAST_DEALT, drawn_by_a_rank
 
 SCORING_ROWS = 256  # prompt logits are made this many rows at a time
-LEAST_DEALT = 16  # for fewer samples, the second collective costs more than the bytes that it saves
 
 
 class Sampler:
@@ -69,11 +67,7 @@ class Sampler:
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _share(self, samples: int) -> int:
-        """How many each rank draws. A row's queries stay together, and compiled kernels assume 16-byte alignment."""
-        if samples < LEAST_DEALT:
-            return samples
-        share = -(-samples // self._group.size)
-        return min(samples, share + -share % math.lcm(4, self._settings.queries))
+        return drawn_by_a_rank(samples, self._group.size, self._settings.queries)
 
     def _best(self, kind: str, logits: Tensor, count: int) -> dict[str, Tensor]:
         values, ids = top_tokens(logits, count, batch_invariant=self._settings.deterministic)

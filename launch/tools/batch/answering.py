@@ -37,8 +37,10 @@ class _Vocabulary:
         self._is_whole = False
         self.token_bytes: Callable[[int], bytes] = self._spellings.__getitem__
 
-    def new_detokenizer(self) -> Detokenizer:
-        return ByteDetokenizer(lambda token: b"" if token in self._special else self._spellings[token])
+    def new_detokenizer(self, skips_special: bool) -> Detokenizer:
+        return ByteDetokenizer(
+            lambda token: b"" if skips_special and token in self._special else self._spellings[token]
+        )
 
     async def fetch(self, client: AsyncClient) -> None:
         async with self._lock:

@@ -105,9 +105,9 @@ def _plain_job(line: int, fields: Json, defaults: SamplingParams) -> Job:
     text = msgspec.convert(fields, _Text)
     if (text.prompt is None) == (text.messages is None):
         raise RequestError('needs one of "prompt" and "messages", or "url" and "body"')
-    own = {}
-    body = {}
-    extra = {}
+    own: dict[str, Any] = {}
+    body: dict[str, Any] = {}
+    extra: dict[str, Any] = {}
     for name, value in fields.items():
         if name in PARAMS and not (name == "logprobs" and isinstance(value, bool)):  # a chat's is a switch
             own |= {} if value is None else {name: value}
