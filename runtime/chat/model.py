@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
 from msgspec.structs import replace
 
 from latentserve.errors import RequestError
@@ -61,7 +62,7 @@ class ChatModel:
         self.defaults = defaults
         self.ignored = ignored
         self._max_queue = max_queue
-        self._base = SamplingParams(**dict(defaults, max_tokens=None))
+        self._base = msgspec.structs.replace(SamplingParams(**defaults), max_tokens=None)
         self._habits = Habits(codec)
         self._prompter = Prompter(codec, self._habits)
 
