@@ -124,3 +124,10 @@ def compiling() -> Iterator[None]:
             list(pool.map(lambda kernel: build_launcher(kernel.src, kernel.metadata), kernels))
     finally:
         _compile_only.reset(token)
+
+
+def zero_while_compiling(*outputs: torch.Tensor) -> None:
+    """For a kernel's outputs that torch may take as indices, where garbage is a device-side assert."""
+    if _compile_only.get() is not None:
+        for output in outputs:
+            output.zero_()

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, zero_while_compiling
 from .rows import BLOCK, RowProgress, StepTokens, map_slots, map_slots_torch
 from .sampling import KEPT, KEPT_COLUMN, SAMPLE_FIELDS, TOKEN, TOKEN_COLUMN
 
@@ -59,6 +59,7 @@ def last_kept_triton(
         _last_kept, (count,), states, samples, rows, progress.lengths, out, positions, num_decodes,
         QUERIES=progress.next_ids.shape[1], WIDTH=width, BLOCK=block_for(width),
     )  # fmt: skip
+    zero_while_compiling(out)
     return out, positions
 
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, by_device, ceil_div, launch
+from .backend import Pointer, Value, await_inputs, by_device, ceil_div, launch, zero_while_compiling
 from .sampling import (
     FLAGS,
     GENERATED,
@@ -128,6 +128,7 @@ def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProg
         decode_rows.shape[0] * queries, prompt.shape[0], tokens,
         QUERIES=queries, TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size, BLOCK=BLOCK,
     )  # fmt: skip
+    zero_while_compiling(*step)
     return step
 
 
