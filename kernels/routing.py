@@ -65,11 +65,13 @@ def route_torch(
     live: Tensor,
     counts: Tensor,
     load: Tensor | None = None,
+    record: Tensor | None = None,
 ) -> Assignment:
     """logits [tokens, experts] in fp32.
 
     `counts` [local experts] is this call's own scratch, the lists' write cursors, and must come in as zeros.
     `load` [local experts] in int64 is a running statistic: each expert's number of tokens is added to it.
+    `record` [tokens or more, top_k] gets the logical experts, best first.
     The tokens are len(live) equal blocks; of block i the first live[i] are real and the rest padding.
     """
     tokens = len(logits)
@@ -81,6 +83,8 @@ def route_torch(
         dropped = torch.ones_like(merit, dtype=torch.bool).scatter(1, merit.topk(rule.top_groups).indices, False)
         choice = grouped.masked_fill(dropped[..., None], -math.inf).flatten(1)
     chosen = choice.topk(rule.top_k).indices
+    if record is not None:
+        record[:tokens] = chosen
     topk_weights = scores.gather(1, chosen)
     if rule.normalize:
         topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
@@ -138,14 +142,14 @@ def _enlist(
         tl.atomic_add(load + local, 1, mine, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["tokens", "block", "copy_offset"], do_not_specialize_on_alignment=["load"])
+@triton.jit(do_not_specialize=["tokens", "block", "copy_offset"], do_not_specialize_on_alignment=["load", "record"])
 def _route(
     logits: Pointer, bias: Pointer, live: Pointer, topk_ids: Pointer, topk_weights: Pointer, counts: Pointer,
-    members: Pointer, load: Pointer, table: Pointer, tokens: Value, block: Value, copy_offset: Value,
+    members: Pointer, load: Pointer, table: Pointer, record: Pointer, tokens: Value, block: Value, copy_offset: Value,
     GROUPS: constexpr, GROUP_SIZE: constexpr, TOP_K: constexpr, TOP_GROUPS: constexpr, BEST_TWO: constexpr,
     SIGMOID: constexpr, NORMALIZE: constexpr, SCALE: constexpr, FIRST: constexpr, HELD: constexpr, SHARED: constexpr,
     EP_RANK: constexpr, EP: constexpr, FIRST_IDENTITY: constexpr, ADDS_IDENTITY: constexpr, BLOCK_G: constexpr,
-    BLOCK_E: constexpr, BLOCK_P: constexpr, PDL: constexpr,
+    BLOCK_E: constexpr, BLOCK_P: constexpr, RECORD_ROW: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     group = tl.arange(0, BLOCK_G)
@@ -187,6 +191,8 @@ def _route(
         weight /= tl.sum(weight) + 1e-20
 
     routed = pick < TOP_K
+    if record is not None:
+        tl.store(record + token * RECORD_ROW + pick, chosen.to(record.dtype.element_ty), routed)
     used = pick < TOP_K + SHARED
     physical = tl.where(chosen < FIRST_IDENTITY, chosen, -1)
     if table is not None:
@@ -210,6 +216,7 @@ def route_triton(
     live: Tensor,
     counts: Tensor,
     load: Tensor | None = None,
+    record: Tensor | None = None,
 ) -> Assignment:
     tokens = logits.shape[0]
     picks = rule.top_k + local.shared
@@ -219,14 +226,14 @@ def route_triton(
     topk_weights = logits.new_empty(tokens, picks)
     members = counts.new_empty(len(local), tokens)
     launch(
-        _route, (tokens,), logits, bias, live, topk_ids, topk_weights, counts, members, load, local.table, tokens,
-        tokens // live.shape[0], local.copy_offset,
+        _route, (tokens,), logits, bias, live, topk_ids, topk_weights, counts, members, load, local.table, record,
+        tokens, tokens // live.shape[0], local.copy_offset,
         GROUPS=groups, GROUP_SIZE=group_size, TOP_K=rule.top_k, TOP_GROUPS=rule.top_groups,
         BEST_TWO=rule.group_by_best_two, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, SCALE=rule.scale,
         FIRST=local.routed.start, HELD=len(local.routed), SHARED=local.shared, EP_RANK=local.ep_rank,
         EP=local.ep, BLOCK_G=block_for(groups, 1), BLOCK_E=block_for(group_size, 2),
         BLOCK_P=block_for(picks, 2), FIRST_IDENTITY=logits.shape[1] - rule.identity_experts,
-        ADDS_IDENTITY=local.adds_identity, num_warps=1,
+        ADDS_IDENTITY=local.adds_identity, RECORD_ROW=0 if record is None else record.stride(0), num_warps=1,
     )  # fmt: skip
     return Assignment(topk_ids=topk_ids, topk_weights=topk_weights, counts=counts, members=members)
 

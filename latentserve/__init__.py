@@ -6,7 +6,7 @@ from .async_client import AsyncClient
 from .client import Client
 from .errors import ContextLengthError, EngineError, RequestError
 from .params import SamplingParams
-from .protocol import Delta, ExpertLoad, Output, Stats
+from .protocol import Delta, ExpertLoad, Output, RoutedExperts, Stats
 
 if TYPE_CHECKING:
     from .launch.engine import Engine
@@ -22,6 +22,7 @@ __all__ = [
     "ExpertLoad",
     "Output",
     "RequestError",
+    "RoutedExperts",
     "SamplingParams",
     "Stats",
     "WeightSender",

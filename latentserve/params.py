@@ -27,6 +27,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None  # 0: of each generated token; N: and of the N best at its position
     prompt_logprobs: int | None = None  # the same for the prompt
+    routed_experts: bool = False  # each token's experts, from an engine with --return-routed-experts
     priority: int = 0  # lower is more urgent
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     allowed_token_ids: list[int] | None = None  # no other token is sampled

@@ -188,6 +188,22 @@ class Done(Message):
     answer: Any = None  # to `Consult`
 
 
+class RoutedExperts(msgspec.Struct):
+    """Logical expert ids, for `numpy.asarray`: [tokens, MoE layers, top-k], best first."""
+
+    shape: tuple[int, int, int]
+    dtype: Literal["uint8", "int16"]
+    data: bytes  # row-major, little-endian
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        import numpy as np
+
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape).astype(dtype or self.dtype)
+
+    def __repr__(self) -> str:
+        return f"RoutedExperts(shape={self.shape}, dtype={self.dtype!r})"
+
+
 class Delta(Message):
     """What one sample gained. The prompt's fields come with its first delta."""
 
@@ -205,6 +221,7 @@ class Delta(Message):
     reasoning_tokens: int = 0  # how many of `token_ids` are thinking, its tags included
     stop_reason: str | int | None = None  # in the last delta: the stop string or stop token, if not the EOS
     weight_versions: dict[int, str] = {}  # by position among the sample's tokens: the weights that made it and the next
+    routed_experts: RoutedExperts | None = None  # of the token before each new one; at first, from the prompt's start
     # Of a request with `messages`: `text`, taken apart.
     reasoning: str = ""
     content: str | None = None
@@ -314,6 +331,7 @@ class Output(msgspec.Struct, kw_only=True):
     reasoning_tokens: int = 0
     stop_reason: str | int | None = None
     weight_versions: dict[int, str] = {}  # {0: "7", 40: "8"}: version 8 made the tokens from index 40 on
+    routed_experts: RoutedExperts | None = None  # of the prompt and the generated tokens, but for the last token
     reasoning: str = ""  # this and the next three are a chat's `text`, taken apart
     content: str | None = None
     tool_calls: list[dict[str, Any]] = []  # each has `index`, `id`, `name` and `arguments`, which is JSON text

@@ -77,6 +77,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     deterministic: Annotated[
         bool, Meta(description="batch invariance: bitwise the same tokens and logprobs in any batch; slower")
     ] = False
+    return_routed_experts: Annotated[
+        bool, Meta(description="routing replay: record each token's experts, for the requests that ask")
+    ] = False
     no_prefix_cache: Annotated[bool, Meta(description="turn off prefix caching, the reuse of earlier requests' KV")] = (
         False
     )

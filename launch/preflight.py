@@ -24,6 +24,7 @@ from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.settings import HttpSettings, NodeSettings, Settings
 from latentserve.runtime.worker.assembly import assemble
+from latentserve.runtime.worker.routed_experts import routing_shape
 
 from .machine import check_compiler
 from .options import HTTP_HOST, OneRankOptions, Options
@@ -76,7 +77,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
             f"--max-step-tokens {max_step_tokens} must be more than --draft-tokens {options.draft_tokens}"
         )
     graphs = gpus and not options.no_cuda_graphs
-    return Settings(
+    settings = Settings(
         model=model,
         folder=str(folder),
         revision=options.revision,
@@ -117,6 +118,15 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         log_text=options.log_text,
         node=node,
     )
+    return _with_routing_shape(settings) if options.return_routed_experts else settings
+
+
+def _with_routing_shape(settings: Settings) -> Settings:
+    unloaded = msgspec.structs.replace(settings, load_format="dummy")
+    model, _ = assemble(unloaded, Collectives(settings.layout), torch.device("meta"))
+    if not (shape := routing_shape(model)):
+        raise EngineError(f"--return-routed-experts: {settings.model} has no experts")
+    return msgspec.structs.replace(settings, routed_experts=shape)
 
 
 def _warn_of_idle_options(model: str, options: Options, folder: Path, config: ModelConfig) -> None:

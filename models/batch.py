@@ -1,7 +1,7 @@
 """What one forward pass knows about its tokens."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -111,6 +111,7 @@ class Batch:
     piecewise: bool = False  # the pass is a graph in pieces, and no work may span two of them on another stream
     # In a packed step: (a sublayer over all ranks, this rank's tokens) to their whole result.
     run_packed: Callable[[Any, Tensor], Tensor] | None = None
+    routed_experts: Mapping[Any, Tensor] = field(default_factory=dict)  # by router: where it records its choices
 
     def paged_cache(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
         assert isinstance(cache.spec, PagedSpec)

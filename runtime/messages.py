@@ -86,6 +86,7 @@ class Progress(_Message):
     prompt_top_logprobs: list[TopLogprobs] | None = None
     failure: str | None = None  # for the client; the sample has then finished with "abort"
     queue_seconds: float = 0.0  # in a sample's first: from its arrival to its first admission
+    routed_experts: bytes = b""  # of the token before each of `tokens`; in a sample's first, from the prompt's start
 
 
 class LoadReport(_Message):
@@ -222,3 +223,6 @@ class Result(_Message):
     tokens: bytes  # int32; -1 where a draft before it was rejected
     sampled: Scores
     scored: Scores
+    # For routing replay, of every live token.
+    slots: bytes = b""  # int32
+    routed_experts: bytes = b""  # each token's are padded to four bytes

@@ -38,6 +38,19 @@ class Reload(msgspec.Struct, frozen=True):
     stamps: dict[str, tuple[int, int, int]]  # of its files, when it was read
 
 
+class RoutingShape(msgspec.Struct, frozen=True, kw_only=True):
+    """Of one token's routed experts."""
+
+    moe_layers: list[int]  # their numbers among `all_layers`
+    all_layers: int
+    top_k: int
+    dtype: Literal["uint8", "int16"]
+
+    @property
+    def token_bytes(self) -> int:
+        return len(self.moe_layers) * self.top_k * (1 if self.dtype == "uint8" else 2)
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # as the user named it
     folder: str
@@ -68,6 +81,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     graph_tokens: list[int] = []  # and the sizes of a step with prompt chunks
     draft_tokens: int = 0
     deterministic: bool = False
+    routed_experts: RoutingShape | None = None  # with --return-routed-experts
     max_queue: int = 65536  # one client's open samples
     restarts: int = 0  # of the workers, so far
     reload: Reload | None = None

@@ -32,6 +32,7 @@ RENAMED = {
     "--distributed-timeout-seconds": "--start-timeout",
     "--shutdown-timeout": "--drain-timeout",
     "--enable-deterministic-inference": "--deterministic",
+    "--enable-return-routed-experts": "--return-routed-experts",
     "--enforce-eager": "--no-cuda-graphs",
     "--disable-cuda-graph": "--no-cuda-graphs",
     "--disable-decode-cuda-graph": "--no-cuda-graphs",

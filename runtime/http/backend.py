@@ -32,6 +32,7 @@ class Backend:
         self.names = [settings.http.model_name, *settings.http.other_names]
         self.allows_admin = settings.http.allow_admin
         self.logs_text = settings.log_text
+        self.routing = settings.routed_experts
         self.intake = Intake()
         self.metrics = Metrics()
         self.created = int(time.time())

@@ -20,6 +20,7 @@ from .exchange import Exchange
 from .feed import Feed
 
 BYTES_PER_LOGPROB = 16  # writing one costs about as much as tokenising these
+ROUTED_PER_BYTE = 32  # and so many bytes of routed experts as much as one
 LINE_ENDS = {end.encode(): b"\\u%04x" % ord(end) for end in "\x85\u2028\u2029"}  # to some clients, though not to JSON
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -68,7 +69,7 @@ def _cost(deltas: list[Delta]) -> int:
     """Of writing them, in bytes to tokenise."""
     cost = 0
     for delta in deltas:
-        cost += len(delta.text)
+        cost += len(delta.text) + (len(delta.routed_experts.data) // ROUTED_PER_BYTE if delta.routed_experts else 0)
         if scored := len(delta.logprobs or ()) + len(delta.prompt_logprobs or ()):
             best = delta.top_logprobs or delta.prompt_top_logprobs
             cost += BYTES_PER_LOGPROB * scored * (1 + len(best[0]) if best else 1)

@@ -32,6 +32,7 @@ class Feed:
         self._stream = stream
         self._meters = [SampleMeter(metrics, exchange.arrival) for job in jobs for _ in range(job.params.n)]
         self._gained: dict[int, tuple[Delta, list[str]]] = {}  # by sample, with the pieces of its text
+        self._routed_experts: dict[int, list[bytes]] = {}  # by sample, the pieces
         self._logged_text: list[str] = []  # of the first sample
         self._loop = asyncio.get_running_loop()
         self._waiter = self._loop.create_future()
@@ -59,6 +60,8 @@ class Feed:
         deltas = []
         for delta, texts in self._gained.values():
             delta.text = "".join(texts)
+            if delta.routed_experts and (pieces := self._routed_experts.pop(delta.index, None)):
+                delta.routed_experts.data = b"".join(pieces)
             deltas.append(delta)
         self._gained.clear()
         return deltas
@@ -118,6 +121,9 @@ class Feed:
         joined.reasoning_tokens += delta.reasoning_tokens
         joined.weight_versions |= delta.weight_versions
         joined.token_ids += delta.token_ids
+        if (whole := joined.routed_experts) and (more := delta.routed_experts):
+            whole.shape = whole.shape[0] + more.shape[0], *more.shape[1:]
+            self._routed_experts.setdefault(delta.index, [whole.data]).append(more.data)
         if joined.logprobs is not None:
             joined.logprobs += delta.logprobs or ()
         if joined.top_logprobs is not None:

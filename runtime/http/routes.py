@@ -79,7 +79,7 @@ class Routes:
         if backend.allows_admin:
             self.table += ControlRoutes(backend).table
             self.table += (
-                self._generating("/generate", GenerateBody, order_generate),
+                self._generating("/generate", GenerateBody, partial(order_generate, backend.routing)),
                 Route("/health_generate", self.health),
             )
 

@@ -39,6 +39,8 @@ class Committer:
         self._queries = settings.queries
 
     def commit(self, step: InFlightStep, result: Result) -> list[Progress]:
+        if routing := self._replica.routed_experts:
+            routing.write(result)
         tokens = np.frombuffer(result.tokens, np.int32)
         sampled = _ScoreReader(result.sampled, step.work.top_logprobs)
         updates = self._commit_decodes(step, tokens, sampled) if step.decoding else []
@@ -88,6 +90,11 @@ class Committer:
         if queries > 1:
             rows = np.frombuffer(step.work.decode_rows, np.int32)
             self._replica.accept_drafts(*(np.delete(each, dropped) if dropped else each for each in (rows, counts - 1)))
+        if routing := self._replica.routed_experts:
+            by_id = {update.id: update for update in updates}
+            for index, running in enumerate(step.decoding):
+                if running.request.params.routed_experts and (update := by_id.get(running.request.id)):
+                    update.routed_experts = routing.of_step(index * queries, len(update.tokens))
         self._totals.decode_steps += len(updates)
         self._totals.generated_tokens += quick
         self._totals.decoded_tokens += quick
@@ -104,17 +111,31 @@ class Committer:
             request = running.request
             end = chunk.start + len(chunk.tokens)
             if running.is_current:
+                is_last = end >= len(request.tokens)
+                # First, since caching can trade a page for one whose step is still in flight.
+                routed_experts = self._prefilled_experts(running) if is_last else b""
                 self._replica.cache_prefix(running, end)
                 scores = range(score, score + len(chunk.targets))
                 running.prompt_logprobs += scored.logprobs[scores.start : scores.stop].tolist()
                 if top := request.params.prompt_logprobs:
                     running.prompt_top_logprobs += [scored.top(index, top) for index in scores]
-                if end >= len(request.tokens):
+                if is_last:
                     updates.append(self._finish_prefill(running, chunk, tokens, sampled, sample))
+                    updates[-1].routed_experts = routed_experts
             score += len(chunk.targets)
             if chunk.sample:
                 sample += 1
         return updates
+
+    def _prefilled_experts(self, running: Running) -> bytes:
+        """After a preemption, the choices that gave the earlier samples stand."""
+        request = running.request
+        routing = self._replica.routed_experts
+        if not routing or not request.params.routed_experts:
+            return b""
+        end = len(request.tokens)
+        start = 0 if end == request.prompt_length else end - 1
+        return routing.of_positions(running.block_table, start, min(end, request.final_length - 1))
 
     def _finish_prefill(
         self, running: Running, chunk: Chunk, tokens: np.ndarray, sampled: _ScoreReader, index: int

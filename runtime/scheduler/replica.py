@@ -27,6 +27,7 @@ from latentserve.runtime.settings import Settings
 from .pages import PagePool, RadixNode
 from .preemption import least_deserving, victims
 from .request import Request, Running
+from .routed_experts import RoutedExpertsCache
 from .waiting import WaitingQueue
 
 MASK_PATIENCE = 0.01  # seconds that a step waits for a row's mask, before it goes without that row
@@ -64,7 +65,7 @@ class Replica:
         self._drafts = settings.draft_tokens
         self._queries = settings.queries
         self._lookahead = min(self._drafts, 1)  # the draft layer's KV entry i is made from token i + 1
-        self._pool = PagePool(pages)
+        self._allocate(pages)
         self._waiting = WaitingQueue()
         self._running: dict[int, Running] = {}  # by row, oldest first
         self._client_rows: Counter[bytes] = Counter()  # none is 0
@@ -166,9 +167,14 @@ class Replica:
         """The workers' rows and KV count for nothing any more."""
         for running in reversed(list(self._running.values())):
             self.preempt(running.request)
-        self._pool = PagePool(pages)
+        self._allocate(pages)
         self._block_table_changes = {}
         self.totals.kv_tokens = pages * self._page_size
+
+    def _allocate(self, pages: int) -> None:
+        self._pool = PagePool(pages)
+        shape = self._settings.routed_experts
+        self.routed_experts = RoutedExpertsCache(shape, pages, self._page_size) if shape else None
 
     # Planning.
 

@@ -22,7 +22,16 @@ from .sample import Reading
 from .stops import StopSet
 from .text import TextCodec
 from .turns import Turns
-from .validation import check_json, check_params, check_prompt, check_volume, prompt_ids, resolved_params, stop_strings
+from .validation import (
+    check_json,
+    check_params,
+    check_prompt,
+    check_routed_experts,
+    check_volume,
+    prompt_ids,
+    resolved_params,
+    stop_strings,
+)
 from .vocabulary import Vocabulary
 
 THREADS = 4
@@ -109,6 +118,9 @@ class Preparer:
         source = grammar_source(given)
         params = resolved_params(given, codec, vocab_size, context, len(prompt))
         check_volume(params, len(prompt))
+        routing = self._settings.routed_experts if params.routed_experts else None
+        if params.routed_experts:
+            check_routed_experts(routing, params.n * len(prompt))
 
         eos_ids = () if params.ignore_eos else self._vocabulary.eos_ids
         own_ids = frozenset(params.stop_token_ids or ()).difference(eos_ids)
@@ -124,6 +136,7 @@ class Preparer:
             stop_ids=own_ids,
             form=form,
             takes_apart=request.messages is not None,
+            routing=routing,
         )
         strings = [*stops, *(params.bad_words or ()), *(form.tools if form else ())]
         weight = ID_WEIGHT * (len(params.logit_bias or ()) + len(own_ids))

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from latentserve.params import SamplingParams
-from latentserve.protocol import Delta, FinishReason
+from latentserve.protocol import Delta, FinishReason, RoutedExperts
 from latentserve.runtime.chat.events import joined
 from latentserve.runtime.chat.parser import AnswerForm, AnswerParser
 from latentserve.runtime.messages import Progress
+from latentserve.runtime.settings import RoutingShape
 
 from .detokenizer import Detokenizer
 from .phases import Phases
@@ -26,6 +27,7 @@ class Reading:
     stop_ids: frozenset[int] = frozenset()  # the request's own, of which the scheduler may not know
     form: AnswerForm | None = None
     takes_apart: bool = False  # into the deltas' reasoning, content and calls
+    routing: RoutingShape | None = None  # if it has asked for its routed experts
 
 
 class Sample:
@@ -39,6 +41,8 @@ class Sample:
         self._reasoning_sent = 0
         self._is_begun = False
         self._weight_version = ""  # of its last token
+        self._routed_experts: list[bytes] = []
+        self._routed_tokens_sent = 0
 
     def _begin(self) -> None:
         """Not before it is needed: a request may have thousands of samples that wait."""
@@ -72,6 +76,8 @@ class Sample:
             delta.prompt_top_logprobs = progress.prompt_top_logprobs
         if weight_version != self._weight_version and progress.tokens:
             self._weight_version = delta.weight_versions[self.generated] = weight_version
+        if self._reading.routing:
+            self._routed_experts.append(progress.routed_experts)
         phases = self._phases
         for index, token in enumerate(progress.tokens):
             self.generated += 1
@@ -107,6 +113,8 @@ class Sample:
         delta, self._delta = self._delta, self._empty_delta(self._delta.index)
         delta.text = "".join(self._texts)
         self._texts = []
+        if self._is_begun and (routing := self._reading.routing):
+            delta.routed_experts = self._take_routed_experts(routing)
         if self._is_begun and self._phases:
             delta.reasoning_tokens = self._phases.reasoning_tokens - self._reasoning_sent
             self._reasoning_sent = self._phases.reasoning_tokens
@@ -118,6 +126,14 @@ class Sample:
         elif self._reading.takes_apart:
             delta.content = delta.text
         return delta
+
+    def _take_routed_experts(self, routing: RoutingShape) -> RoutedExperts:
+        """A stop string can end the sample before the last of the tokens that came together."""
+        tokens = self._reading.prompt_tokens + self.generated - 1 - self._routed_tokens_sent
+        data = b"".join(self._routed_experts)[: tokens * routing.token_bytes]
+        self._routed_experts = []
+        self._routed_tokens_sent += tokens
+        return RoutedExperts((tokens, len(routing.moe_layers), routing.top_k), routing.dtype, data)
 
     def _may_stop(self) -> bool:
         return self.generated > self._params.min_tokens and not (self._phases and self._phases.is_thinking)

@@ -7,6 +7,7 @@ import msgspec
 
 from latentserve.errors import ContextLengthError, RequestError
 from latentserve.params import SamplingParams
+from latentserve.runtime.settings import RoutingShape
 
 from .text import TextCodec
 
@@ -23,6 +24,7 @@ MAX_REPEATED_BYTES = 32 << 20
 # No token is this long on average; a longer text is refused without the cost of encoding it.
 MAX_CHARACTERS_PER_TOKEN = 64
 MAX_REQUEST_VOLUME = 1 << 24  # prompt tokens, times n, times prompt_logprobs
+MAX_ROUTED_BYTES = 1 << 30  # of a prompt, times n: one step may bring them all
 
 
 def _check_range(field: str, value: float | None, low: float, high: float) -> None:
@@ -118,6 +120,15 @@ def check_volume(params: SamplingParams, prompt_tokens: int) -> None:
             "too_large",
             field="prompt_logprobs" if params.prompt_logprobs else "n",
         )
+
+
+def check_routed_experts(routing: RoutingShape | None, prompt_tokens: int) -> None:
+    """`prompt_tokens` are those of all samples."""
+    if not routing:
+        raise RequestError("needs an engine with --return-routed-experts", field="routed_experts")
+    if (size := prompt_tokens * routing.token_bytes) > MAX_ROUTED_BYTES:
+        reason = f"those of the prompt x n take {size} bytes, and may take {MAX_ROUTED_BYTES} at most"
+        raise RequestError(reason, "too_large", field="routed_experts")
 
 
 def truncated(ids: list[int], params: SamplingParams, context: int) -> list[int]:

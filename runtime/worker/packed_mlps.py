@@ -14,6 +14,7 @@ from latentserve.kernels.norm import Normed
 from latentserve.kernels.rows import StepTokens
 from latentserve.models.batch import Batch, Scratch
 from latentserve.models.decoder import Decoder
+from latentserve.models.layers.moe import Router
 from latentserve.models.layers.residual import Sublayer
 from latentserve.parallel.collectives import Scope
 from latentserve.runtime.settings import Settings
@@ -23,7 +24,8 @@ from .graphs import Graphs, unowned
 
 
 class PackedMlps:
-    def __init__(self, settings: Settings, model: Decoder) -> None:
+    def __init__(self, settings: Settings, model: Decoder, routed_experts: dict[Router, Tensor]) -> None:
+        self._routed_experts = routed_experts
         self._collectives = model.collectives
         self._device = model.weights.device
         self._sublayers = [sublayer for sublayer in model.sublayers if sublayer.scope is Scope.WORLD]
@@ -70,6 +72,7 @@ class PackedMlps:
             attention={},
             collectives=self._collectives,
             scratch=Scratch(self._device),
+            routed_experts=self._routed_experts,
         )
         output = sublayer(Normed(self.tokens[:tokens]), batch)
         assert isinstance(output, Tensor), "terms are summed before they cross a link"

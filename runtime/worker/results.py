@@ -15,7 +15,8 @@ class PendingResult:
     step: int
     replica: int
     arrived: torch.cuda.Event | None
-    # On the host once `arrived` has passed: "samples", and fields of `Scores` as "sampled.FIELD" and "scored.FIELD".
+    # On the host once `arrived` has passed: "samples", fields of `Scores` as "sampled.FIELD" and "scored.FIELD",
+    # and for routing replay "slots" and "routed_experts".
     tensors: dict[str, Tensor]
 
     def wait(self) -> Result:
@@ -30,4 +31,7 @@ class PendingResult:
             for kind in ("sampled", "scored")
         )
         tokens = np.where(samples[:, KEPT], samples[:, TOKEN], -1)
-        return Result(step=self.step, replica=self.replica, tokens=tokens.tobytes(), sampled=sampled, scored=scored)
+        routing = {name: arrays[name].tobytes() for name in ("slots", "routed_experts") if name in arrays}
+        return Result(
+            step=self.step, replica=self.replica, tokens=tokens.tobytes(), sampled=sampled, scored=scored, **routing
+        )

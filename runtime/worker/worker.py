@@ -22,6 +22,7 @@ from .inputs import Packer, StepInputs
 from .kv_cache import AttentionInputs, KvCache
 from .packed_mlps import PackedMlps
 from .results import PendingResult
+from .routed_experts import RoutingRecorder
 from .rows import Rows
 from .sampler import Sampler
 from .transfers import download
@@ -40,7 +41,10 @@ class Worker:
         self._sampler = Sampler(settings, model, self.rows.sampling)
         self._drafter = Drafter(settings, model, self.rows, self._sampler, self._batch)
         self._graphs = Graphs(device)
-        self._packed_mlps = PackedMlps(settings, model)
+        shape = settings.routed_experts
+        self._recorder = RoutingRecorder(settings, shape, model) if shape else None
+        self._routed_experts = self._recorder.columns if self._recorder else {}
+        self._packed_mlps = PackedMlps(settings, model, self._routed_experts)
         self._prefix_passes: list[PrefixPass] = []
 
         # Graphs read and write fixed memory.
@@ -69,6 +73,8 @@ class Worker:
             results["samples"] = self._samples[:count]
             if work.top_logprobs:
                 results |= self._sampler.top_logprobs(self._logits, header.num_logits, count, work.top_logprobs)
+            if self._recorder:
+                results |= self._recorder.results(header)
             tensors, arrived = download(results, self._device)
         return PendingResult(
             step=header.step, replica=self.model.collectives.layout.replica, arrived=arrived, tensors=tensors
@@ -113,6 +119,8 @@ class Worker:
             else:
                 batch = self._step_batch(inputs, tokens)
                 hidden_states = self.model(batch)
+        if self._recorder:
+            self._recorder.note_slots(tokens)
         with nvtx_range("sample"):
             samples = self._sample(inputs, tokens, hidden_states)
         if inputs.draft:
@@ -175,6 +183,7 @@ class Worker:
             scratch=Scratch(self._device),
             piecewise=isinstance(form, PrefillGraph),
             run_packed=self._run_packed if header and header.packed else None,
+            routed_experts=self._routed_experts,
         )
 
     def _sample(self, inputs: StepInputs, tokens: StepTokens, hidden_states: Tensor) -> Tensor:

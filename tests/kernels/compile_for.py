@@ -111,7 +111,7 @@ if __name__ == "__main__":
 
     fp8 = TARGETS[sys.argv[1]][1]
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        warm_up("demo", fp8, quantize="fp8", kv_dtype="fp8", draft_tokens=1)
+        warm_up("demo", fp8, quantize="fp8", kv_dtype="fp8", draft_tokens=1, return_routed_experts=True)
         compile_formats(fp8)
         compile_sparse(every=sys.argv[1] != "sm_90")
         warm_up(write_tiny("granite", scratch), fp8, invariant=True)

@@ -43,6 +43,18 @@ def test_routing(name, split):
     assert (actual.topk_ids == routing.IDENTITY.value).any() == (real < count and not split)
 
 
+@pytest.mark.parametrize("run", [routing.route_triton, routing.route_torch])
+@pytest.mark.parametrize(("count", "dtype"), [(256, torch.uint8), (384, torch.int16)])
+def test_routing_records_logical_experts_in_its_own_columns(run, count, dtype):
+    local = LocalExperts(range(3, 9), shared=1, table=ints(logical_to_physical(np.arange(count)[::-1])))
+    logits, table = normal(5, count), torch.full((6, 9), 7, dtype=dtype, device=DEVICE)
+    logits[:, -1] = 9
+    expected = table.clone()
+    expected[:5, 3:6] = logits.topk(3).indices
+    run(logits, None, RoutingRule(3, identity_experts=2), local, ints([5]), ints([0] * 7), None, table[:, 3:6])
+    assert table.equal(expected)
+
+
 def test_routing_deals_tokens_to_an_expert_s_copies_and_another_rank_can_take_over():
     (count, rule), placement = RULES["identity"], np.array([3, *range(15, -1, -1), 3, 7])
     logits, table = normal(30, count), ints(logical_to_physical(placement))

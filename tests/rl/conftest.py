@@ -1,6 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.models.harness", "tests.distributed.scenarios", "tests.rl.scenarios")
+pytest.register_assert_rewrite(
+    "tests.models.harness", "tests.distributed.scenarios", "tests.rl.scenarios", "tests.rl.replay"
+)
 
 
 @pytest.fixture(scope="package")
@@ -18,7 +20,8 @@ def started(tiny, tmp_path_factory):
     from .scenarios import scores
 
     endpoint = f"ipc://{tmp_path_factory.mktemp('rl')}/socket"
-    with start_engine(tiny("v3"), dp=2, endpoint=endpoint, allow_admin=True, http_port=0, api_key="key") as engine:
+    options = {"allow_admin": True, "http_port": 0, "api_key": "key", "return_routed_experts": True}
+    with start_engine(tiny("v3"), dp=2, endpoint=endpoint, **options) as engine:
         yield engine, scores(engine)
 
 

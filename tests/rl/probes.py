@@ -3,3 +3,10 @@ def fill_the_host():
     from latentserve.runtime.worker import sleep
 
     sleep.free_host_bytes = lambda: 5 << 20
+
+
+def capture_nothing():
+    """Workers then run the graphs' padded shapes kernel by kernel."""
+    from latentserve.runtime.worker.worker import Worker
+
+    Worker.capture = lambda *_: None

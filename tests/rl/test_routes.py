@@ -1,5 +1,6 @@
 """SGLang's routes, called as slime and verl call them."""
 
+import base64
 import json
 import random
 import socket
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import httpx
+import numpy as np
 import pytest
 import torch.distributed as dist
 
@@ -15,6 +17,7 @@ from latentserve.runtime.http.apis.generate import GenerateBody
 from tests.http.test_fuzz import mutated
 from tests.serving.harness import start_engine, wait_for
 
+from .replay import reference_choices
 from .scenarios import scores, stacked
 
 PROMPT = [5, 6, 7, 8]
@@ -67,7 +70,7 @@ def test_refusals_name_sglangs_fields(http, post):
         ({"input_ids": [10**6]}, "input_ids"),
         ({"input_ids": PROMPT, "sampling_params": {"max_new_tokens": -1}}, "sampling_params.max_new_tokens"),
         ({"input_ids": PROMPT, "sampling_params": {"beam_width": 2}}, "sampling_params.beam_width"),
-        ({"input_ids": PROMPT, "return_routed_experts": True}, "return_routed_experts"),
+        ({"input_ids": PROMPT, "routed_experts_start_len": -1}, "routed_experts_start_len"),
     ):
         assert post("/generate", 400, **body)["error"]["param"] == field
     assert "is a pickle" in post("/update_weights_from_tensor", 400, serialized_named_tensors=["AA=="])["message"]
@@ -115,6 +118,17 @@ def test_an_aborted_request_returns_its_tokens_and_their_versions(server, http, 
         wait_for(lambda: any(load["num_running_reqs"] for load in http.get("/v1/loads").json()["loads"]))
         post("/pause_generation")
         assert running.result()["meta_info"]["finish_reason"]["type"] == "abort"
+
+
+@pytest.mark.parametrize("start", [0, 5])
+def test_generate_gives_routed_experts_as_slime_reads_them(post, tiny, start):
+    asked = {"return_routed_experts": True, "routed_experts_start_len": start}
+    for output in post("/generate", input_ids=PROMPT, sampling_params=SAMPLING | {"n": 2}, **asked):
+        tokens = PROMPT + output["output_ids"]
+        wanted = reference_choices(tiny("v3"), tokens[:-1])[start:]
+        flat = np.frombuffer(base64.b64decode(output["meta_info"]["routed_experts"]), np.int32)
+        table = flat.reshape(len(tokens) - 1 - start, 3, wanted.shape[2])  # all layers; the first is dense
+        assert not table[:, 0].any() and np.array_equal(np.sort(table[:, 1:]), wanted)
 
 
 def test_a_group_made_by_torchs_own_helper_brings_back_released_weights(server, http, post, fresh, tiny):

@@ -37,4 +37,5 @@ class Router:
         logits = x.new_empty(len(x), len(self._weight), dtype=torch.float32)
         matmul(x, self._weight, logits, batch_invariant=self._batch_invariant)
         counts = batch.scratch.zeros(len(targets.experts))
-        return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load)
+        record = batch.routed_experts.get(self)
+        return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load, record)

@@ -4,14 +4,17 @@ import uuid
 from typing import Annotated, Literal
 
 import msgspec
+import numpy as np
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
-from latentserve.protocol import Delta, TopLogprobs
+from latentserve.protocol import Delta, RoutedExperts, TopLogprobs
 from latentserve.runtime.chat.bodies import Body, CompletionBody, Json, convert
 from latentserve.runtime.chat.model import ChatModel, Job
 from latentserve.runtime.http.delivery import Order
 from latentserve.runtime.http.errors import ApiError
+from latentserve.runtime.settings import RoutingShape
+from latentserve.runtime.tokenizer.validation import check_routed_experts
 
 DEFAULT_TOKENS = 128  # SGLang's
 RENAMED = {  # of `sampling_params`; the rest are named as in a completion
@@ -35,13 +38,15 @@ class GenerateBody(Body, kw_only=True):
     return_logprob: bool = False
     logprob_start_len: int = -1  # the first prompt token to score; -1: none
     top_logprobs_num: int = 0
+    return_routed_experts: bool = False
+    routed_experts_start_len: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0  # the first token to return them for
     priority: int | None = None
     cache_salt: str | None = None
     stream: Literal[False] = False
     return_text_in_logprobs: Literal[False] = False
 
 
-def order_generate(model: ChatModel, body: GenerateBody, _: str) -> Order:
+def order_generate(routing: RoutingShape | None, model: ChatModel, body: GenerateBody, _: str) -> Order:
     if (body.input_ids is None) == (body.text is None):
         raise RequestError("give either this or text", field="input_ids")
     given = {"max_new_tokens": DEFAULT_TOKENS} | body.sampling_params
@@ -57,17 +62,22 @@ def order_generate(model: ChatModel, body: GenerateBody, _: str) -> Order:
     names = {RENAMED.get(name, name): f"sampling_params.{name}" for name in (*SAME, *RENAMED)}
     names["prompt"] = "text" if body.input_ids is None else "input_ids"
     names["logprobs"] = names["prompt_logprobs"] = "top_logprobs_num"
+    names["routed_experts"] = "return_routed_experts"
 
     def rename(error: RequestError) -> RequestError:
         return error.reworded(field=names.get(error.field or ""))
 
-    try:  # without the checkpoint's sampling defaults, which a trainer would know nothing of
-        jobs = model.prepare_completion(convert(fields, CompletionBody, model.ignored), SamplingParams())
+    # Without the checkpoint's sampling defaults, which a trainer would know nothing of.
+    base = SamplingParams(routed_experts=body.return_routed_experts)
+    try:
+        jobs = model.prepare_completion(convert(fields, CompletionBody, model.ignored), base)
+        if body.return_routed_experts:
+            check_routed_experts(routing, sum(len(job.prompt) * job.params.n for job in jobs))
     except RequestError as error:
         raise rename(error) from None
     is_batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
     rid = body.rid or uuid.uuid4().hex
-    writer = _Writer(body, jobs, rid, is_list=is_batch or jobs[0].params.n > 1)
+    writer = _Writer(body, jobs, rid, routing, is_list=is_batch or jobs[0].params.n > 1)
     return Order(jobs=jobs, writer=writer, stream=False, rename=rename, abort_id=rid)
 
 
@@ -79,8 +89,19 @@ def _best(top: list[TopLogprobs] | None) -> list[object]:
     return [_triples(list(each.values()), list(each)) for each in top or ()]
 
 
+def _of_all_layers(routed: RoutedExperts, routing: RoutingShape, start: int) -> bytes:
+    """SGLang's form: int32, with zeros for the dense layers. JSON has bytes in base64."""
+    chosen = np.asarray(routed)[start:]
+    table = np.zeros((len(chosen), routing.all_layers, routing.top_k), np.int32)
+    table[:, routing.moe_layers] = chosen
+    return table.tobytes()
+
+
 class _Writer:
-    def __init__(self, body: GenerateBody, jobs: list[Job], rid: str, is_list: bool) -> None:
+    def __init__(
+        self, body: GenerateBody, jobs: list[Job], rid: str, routing: RoutingShape | None, is_list: bool
+    ) -> None:
+        self._routing = routing
         self._body = body
         self._jobs = jobs
         self._rid = rid
@@ -116,6 +137,8 @@ class _Writer:
             spans = zip(versions.items(), [*versions, count][1:], strict=True)
             meta["weight_versions"] = [{"version": name, "start": start, "end": end} for (start, name), end in spans]
             meta["weight_version"] = versions[max(versions)]
+        if self._routing and (routed := delta.routed_experts):
+            meta["routed_experts"] = _of_all_layers(routed, self._routing, self._body.routed_experts_start_len)
         if self._body.return_logprob:
             scored = slice(self._body.logprob_start_len, None) if delta.prompt_logprobs is not None else slice(0)
             meta["input_token_logprobs"] = _triples([None, *(delta.prompt_logprobs or ())], prompt)[scored]
