@@ -6,6 +6,8 @@ from functools import cache
 from itertools import starmap
 from typing import Protocol
 
+import msgspec
+
 from latentserve.protocol import Delta, TopLogprobs
 from latentserve.runtime.tokenizer.detokenizer import Detokenizer
 
@@ -35,6 +37,11 @@ def token_text(vocabulary: Vocabulary, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
 
 
+def encoded(part: Json) -> msgspec.Raw:
+    """A long response is encoded in parts, since one call holds the GIL and the dicts are larger than their JSON."""
+    return msgspec.Raw(msgspec.json.encode(part))
+
+
 def _scored(ids: list[int], logprobs: list[float] | None, tops: list[TopLogprobs] | None) -> Iterable[Scored]:
     return zip(ids, logprobs or (), tops or [{}] * len(ids), strict=True)
 
@@ -45,28 +52,27 @@ def chat_logprobs(vocabulary: Vocabulary, delta: Delta) -> Json:
         content = list(vocabulary.token_bytes(token))
         return {"token": text, "logprob": max(logprob, LOWEST), "bytes": content}
 
-    content = []
-    for token, logprob, top in _scored(delta.token_ids, delta.logprobs, delta.top_logprobs):
-        content.append(scored := entry(token, logprob))
-        scored["top_logprobs"] = list(starmap(entry, top.items()))
+    content = [
+        encoded(entry(token, logprob) | {"top_logprobs": list(starmap(entry, top.items()))})
+        for token, logprob, top in _scored(delta.token_ids, delta.logprobs, delta.top_logprobs)
+    ]
     return {"content": content, "refusal": None}
 
 
-def prompt_logprobs(vocabulary: Vocabulary, prompt: list[int], delta: Delta) -> list[Json | None]:
+def prompt_logprobs(vocabulary: Vocabulary, prompt: list[int], delta: Delta) -> list[msgspec.Raw | None]:
     """In vLLM's shape. The prompt's own token has a rank only where it is among the best."""
-    entries: list[Json | None] = [None]
+    entries: list[msgspec.Raw | None] = [None]
     for token, logprob, top in _scored(prompt[1:], delta.prompt_logprobs, delta.prompt_top_logprobs):
         ranks = {each: rank for rank, each in enumerate(top, 1)}
-        entries.append(
-            {
-                str(each): {
-                    "logprob": max(value, LOWEST),
-                    "rank": ranks.get(each),
-                    "decoded_token": token_text(vocabulary, each),
-                }
-                for each, value in ({token: logprob} | top).items()
+        entry = {
+            str(each): {
+                "logprob": max(value, LOWEST),
+                "rank": ranks.get(each),
+                "decoded_token": token_text(vocabulary, each),
             }
-        )
+            for each, value in ({token: logprob} | top).items()
+        }
+        entries.append(encoded(entry))
     return entries
 
 
@@ -113,4 +119,4 @@ class CompletionLogprobs:
                 best.setdefault(token_text(self._vocabulary, each), max(value, LOWEST))
             columns["tokens"].append(token_text(self._vocabulary, token))
             columns["token_logprobs"].append(max(logprob, LOWEST))
-            columns["top_logprobs"].append(best)
+            columns["top_logprobs"].append(encoded(best))

@@ -13,13 +13,13 @@ from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.tokenizer.text import TextCodec
-from latentserve.runtime.tokenizer.validation import MAX_SAMPLES, check_params, truncated
+from latentserve.runtime.tokenizer.validation import MAX_SAMPLES, check_params, short_enough, truncated
 
 from .bodies import ChatBody, CompletionBody, Generation, Tool
 from .form import AnswerForm
 from .habits import Habits
 from .markers import CALL_FORMATS, CallFormat, Tags
-from .prompting import Prompt, Prompter, short_enough
+from .prompting import Prompt, Prompter
 from .sampling import read_defaults, sampling_params, with_default_length
 from .structure import Demand, call_grammar, demand_of
 
@@ -154,7 +154,7 @@ class ChatModel:
         return prompt
 
     def _short_enough(self, field: str, params: SamplingParams, text: str) -> str:
-        return short_enough(text, self.context, field, truncates=params.truncate_prompt_tokens is not None)
+        return short_enough(text, self.codec, self.context, field, bool(params.truncate_prompt_tokens))
 
     def _chat_params(self, body: ChatBody, base: SamplingParams) -> SamplingParams:
         if body.top_logprobs and not body.logprobs:

@@ -13,8 +13,6 @@ from .events import CallArguments, CallStart, Content, Event, Reasoning
 from .form import AnswerForm
 from .markers import CALL_FORMATS, CallFormat
 
-__all__ = ["AnswerForm", "AnswerParser", "Phase"]
-
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)  # up to the closing quote, or to a backslash at the end
 _AFTER_ENVELOPE = re.compile(r"[\s}]*")

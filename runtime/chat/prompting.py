@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from latentserve.errors import ContextLengthError, RequestError
+from latentserve.errors import RequestError
+from latentserve.runtime.tokenizer.bulk import check_arguments, check_floats
 from latentserve.runtime.tokenizer.text import TextCodec
-from latentserve.runtime.tokenizer.validation import MAX_CHARACTERS_PER_TOKEN
 
 from .bodies import ChatBody, Json, Tool
 from .habits import Habits
@@ -34,14 +34,6 @@ class Prompt(NamedTuple):
     continues: bool = False  # it ends with words of the answer
 
 
-def short_enough(text: str, context: int, field: str, truncates: bool = False) -> str:
-    """Spares the cost of encoding what cannot fit."""
-    longest = MAX_CHARACTERS_PER_TOKEN * max(context, 1024)
-    if len(text) > longest and not truncates:
-        raise ContextLengthError.of(context, "the prompt is far longer", field)
-    return text[-longest:]
-
-
 class Prompter:
     def __init__(self, codec: TextCodec, habits: Habits) -> None:
         self._codec = codec
@@ -49,6 +41,9 @@ class Prompter:
 
     def encode(self, body: ChatBody, bound: Edit, any_role: bool = False) -> Prompt:
         """`bound` refuses or shortens a text that is too long."""
+        check_floats("tools", [tool.function.parameters for tool in body.tools])
+        for field in ("messages", "documents", "chat_template_kwargs"):
+            check_floats(field, getattr(body, field))
         turns = read_history(body.messages, any_role)
         if not self._codec.has_tokenizer:
             self._codec.encode_chat([])  # refuses, with the reason
@@ -105,6 +100,8 @@ class Prompter:
 
     def _ids(self, turns: list[Turn], variables: Json, edit: Edit) -> list[int]:
         style = self._habits.call_style if any(turn.calls for turn in turns) else None
+        if style and style.decoded:
+            check_arguments(call.arguments for turn in turns for call in turn.calls)
         messages = template_messages(turns, style or CallStyle(), self._habits.call_format)
         return self._codec.encode_chat(messages, variables, edit)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +10,7 @@ from llguidance import gbnf_to_lark
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
-from latentserve.runtime.tokenizer.grammars import FIELDS, JSON_STYLE, MAX_SOURCE_BYTES
+from latentserve.runtime.tokenizer.grammars import FIELDS, JSON_STYLE, MAX_SOURCE_BYTES, check_size
 from latentserve.runtime.tokenizer.schemas import narrowed
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
@@ -59,10 +60,10 @@ def _translated(demand: Demand) -> Demand:
     if demand.kind == "choice":
         if not demand.value:
             raise RequestError("has no choices", field=demand.field)
-        if sum(map(len, demand.value)) + len(demand.value) > MAX_SOURCE_BYTES:
-            raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=demand.field)
+        check_size(sum(map(len, demand.value)) + len(demand.value), demand.field)
         return Demand(demand.field, "grammar", f"start: ONE\nONE: {' | '.join(map(_quoted, demand.value))}")
     if demand.kind == "ebnf":
+        check_size(len(demand.value), demand.field)
         return Demand(demand.field, "grammar", _as_lark(demand.value, demand.field))
     return demand
 
@@ -110,9 +111,15 @@ def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:
 
 def _schema_of(demand: Demand) -> Json:
     try:
-        return msgspec.json.decode(demand.value, type=dict) if isinstance(demand.value, str) else demand.value
-    except msgspec.DecodeError as error:
+        text = demand.value if isinstance(demand.value, str) else msgspec.json.encode(demand.value)
+        check_size(len(text), demand.field)
+        return msgspec.json.decode(text, type=dict)
+    except (msgspec.DecodeError, TypeError) as error:
         raise RequestError(f"cannot be read: {error}", field=demand.field) from None
+
+
+def _schemas_bytes(functions: Iterable[Function]) -> int:
+    return sum(map(len, {msgspec.json.encode(function.parameters) for function in functions}))
 
 
 def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None, loose: bool = False) -> str:
@@ -123,7 +130,9 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
     named = body.tool_choice.function.name if isinstance(body.tool_choice, Tool) else None
     forced = body.tool_choice != "auto"
     functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
-    schemas = [_arguments_rule(function, forced and not loose) for function in functions]
+    check_size(_schemas_bytes(function for function in functions if function.strict), "tools")
+    follows_schemas = forced and not loose and _schemas_bytes(functions) <= MAX_SOURCE_BYTES
+    schemas = [_arguments_rule(function, follows_schemas) for function in functions]
     rule_of = {schema: f"arguments_{at}" for at, schema in enumerate(schemas)}
     bodies = " | ".join(
         _call_rule(function.name, rule_of[schema], spelling)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from latentserve.runtime.tokenizer.bulk import levels
+
 from .bodies import Json
 from .history import Call, Turn
 from .markers import KIMI, THINKING, CallFormat
@@ -92,15 +94,7 @@ def _tool_call(call: Call, call_id: str, decoded: bool) -> Json:
 def as_object(arguments: str) -> Json:
     """What is no JSON object, such as a call that was cut short, is shown as one string."""
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        if _is_shallow(decoded := msgspec.json.decode(arguments, type=dict)):
+        decoded = msgspec.json.decode(arguments, type=dict)
+        if not any(itertools.islice(levels(decoded), MAX_DEPTH, None)):
             return decoded
     return {"invalid_json": arguments}
-
-
-def _is_shallow(value: Json) -> bool:
-    level: list[Json | list] = [value]
-    for _ in range(MAX_DEPTH):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [each for each in itertools.chain.from_iterable(members) if isinstance(each, dict | list)]):
-            return True
-    return False

@@ -3,14 +3,12 @@
 import time
 import uuid
 
-import msgspec
-
 from latentserve.protocol import Delta
 
 from .bodies import ChatBody, CompletionBody, Json, StreamOptions
 from .events import joined
 from .form import AnswerForm
-from .logprobs import CompletionLogprobs, Vocabulary, chat_logprobs, prompt_logprobs
+from .logprobs import CompletionLogprobs, Vocabulary, chat_logprobs, encoded, prompt_logprobs
 from .model import Job
 from .parser import AnswerParser
 
@@ -114,7 +112,7 @@ class ResponseWriter:
         deltas = sorted(deltas, key=lambda delta: delta.index)
         is_chat = isinstance(self._body, ChatBody)  # vLLM has the prompt's logprobs once in a chat
         entries = (self._entry(delta) | ({} if is_chat else self._scores(delta)) for delta in deltas)
-        choices = [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]  # one by one: it holds the GIL
+        choices = list(map(encoded, entries))
         scores = self._scores(deltas[0]) if is_chat else {}
         return self._head | {"choices": choices, "usage": self.usage.as_json()} | scores
 

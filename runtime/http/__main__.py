@@ -19,6 +19,7 @@ from latentserve.errors import EngineError
 from latentserve.runtime.chat.model import ChatModel
 from latentserve.runtime.lifeline import Fatal, Lifeline, Listening, Ping, Pulse
 from latentserve.runtime.settings import HttpSettings
+from latentserve.runtime.tokenizer.bulk import MAX_DIGITS
 from latentserve.runtime.tokenizer.relay import relay_client
 from latentserve.runtime.tokenizer.text import TextCodec
 
@@ -100,6 +101,7 @@ async def serve(lifeline: Lifeline) -> None:
     )
     server = _Uvicorn(config)
     sys.setswitchinterval(0.0005)  # a chat template on another thread must not hold up the streams
+    sys.set_int_max_str_digits(MAX_DIGITS)
     gc.freeze()
     gc.set_threshold(50_000)  # a step's deltas are all alive at once, and would each be walked
     lifeline.send(Listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"))

@@ -9,6 +9,7 @@ from latentserve.errors import EngineError, RequestError
 from latentserve.protocol import ExpertLoad, Stats
 from latentserve.runtime.chat.model import ChatModel, Job
 from latentserve.runtime.settings import Settings
+from latentserve.runtime.tokenizer.quota import Quota
 from latentserve.runtime.tokenizer.validation import answer_room
 
 from .errors import ApiError
@@ -21,6 +22,7 @@ STATS_SECONDS = 5  # for the engine to answer a probe or a scrape
 READY_SECONDS = 0.8  # less than a probe usually waits
 IMBALANCE_SECONDS = 5  # between two questions
 IMBALANCE_WAIT_SECONDS = 0.5  # a scrape's wait for the answer
+MAX_HELD_LOGPROBS = 1 << 25  # by an address, at about 80 bytes each
 LOGGED_TOKENS = 1024  # of each end of a prompt
 
 
@@ -35,6 +37,7 @@ class Backend:
         self.routing = settings.routed_experts
         self.intake = Intake()
         self.metrics = Metrics()
+        self._logprobs = Quota(MAX_HELD_LOGPROBS, "top logprobs that wait to be written")
         self.created = int(time.time())
         self._expert_load: ExpertLoad | None = None
         self._measuring: asyncio.Task[None] | None = None
@@ -90,4 +93,4 @@ class Backend:
             answer_room(self.model.context, len(job.prompt), job.params.max_tokens)
 
     def generate(self, jobs: list[Job], exchange: Exchange, stream: bool) -> Feed:
-        return Feed(self.client, self.metrics, jobs, exchange, stream)
+        return Feed(self.client, self.metrics, self._logprobs, jobs, exchange, stream)

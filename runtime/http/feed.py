@@ -13,6 +13,7 @@ from latentserve.async_client import AsyncClient
 from latentserve.errors import EngineError
 from latentserve.protocol import Delta
 from latentserve.runtime.chat.model import Job
+from latentserve.runtime.tokenizer.quota import Quota
 
 from .exchange import Exchange
 from .metrics import Metrics, SampleMeter
@@ -24,9 +25,11 @@ class Feed:
     """A delta's `index` counts through all the jobs' samples. `close` aborts those that are still open."""
 
     def __init__(
-        self, client: AsyncClient, metrics: Metrics, jobs: list[Job], exchange: Exchange, stream: bool
+        self, client: AsyncClient, metrics: Metrics, logprobs: Quota, jobs: list[Job], exchange: Exchange, stream: bool
     ) -> None:
         self._client = client
+        self._logprobs = logprobs
+        self._held_logprobs = 0
         self._jobs = jobs
         self._exchange = exchange
         self._stream = stream
@@ -64,11 +67,13 @@ class Feed:
                 delta.routed_experts.data = b"".join(pieces)
             deltas.append(delta)
         self._gained.clear()
+        self._release()
         return deltas
 
     def close(self) -> None:
         """Also fills in the request's log line."""
         self._abort()
+        self._release()
         begun = [(meter, meter.first) for meter in self._meters if meter.first]
         if self._error and not begun:  # refused
             return
@@ -84,6 +89,11 @@ class Feed:
         record.finish_reason = ",".join(sorted({str(meter.finish_reason) for meter in self._meters}))
         if self._exchange.logs_text:
             record.answer = "".join(self._logged_text)
+
+    def _release(self) -> None:
+        if self._held_logprobs:
+            self._logprobs.add(self._exchange.address.encode(), -self._held_logprobs)
+            self._held_logprobs = 0
 
     def _abort(self) -> None:
         for task in self._tasks:
@@ -109,6 +119,10 @@ class Feed:
         self._wake()
 
     def _add(self, delta: Delta) -> None:
+        if delta.top_logprobs or delta.prompt_top_logprobs:
+            count = sum(map(len, (*(delta.top_logprobs or ()), *(delta.prompt_top_logprobs or ()))))
+            self._logprobs.take(self._exchange.address.encode(), count)
+            self._held_logprobs += count
         if self._exchange.logs_text and not delta.index:
             self._logged_text.append(delta.text)
         if delta.index not in self._gained:

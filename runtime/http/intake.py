@@ -5,7 +5,6 @@ import bisect
 import codecs
 import itertools
 import re
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ import msgspec
 from starlette.requests import Request
 
 from latentserve.errors import RequestError
+from latentserve.runtime.tokenizer.quota import Quota
 
 from .errors import ApiError
 from .exchange import Exchange
@@ -22,7 +22,7 @@ from .exchange import Exchange
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 << 20
-MAX_HELD_BYTES = 512 << 20  # an address's open requests may have these, less half of what the others' have
+MAX_HELD_BYTES = 512 << 20  # by an address
 # The decoder holds the GIL, for a time that follows these counts and not the bytes.
 MAX_VALUES = 1 << 19
 MAX_IDS = 1 << 22  # the values of a body that may be token ids
@@ -74,8 +74,7 @@ def decoded(content: bytes, takes_ids: bool) -> dict[str, Any]:
 
 class Intake:
     def __init__(self) -> None:
-        self._held: Counter[str] = Counter()  # bytes, by address
-        self._total = 0
+        self._held = Quota(MAX_HELD_BYTES, "bytes of open requests")
         self._pools = [ThreadPoolExecutor(threads) for threads in THREADS]
         self._shares: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
@@ -87,15 +86,13 @@ class Intake:
         async for piece in request.stream():
             if exchange.body_bytes + len(piece) > MAX_BODY_BYTES:
                 raise RequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB", "too_large")
-            held = self._held[exchange.address]
-            if held + len(piece) > MAX_HELD_BYTES - (self._total - held) // 2:
-                raise RequestError(f"the open requests of this address hold {held >> 20} MiB already", "busy")
-            self._charge(exchange, len(piece))
+            self._held.take(exchange.address.encode(), len(piece))
+            exchange.body_bytes += len(piece)
             pieces.append(piece)
         return b"".join(pieces)
 
     def release(self, exchange: Exchange) -> None:
-        self._charge(exchange, -exchange.body_bytes)
+        self._held.add(exchange.address.encode(), -exchange.body_bytes)
 
     async def off_loop(self, exchange: Exchange, size: int, work: Callable[[], T]) -> T:
         """Run `work`, whose cost grows with `size`, so that other requests' streams go on meanwhile."""
@@ -105,10 +102,3 @@ class Intake:
         share = asyncio.Semaphore(THREADS[size_class] // 2)
         async with self._shares.setdefault((exchange.address, size_class), share):
             return await asyncio.get_running_loop().run_in_executor(self._pools[size_class], work)
-
-    def _charge(self, exchange: Exchange, size: int) -> None:
-        exchange.body_bytes += size
-        self._total += size
-        self._held[exchange.address] += size
-        if not self._held[exchange.address]:
-            del self._held[exchange.address]

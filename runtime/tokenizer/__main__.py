@@ -23,6 +23,7 @@ from latentserve.runtime.chat.model import ChatModel
 from latentserve.runtime.lifeline import Drain, Drained, Event, Fatal, Lifeline, Listening, Ping, Pulse, Ready
 from latentserve.runtime.messages import LoadReport, Outcome, Progress, lossless_socket, readable
 
+from .bulk import MAX_DIGITS
 from .frames import peek_id
 from .frontend import Frontend
 from .inbox import Inbox
@@ -118,6 +119,7 @@ class TokenizerServer:
         self._ended: asyncio.Future[Event | None] = loop.create_future()
         loop.set_exception_handler(self._crash)
         sys.setswitchinterval(0.0005)  # the longest that Python on another thread holds up this one
+        sys.set_int_max_str_digits(MAX_DIGITS)
         for each in (self._clients, self._scheduler):
             loop.add_reader(each.fileno(), self._turn)
         self._probe()

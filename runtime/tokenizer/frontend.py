@@ -180,8 +180,7 @@ class Frontend:
         check_caller(head.caller)
         check_samples(n, self._settings.max_queue)
         caller = bytes([len(client)]) + client + head.caller.encode()
-        self._sample_quota.check(caller, n)
-        self._sample_quota.add(caller, n)
+        self._sample_quota.take(caller, n)
         record = new_record(client, request.id, head.caller) if self._is_logged(client) and not is_consult else None
         entry = OpenRequest(client=client, id=request.id, caller=caller, stream=head.stream, n=n, record=record)
         self.requests.setdefault(client, {})[request.id] = entry
@@ -253,7 +252,7 @@ class Frontend:
             self._first_token_seconds += waited
             if entry.record and entry.record.first_token_seconds is None:
                 entry.record.first_token_seconds = waited
-        gathers = update.top_logprobs and not entry.stream
+        gathers = (update.top_logprobs or update.prompt_top_logprobs) and not entry.stream
         gathered = sample.unsent_top_logprobs if gathers else 0
         sample.add(update, self._commands.weights.version)
         if gathers:

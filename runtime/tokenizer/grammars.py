@@ -44,6 +44,11 @@ class Grammar:
     is_costly: bool = False
 
 
+def check_size(size: int, field: str) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=field)
+
+
 def has_grammar(params: SamplingParams) -> bool:
     return params.json_schema is not None or params.regex is not None or params.grammar is not None
 
@@ -82,8 +87,7 @@ class Grammars:
 
     async def of(self, source: Source, caller: bytes = b"") -> Grammar:
         """New grammars are compiled beside the loop."""
-        if len(source.text) > MAX_SOURCE_BYTES or len(source.text.encode()) > MAX_SOURCE_BYTES:
-            raise RequestError(f"is larger than {MAX_SOURCE_BYTES >> 10} KiB", "too_large", field=source.field)
+        check_size(len(source.text[: MAX_SOURCE_BYTES + 1].encode()), source.field)
         found = self._known.pop(source, None)
         for turns, trial in self._lines:
             found = found or await turns.run(caller, partial(self._compile, source, trial))

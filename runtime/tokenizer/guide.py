@@ -11,8 +11,8 @@ from llguidance import LLMatcher
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
+from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS
-from latentserve.runtime.chat.parser import AnswerForm
 
 from .grammars import Grammar
 from .phases import LONGEST_MARKER, Phases

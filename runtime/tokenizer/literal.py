@@ -20,6 +20,7 @@ from .remote import RemoteTokenizer
 Json = dict[str, Any]
 
 MARK = secrets.token_hex(8)
+SLICE = 1 << 19  # characters for one search, which holds the GIL. A mark between two breaks a spelling that spans them
 OWN_ROLES = ("system", "assistant")  # these hold the markers of thinking and calls that the server writes
 
 
@@ -34,7 +35,8 @@ def _any_of(words: Collection[str]) -> str:
 
 def _marked(value: Any, spellings: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        return spellings.sub(rf"\g<0>{MARK}", value)
+        slices = (value[start : start + SLICE] for start in range(0, len(value), SLICE))
+        return MARK.join(spellings.sub(rf"\g<0>{MARK}", each) for each in slices)
     if isinstance(value, dict):
         return {_marked(key, spellings): _marked(each, spellings) for key, each in value.items()}
     return [_marked(each, spellings) for each in value] if isinstance(value, list) else value

@@ -1,6 +1,7 @@
 """Where a sample's thinking ends and its answer begins and ends, as the chat's parser finds them."""
 
-from latentserve.runtime.chat.parser import AnswerForm, AnswerParser, Phase
+from latentserve.runtime.chat.form import AnswerForm
+from latentserve.runtime.chat.parser import AnswerParser, Phase
 
 LONGEST_MARKER = 64  # characters
 

@@ -15,6 +15,7 @@ from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.model import ChatModel, Job
 from latentserve.runtime.settings import Settings
 
+from .bulk import check_json
 from .frames import read_whole
 from .grammars import Grammar, Grammars, Source, grammar_source, has_grammar
 from .guide import Guide, Rules, needs_rules
@@ -23,7 +24,6 @@ from .stops import StopSet
 from .text import TextCodec
 from .turns import Turns
 from .validation import (
-    check_json,
     check_params,
     check_prompt,
     check_routed_experts,

@@ -30,6 +30,11 @@ class Quota:
                 field="queue",
             )
 
+    def take(self, client: bytes, amount: int) -> None:
+        """Raises `RequestError` if there is no room."""
+        self.check(client, amount)
+        self.add(client, amount)
+
     def add(self, client: bytes, amount: int) -> None:
         """A negative amount is given back."""
         self._total += amount

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta, FinishReason, RoutedExperts
 from latentserve.runtime.chat.events import joined
-from latentserve.runtime.chat.parser import AnswerForm, AnswerParser
+from latentserve.runtime.chat.form import AnswerForm
+from latentserve.runtime.chat.parser import AnswerParser
 from latentserve.runtime.messages import Progress
 from latentserve.runtime.settings import RoutingShape
 
@@ -60,7 +61,8 @@ class Sample:
 
     @property
     def unsent_top_logprobs(self) -> int:
-        return len(self._delta.top_logprobs or ()) * (self._params.logprobs or 0)
+        of_prompt = len(self._delta.prompt_top_logprobs or ()) * (self._params.prompt_logprobs or 0)
+        return of_prompt + len(self._delta.top_logprobs or ()) * (self._params.logprobs or 0)
 
     @property
     def _armed_stops(self) -> StopStrings | None:

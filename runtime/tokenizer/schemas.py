@@ -31,7 +31,7 @@ _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 
 _CLASS = r"\[(?:[^\]\\]|\\.)+\]"
 _CHARACTER = rf"(?:[^\\()\[\]{{}}|.*+?^$]|\\[^A-Za-z0-9]|\\[dswDSW]|{_CLASS})"
-_PIECE = re.compile(rf"\\.|{_CLASS}|.", re.DOTALL)
+_PIECE = re.compile(r"\\.|\[(?:[^\]\\]|\\.)*+\]?|.", re.DOTALL)  # an unclosed class runs to the end: one scan
 _RUN = re.compile(rf"(\.\*)?({_CHARACTER}{{1,32}}?)(?:\.\*)?")
 _UNSUPPORTED = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 

@@ -1,6 +1,5 @@
 """Every check on a request. What passes here cannot harm the scheduler or a worker."""
 
-import json
 from collections.abc import Collection
 
 import msgspec
@@ -41,14 +40,6 @@ def _check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 def check_caller(caller: str) -> None:
     if len(caller) > MAX_KEY_LENGTH:
         raise RequestError(f"give at most {MAX_KEY_LENGTH} characters", field="caller")
-
-
-def check_json(field: str, value: object) -> None:
-    """MessagePack holds more than JSON does: bytes, times, NaN, and keys of any type."""
-    try:
-        json.dumps(value, allow_nan=False, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"is not JSON: {error}", field=field) from None
 
 
 def check_samples(n: int, max_queue: int, prompts: int = 1) -> None:
@@ -138,14 +129,21 @@ def truncated(ids: list[int], params: SamplingParams, context: int) -> list[int]
     return ids if kept >= len(ids) else ids[-kept:]
 
 
+def short_enough(text: str, codec: TextCodec, context: int, field: str, truncates: bool = False) -> str:
+    """Spares the cost of encoding what cannot fit."""
+    longest = MAX_CHARACTERS_PER_TOKEN * max(context, 1024)
+    if truncates:
+        return codec.tail(text[-longest:])
+    if len(text) > longest:
+        raise ContextLengthError.of(context, "the prompt is far longer", field)
+    return text
+
+
 def prompt_ids(prompt: str | list[int] | None, params: SamplingParams, codec: TextCodec, context: int) -> list[int]:
     if not prompt:
         raise RequestError("is empty", field="prompt")
     if isinstance(prompt, str):
-        longest = MAX_CHARACTERS_PER_TOKEN * max(context, 1024)
-        if len(prompt) > longest and not params.truncate_prompt_tokens:
-            raise ContextLengthError.of(context, "the prompt is far longer", "prompt")
-        prompt = codec.encode(codec.tail(prompt[-longest:]) if params.truncate_prompt_tokens else prompt)
+        prompt = codec.encode(short_enough(prompt, codec, context, "prompt", bool(params.truncate_prompt_tokens)))
     return truncated(prompt, params, context)
 
 

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentserve.runtime.chat.events import CallArguments, CallStart, Content, Reasoning, joined
+from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS, MARKERS, THINKING
-from latentserve.runtime.chat.parser import AnswerForm, AnswerParser, Phase
+from latentserve.runtime.chat.parser import AnswerParser, Phase
 
 from .templates import FORMAT_NAMES, written_calls, written_thinking
 

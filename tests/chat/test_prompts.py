@@ -15,6 +15,7 @@ from latentserve.runtime.chat.events import joined
 from latentserve.runtime.chat.parser import AnswerParser
 from latentserve.runtime.chat.sampling import read_defaults
 from latentserve.runtime.tokenizer import template as templating
+from latentserve.runtime.tokenizer import text
 from tests.http.harness import WEATHER, user
 
 from .harness import calling, job_of, model_with, prompt_of, result, tool
@@ -235,3 +236,9 @@ def test_white_space_that_an_editor_left_in_a_template(tmp_path, capsys):
     assert prompt_of(model_with(tmp_path, clean + "\n  \n"), user("a")) == "a\n" and not capsys.readouterr().out
     assert prompt_of(model_with(tmp_path, clean.replace("}}", "}} ")), user("a")) == "a \n"
     assert "line 2 ends in spaces" in capsys.readouterr().out
+
+
+def test_a_chat_of_more_tokens_than_are_ever_encoded_can_be_truncated(models, monkeypatch):
+    for name, value in (("LONG_TEXT", 100), ("SLICE", 100), ("MOST_TOKENS", 1000)):
+        monkeypatch.setattr(text, name, value)
+    assert prompt_of(models["hermes"], user("1" * 5000), truncate_prompt_tokens=50).endswith("1111[assistant]")

@@ -7,6 +7,7 @@ import re
 from unittest import mock
 
 import jsonschema
+import openai
 import pytest
 
 from latentserve import SamplingParams
@@ -151,6 +152,23 @@ def test_history_reaches_kimi_in_its_own_form(served):
         f"functions.get_weather:{at}" for at in (0, 0, 1, 1)
     ]
     assert json.dumps(WEATHER, sort_keys=True) in prompt and "<think>It may rain.</think>" in prompt
+
+
+@under("kimi")
+def test_values_that_hide_in_arguments_are_counted_before_they_are_made(served):
+    history = [*user("12"), calling(("a", "f", '{"a": [' + "[]," * 5_000_000 + "[]]}"))]
+    response = served.http.post("/v1/chat/completions", json={"messages": history, "truncate_prompt_tokens": 9})
+    assert response.status_code == 413 and "131072 commas" in response.text
+
+
+@under("kimi")
+def test_a_forced_call_among_tools_whose_schemas_are_too_large_for_a_grammar(served):
+    parameters = {"properties": {"a": {"description": "a" * 300_000}}}
+    fields = {"tool_choice": "required", "logit_bias": {str(TOKENIZER.token_to_id("}")): 100}, "max_tokens": 200}
+    fields |= {"reasoning_effort": "none", "parallel_tool_calls": False, "extra_body": {"truncate_prompt_tokens": 9}}
+    assert calls_of(answer_of(served, tools=[tool("f", parameters=parameters)], **fields)) == [("f", "{}")]
+    with pytest.raises(openai.APIStatusError, match="tools: is larger than 256 KiB"):
+        answer_of(served, tools=[tool("f", parameters=parameters, strict=True)], **fields)
 
 
 @under("kimi")

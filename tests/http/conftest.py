@@ -23,7 +23,7 @@ def tight(tmp_path_factory):
     """With limits that a test can reach, two names, and text in its log."""
     options = {"max_queue": 300, "max_running": 4, "served_model_name": [NAME, "alias"], "log_text": True}
     with (
-        injected(tighten_limits, role="http", seconds=1.5, held_bytes=1 << 20),
+        injected(tighten_limits, role="http", seconds=1.5, held_bytes=1 << 20, held_logprobs=6000),
         serving(tmp_path_factory.mktemp("tight"), DEEPSEEK_V31, log_level="info", **options) as server,
     ):
         yield server

@@ -50,8 +50,9 @@ def report_stalls_after(seconds):
     routes.STALL_SECONDS = seconds
 
 
-def tighten_limits(seconds, held_bytes):
-    from latentserve.runtime.http import connection, intake
+def tighten_limits(seconds, held_bytes, held_logprobs):
+    from latentserve.runtime.http import backend, connection, intake
 
     connection.PATIENCE_SECONDS = seconds
     intake.MAX_HELD_BYTES = held_bytes
+    backend.MAX_HELD_LOGPROBS = held_logprobs

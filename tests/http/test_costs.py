@@ -13,14 +13,19 @@ from latentserve import RequestError
 from latentserve.runtime.http import intake
 from tests.serving.harness import ANSWER, ENDLESS, PROMPT, is_idle, wait_for
 
-from .harness import NAME, user
+from .harness import NAME, WEATHER, user
 
 COMPLETIONS = "/v1/completions"
+CHATS = "/v1/chat/completions"
 
 
 def process_of(server, role):
     [pid] = [each.pid for each in server.engine.stats().processes if each.role == role]
     return psutil.Process(pid)
+
+
+def in_chat(**fields):
+    return json.dumps({"messages": user("1"), "max_tokens": 1, **fields}).encode()
 
 
 def in_metadata(value):
@@ -35,10 +40,24 @@ def in_metadata(value):
         (COMPLETIONS, lambda: in_metadata(b"[%b[]]" % (b"[]," * 10_000_000)), 413, "262144"),
         (COMPLETIONS, lambda: in_metadata(b"{%b}" % b",".join(b'"%d":1' % at for at in range(600_000))), 413, "262144"),
         (COMPLETIONS, lambda: in_metadata(b"[" * 900 + b"]" * 900), 400, "128"),
+        (COMPLETIONS, lambda: in_metadata(b"1" * 4000), 400, "out of range"),
+        (CHATS, lambda: in_chat(documents=[{"a": [0.1] * 200_000}]), 413, "131072 floats"),
+        (CHATS, lambda: in_chat(tools=[WEATHER], guided_json="[" + "[]," * 5_000_000 + "[]]"), 413, "256 KiB"),
         ("/v1/messages", lambda: in_metadata(b"[%b1]" % (b"1.5," * 600_000)), 413, "524288"),
         ("/v1/responses", lambda: b'{"input": "1", "metadata": {"a": "%b"}}' % (b"a" * 5_000_000), 413, "4 MiB"),
     ],
-    ids=["15M-ids", "300k-ids", "10M-lists", "600k-keys", "deep", "600k-numbers", "repeated"],
+    ids=[
+        "15M-ids",
+        "300k-ids",
+        "10M-lists",
+        "600k-keys",
+        "deep",
+        "digits",
+        "floats",
+        "schema",
+        "600k-numbers",
+        "repeated",
+    ],
 )
 def test_a_costly_body_is_refused_and_little_of_it_is_built(server, route, body, status, limit):
     http = process_of(server, "http")
@@ -113,6 +132,15 @@ def test_open_requests_hold_a_bounded_share_of_bytes(tight):
         assert tight.http.post(COMPLETIONS, json=body, headers={"x-forwarded-for": "another"}).status_code == 200
     wait_for(lambda: is_idle(tight.engine.stats()))
     assert tight.http.post(COMPLETIONS, json=body).status_code == 200
+
+
+def test_logprobs_that_gather_are_charged_until_they_are_written(tight):
+    body = {"prompt": PROMPT, "max_tokens": 60, "ignore_eos": True, "logprobs": 128}
+    response = tight.http.post(COMPLETIONS, json=body)
+    assert response.status_code == 429 and "6000 top logprobs" in response.text
+    assert '"error"' not in tight.http.post(COMPLETIONS, json=body | {"stream": True}).text
+    for _ in range(2):  # all is given back
+        assert tight.http.post(COMPLETIONS, json=body | {"max_tokens": 40}).status_code == 200
 
 
 @pytest.mark.parametrize("another", [{"user": "another"}, {"extra_headers": {"x-forwarded-for": "another"}}], ids=str)

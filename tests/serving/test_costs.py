@@ -11,7 +11,7 @@ from latentserve.runtime.tokenizer.inbox import MAX_UNREAD_BYTES
 from tests.http.probes import wait_for_file
 from tests.injection import injected
 
-from .harness import ANSWER, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
+from .harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
 from .wire import WireClient, joined
 
 A = 66  # the token "a"
@@ -36,10 +36,10 @@ def break_on_request():
             raise Panic
         return encode(codec, text, **options)
 
-    def breaking_add(sample, progress):
+    def breaking_add(sample, *update):
         if sample._params.seed == 13 and sample.generated == 2:
             raise KeyError
-        add(sample, progress)
+        add(sample, *update)
 
     TextCodec.encode, Sample.add, frontend.LOGPROB_WEIGHT = breaking_encode, breaking_add, 100_000
 
@@ -117,6 +117,8 @@ def test_logprobs_that_gather_are_charged_and_streamed_ones_are_not(engine):
     params = replace(GREEDY, max_tokens=20, ignore_eos=True, logprobs=128)
     with pytest.raises(RequestError, match=r"^queue: .*logprobs"):
         engine.generate(PROMPT, params)
+    with pytest.raises(RequestError, match=r"^request: .*logprobs"):
+        engine.generate([A] * 20, replace(GREEDY, prompt_logprobs=128))
     assert len(list(engine.stream(PROMPT, params))) == 20
     assert len(engine.generate(PROMPT, replace(params, max_tokens=10)).top_logprobs) == 10  # all was given back
 
@@ -148,6 +150,12 @@ def test_millions_of_values_are_refused_before_they_are_made(engine, wire):
         while not (replies := msgpack.unpackb(wire.socket.recv())):
             assert tokenizer.memory_info().rss - before < 100 << 20
         assert [(reply["id"], reply["code"], reply["field"]) for reply in replies] == [(5, "too_large", "frame")]
+
+
+def test_a_pattern_of_open_brackets_is_read_once(engine):
+    schema = {"type": "string", "pattern": "^(?=a)" + "[" * 250_000}  # a scan for each would outlast any deadline
+    with pytest.raises(RequestError, match=r"^json_schema: "):
+        engine.generate(PROMPT, replace(GREEDY, json_schema=schema), timeout=DEADLINE)
 
 
 def test_an_unforeseen_error_fails_one_request(engine):

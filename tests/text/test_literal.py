@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from latentserve.runtime.tokenizer import literal
 from latentserve.runtime.tokenizer.text import TextCodec
 
 from . import vocabularies
@@ -26,6 +27,13 @@ def codec_and_plain(folder, tokenizer, template=TEMPLATE):
 def test_spellings_are_cut_as_any_other_text(tmp_path, build, role):
     codec, plain = codec_and_plain(tmp_path, build())
     assert codec.encode_chat([{"role": role, "content": TEXT}] * 2) == [2, *plain.encode(TEXT).ids] * 2
+
+
+@pytest.mark.parametrize("length", [7, 10, 13])
+def test_a_spelling_that_spans_two_slices_stays_text(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(literal, "SLICE", length)
+    codec, plain = codec_and_plain(tmp_path, vocabularies.byte_level())
+    assert codec.encode_chat([{"role": "user", "content": TEXT}]) == [2, *plain.encode(TEXT).ids]
 
 
 def test_tools_and_earlier_answers_keep_only_the_markers(tmp_path):

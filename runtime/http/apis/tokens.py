@@ -4,7 +4,7 @@ from latentserve.errors import RequestError
 from latentserve.runtime.chat.bodies import DetokenizeBody, Json, TokenizeBody
 from latentserve.runtime.chat.logprobs import token_text
 from latentserve.runtime.chat.model import ChatModel
-from latentserve.runtime.chat.prompting import short_enough
+from latentserve.runtime.tokenizer.validation import short_enough
 
 MIN_DETOKENIZE_LIMIT = 1 << 18  # ids; a longer context raises it
 
@@ -19,7 +19,7 @@ def tokenize(model: ChatModel, body: TokenizeBody) -> Json:
     elif body.messages or body.tools or body.chat_template_kwargs:
         raise RequestError("give a prompt or the fields of a chat, not both", field="prompt")
     else:
-        text = short_enough(body.prompt, model.context, "prompt")
+        text = short_enough(body.prompt, model.codec, model.context, "prompt")
         ids = model.codec.encode(text, body.add_special_tokens is not False)
     texts = {"token_strs": [token_text(model.codec, token) for token in ids]} if body.return_token_strs else {}
     return {"count": len(ids), "max_model_len": model.context, "tokens": ids} | texts
