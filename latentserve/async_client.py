@@ -292,6 +292,9 @@ async def collect(deltas: AsyncGenerator[Delta, None]) -> Output:
 
 def _output(whole: list[Delta]) -> Output:
     """Of an unstreamed request, where each delta is a whole sample."""
-    shared = [field for field in Output.__struct_fields__ if field != "samples"]
-    samples = [Output(**{field: getattr(delta, field) for field in shared}) for delta in whole]
+    shared = [field for field in Output.__struct_fields__ if field not in ("samples", "weight_versions")]
+    samples = [
+        Output(weight_versions=dict(delta.weight_versions), **{field: getattr(delta, field) for field in shared})
+        for delta in whole
+    ]
     return msgspec.structs.replace(samples[0], samples=samples)

@@ -220,7 +220,8 @@ class Delta(Message):
     queue_seconds: float = 0.0  # in the first delta: the wait for a row
     reasoning_tokens: int = 0  # how many of `token_ids` are thinking, its tags included
     stop_reason: str | int | None = None  # in the last delta: the stop string or stop token, if not the EOS
-    weight_versions: dict[int, str] = {}  # by position among the sample's tokens: the weights that made it and the next
+    # An index among the sample's tokens, and the weights from there on. Not a map: some decoders refuse integer keys.
+    weight_versions: list[tuple[int, str]] = []
     routed_experts: RoutedExperts | None = None  # of the token before each new one; at first, from the prompt's start
     # Of a request with `messages`: `text`, taken apart.
     reasoning: str = ""

@@ -77,7 +77,8 @@ class Sample:
             delta.prompt_logprobs = progress.prompt_logprobs
             delta.prompt_top_logprobs = progress.prompt_top_logprobs
         if weight_version != self._weight_version and progress.tokens:
-            self._weight_version = delta.weight_versions[self.generated] = weight_version
+            self._weight_version = weight_version
+            delta.weight_versions.append((self.generated, weight_version))
         if self._reading.routing:
             self._routed_experts.append(progress.routed_experts)
         phases = self._phases

@@ -133,7 +133,7 @@ class _Writer:
             "completion_tokens": count,
             "cached_tokens": delta.cached_tokens,
         }
-        if versions := delta.weight_versions:
+        if versions := dict(delta.weight_versions):
             spans = zip(versions.items(), [*versions, count][1:], strict=True)
             meta["weight_versions"] = [{"version": name, "start": start, "end": end} for (start, name), end in spans]
             meta["weight_version"] = versions[max(versions)]
