@@ -37,7 +37,7 @@ class IntParams(NamedTuple):
     seed_low: int
     seed_high: int
     first_stop_position: int  # stop tokens are banned before it
-    flags: int  # ADJUSTED and MASKED
+    flags: int  # ADJUSTED, MASKED, RESCORED and FILTERED
     truncated: int  # whether any of top-k, top-p and min-p applies
 
 
@@ -63,6 +63,8 @@ TRUNCATED = _column(IntParams._fields, "truncated")
 
 ADJUSTED = tl.constexpr(1)  # a row's flag: its token counts and bias apply
 MASKED = tl.constexpr(2)  # a row's flag: its mask applies
+RESCORED = tl.constexpr(4)  # a row's flag: its logprobs are of the scores, which also replace its logits
+FILTERED = tl.constexpr(8)  # a row's flag, with RESCORED: of only those tokens that could be drawn
 
 # An entry of `token_counts` is these two bits plus GENERATED times the number of times that the token was generated.
 IN_PROMPT = tl.constexpr(1)
@@ -75,7 +77,7 @@ TOKEN_COLUMN, LOGPROB_COLUMN, KEPT_COLUMN = map(tl.constexpr, _SAMPLE_COLUMNS)
 SAMPLE_FIELDS = tl.constexpr(len(_SAMPLE_COLUMNS))
 
 # Columns of the fp32 report that each block of the vocabulary leaves for `_pick_token`. SUM_EXP is relative to
-# MAX_LOGIT. BEST_SCORE includes the noise. The last two do not, and are set only in a truncated row.
+# MAX_LOGIT. BEST_SCORE includes the noise. The last two do not, and are set only if a row needs them.
 MAX_LOGIT, SUM_EXP, BEST_SCORE, BEST_TOKEN, MAX_SCORE, MIN_SCORE = _REPORT_COLUMNS = [*map(tl.constexpr, range(6))]
 REPORT_FIELDS = tl.constexpr(len(_REPORT_COLUMNS))
 
@@ -133,15 +135,20 @@ def sample_torch(
         if state.masks is not None and ints.flags & MASKED.value:
             scores = scores.masked_fill((state.masks[row, ids // 32] >> ids % 32) & 1 == 0, -math.inf)
         if floats.temperature:
-            scores = scores / floats.temperature
+            scores = drawable = scores / floats.temperature
             if ints.truncated:
                 ranked = scores.sort(descending=True).values
                 ranked = ranked[ranked >= ranked[ints.top_k - 1]]
                 mass = ranked.double().softmax(0)
                 nucleus = ranked[: int((mass.cumsum(0) < floats.top_p).sum()) + 1] if floats.top_p < 1 else ranked
-                scores = scores.masked_fill((scores < nucleus[-1]) | (scores < ranked[0] + floats.log_min_p), -math.inf)
-            scores = scores + _noise_torch(ints.seed_low, ints.seed_high, position, ids)
-        token = scores.argmax()
+                is_out = (scores < nucleus[-1]) | (scores < ranked[0] + floats.log_min_p)
+                drawable = scores.masked_fill(is_out, -math.inf)
+            token = (drawable + _noise_torch(ints.seed_low, ints.seed_high, position, ids)).argmax()
+        else:
+            token = scores.argmax()
+            drawable = scores.masked_fill(ids != token, -math.inf)
+        if ints.flags & RESCORED.value and logits[index].log_softmax(0)[token].isfinite():
+            logits[index] = drawable if ints.flags & FILTERED.value else scores
         out[index, TOKEN] = token
         out[index, LOGPROB] = logits[index].log_softmax(0)[token].view(torch.int32)
 
@@ -213,11 +220,13 @@ def _score_block(
     temperature = tl.load(float_params + TEMPERATURE)
     if temperature > 0:
         score /= temperature
-        if tl.load(int_params + TRUNCATED) != 0:
+        if (tl.load(int_params + TRUNCATED) | (flags & RESCORED)) != 0:
             tl.store(scores + sample * VOCAB + token, score, inside)
             tl.store(reports + MAX_SCORE, tl.max(score))
             tl.store(reports + MIN_SCORE, tl.min(tl.where(score > -float("inf"), score, float("inf"))))
         score += _noise(int_params, position, token)
+    elif (flags & RESCORED) != 0:
+        tl.store(scores + sample * VOCAB + token, score, inside)
     best, index = tl.max(score, 0, return_indices=True)
     tl.store(reports + BEST_SCORE, best)
     tl.store(reports + BEST_TOKEN, tl.minimum(block * BLOCK + index, VOCAB - 1).to(tl.float32))
@@ -258,6 +267,50 @@ def _outside_nucleus(
         ahead += tl.where(score > mine, mass, 0.0)
         kept += tl.where(score >= kth, mass, 0.0)
     return (mine < top) & (tl.sum(ahead) >= top_p * tl.sum(kept))
+
+
+@triton.jit
+def _nucleus_floor(scores: Pointer, kth: Value, top: Value, top_p: Value, VOCAB: constexpr, BLOCK: constexpr) -> Value:
+    """The lowest score of the nucleus, by bisection as in `_kth_score`."""
+    low = kth
+    high = top
+    while low < high:
+        middle = low / 2 + high / 2
+        middle = tl.where((middle < high) & (middle > low), middle, low)
+        ahead = 0.0
+        kept = 0.0
+        least_above = high
+        most_below = low
+        for first in range(0, VOCAB, BLOCK):
+            token = first + tl.arange(0, BLOCK)
+            score = tl.load(scores + token, token < VOCAB, -float("inf"))
+            mass = tl.exp(score - top)
+            ahead += tl.sum(tl.where(score > middle, mass, 0.0))
+            kept += tl.sum(tl.where(score >= kth, mass, 0.0))
+            least_above = tl.minimum(least_above, tl.min(tl.where(score > middle, score, high)))
+            most_below = tl.maximum(most_below, tl.max(tl.where(score > middle, low, score)))
+        low = tl.where(ahead >= top_p * kept, least_above, low)
+        high = tl.where(ahead >= top_p * kept, high, most_below)
+    return low
+
+
+@triton.jit
+def _rescore(
+    logits: Pointer, scores: Pointer, drawn: Value, floor: Value, top: Value, VOCAB: constexpr, BLOCK: constexpr
+) -> Value:
+    """Replace the logits by the scores from `floor` up, and that of the `drawn` token.
+
+    Returns their logsumexp, less `top`.
+    """
+    total = tl.zeros([BLOCK], tl.float32)
+    tl.debug_barrier()  # all threads have read their logit
+    for first in range(0, VOCAB, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        score = tl.load(scores + token, token < VOCAB, -float("inf"))
+        score = tl.where((score >= floor) | (token == drawn), score, -float("inf"))
+        total += tl.exp(score - top)
+        tl.store(logits + token, score, token < VOCAB)
+    return tl.log(tl.sum(total))
 
 
 @triton.jit
@@ -306,7 +359,10 @@ def _pick_token(
     winners = tl.load(reports + BEST_TOKEN, exists, 0.0).to(tl.int32)
     token = tl.min(tl.where(exists & (bests == tl.max(bests)), winners, VOCAB - 1))
 
-    if (tl.load(float_params + TEMPERATURE) > 0) & (tl.load(int_params + TRUNCATED) != 0):
+    flags = tl.load(int_params + FLAGS)
+    temperature = tl.load(float_params + TEMPERATURE)
+    least_drawable = tl.where(temperature > 0, -float("inf"), float("inf"))  # a score
+    if (temperature > 0) & (tl.load(int_params + TRUNCATED) != 0):
         top = tl.max(tl.load(reports + MAX_SCORE, exists, -float("inf")))
         kth = tl.min(tl.load(reports + MIN_SCORE, exists, float("inf")))
         top_k = tl.load(int_params + TOP_K)
@@ -325,8 +381,18 @@ def _pick_token(
                 token = _best_above(scores, beaten, floor, int_params, position, VOCAB, BLOCK)
                 mine = tl.load(scores + token)
             unsettled = (mine > beaten) & (mine < top)
+        least_drawable = floor
+        if ((flags & FILTERED) != 0) & (top_p < 1):
+            least_drawable = tl.maximum(floor, _nucleus_floor(scores, kth, top, top_p, VOCAB, BLOCK))
 
     logprob = tl.load(logits + sample * VOCAB + token) - logsumexp
+    if ((flags & RESCORED) != 0) & (logprob > -float("inf")):  # NaN stays, and fails the request
+        best = tl.load(scores + token)
+        if temperature > 0:
+            best = tl.max(tl.load(reports + MAX_SCORE, exists, -float("inf")))
+        least = tl.where((flags & FILTERED) != 0, least_drawable, -float("inf"))
+        spread = _rescore(logits + sample * VOCAB, scores, token, least, best, VOCAB, BLOCK)
+        logprob = tl.load(scores + token) - best - spread
     tl.store(out + sample * SAMPLE_FIELDS + TOKEN_COLUMN, token)
     tl.store(out + sample * SAMPLE_FIELDS + LOGPROB_COLUMN, logprob.to(tl.int32, bitcast=True))
 

@@ -1,13 +1,13 @@
 """How a request is sampled."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """The server checks every field. They apply in this order: repetition, frequency and presence
-    penalties, bias, the mask, temperature, top-k, top-p, min-p. Logprobs are the model's own, before all of these.
+    penalties, bias, the mask, temperature, top-k, top-p, min-p. By default, logprobs come before all of these.
     """
 
     max_tokens: int | None = None  # None: until the context is full; 0: only score the prompt
@@ -27,6 +27,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logit_bias: dict[int, float] | None = None
     logprobs: int | None = None  # 0: of each generated token; N: and of the N best at its position
     prompt_logprobs: int | None = None  # the same for the prompt
+    logprobs_after: Literal["temperature", "filters"] | None = None  # of generated tokens; filters end with min-p
     routed_experts: bool = False  # each token's experts, from an engine with --return-routed-experts
     priority: int = 0  # lower is more urgent
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes

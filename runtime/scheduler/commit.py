@@ -25,8 +25,12 @@ class _ScoreReader:
         self._width = width
 
     def top(self, index: int, count: int) -> TopLogprobs:
+        """Without the tokens that could not be drawn, whose logprobs after the filters are infinite."""
         part = slice(index * self._width, index * self._width + count)
-        return dict(zip(self._top_ids[part].tolist(), self._top_logprobs[part].tolist(), strict=True))
+        logprobs = self._top_logprobs[part].tolist()
+        while logprobs and logprobs[-1] == -math.inf:
+            logprobs.pop()
+        return dict(zip(self._top_ids[part].tolist(), logprobs, strict=False))
 
 
 class Committer:

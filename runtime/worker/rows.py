@@ -11,9 +11,11 @@ from torch import Tensor
 from latentserve.kernels.rows import RowProgress
 from latentserve.kernels.sampling import (
     ADJUSTED,
+    FILTERED,
     GENERATED,
     IN_PROMPT,
     MASKED,
+    RESCORED,
     STOPS,
     FloatParams,
     IntParams,
@@ -25,6 +27,7 @@ from latentserve.runtime.settings import Settings
 from .transfers import Upload
 
 GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+LOGPROB_FLAGS = {None: 0, "temperature": RESCORED.value, "filters": RESCORED.value | FILTERED.value}
 
 
 class Scatter(NamedTuple):
@@ -49,16 +52,18 @@ def _row_cells(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     last_prompt_position = admission.prompt_length - 1
     first_stop = 0 if admission.masked else last_prompt_position + params.min_tokens  # masks enforce it themselves
+    flags = (ADJUSTED.value if _is_adjusted(admission) else 0) | (MASKED.value if admission.masked else 0)
+    is_greedy = params.temperature < GREEDY_BELOW or (top_k == 1 and params.logprobs_after != "temperature")
     int_params = IntParams(
         top_k=top_k,
         seed_low=admission.seed & 0xFFFFFFFF,
         seed_high=admission.seed >> 32,
         first_stop_position=first_stop,
-        flags=(ADJUSTED.value if _is_adjusted(admission) else 0) | (MASKED.value if admission.masked else 0),
+        flags=flags | LOGPROB_FLAGS[None if params.logprobs is None else params.logprobs_after],
         truncated=bool(top_k or params.top_p < 1 or params.min_p),
     )
     float_params = FloatParams(
-        temperature=0 if params.temperature < GREEDY_BELOW or top_k == 1 else params.temperature,
+        temperature=0 if is_greedy else params.temperature,
         top_p=params.top_p,
         log_min_p=math.log(params.min_p) if params.min_p else -math.inf,
         frequency_penalty=params.frequency_penalty,

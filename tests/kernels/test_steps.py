@@ -17,6 +17,7 @@ from .support import DEVICE, full_size, ints, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on infinities
 ADJUSTED, MASKED = sampling.ADJUSTED.value, sampling.MASKED.value
+RESCORED, FILTERED = sampling.RESCORED.value, sampling.FILTERED.value
 FLAGS = sampling.FLAGS.value
 
 
@@ -140,6 +141,24 @@ def test_sampler_picks_the_same_tokens_as_a_sort(vocab, repeats, ties):
     torch.testing.assert_close(actual[1], expected[1], atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize("vocab", [50, pytest.param(9000, marks=pytest.mark.full), full_size(102_400)])
+@pytest.mark.parametrize("flags", [RESCORED, RESCORED | FILTERED])
+def test_rescored_rows_get_the_logprobs_and_logits_of_a_sort(vocab, flags):
+    cases = [(0.0, 0, 1.0, 0.0, 1), (3.0, 0, 1.0, 0.0, 0), (0.7, 20, 1.0, 0.0, 1), (0.7, 0, 0.6, 0.0, 0)]
+    cases += [(2.0, 20, 0.8, 0.0, 1), (2.0, 0, 0.9, 0.2, 0), (5.0, 0, 1e-30, 0.0, 0), (2.0, 5, 0.5, 0.0, 0)]
+    rows_and_positions, settings = (range(len(cases)),) * 2, settings_for(cases, vocab)
+    logits = (2 * normal(len(cases), vocab, deviation=2)).round() / 2  # with ties
+    plain, _ = draw(sampling.sample_torch, logits, *rows_and_positions, settings)
+    settings.int_params[:-1, FLAGS] |= flags
+    actual, expected = logits.clone(), logits.clone()
+    tokens, logprobs = draw(sampling.sample_triton, actual, *rows_and_positions, settings)
+    _, wanted = draw(sampling.sample_torch, expected, *rows_and_positions, settings)
+    assert tokens.equal(plain) and actual[-1].equal(logits[-1])
+    torch.testing.assert_close(logprobs, wanted, atol=2e-5, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)
+    assert (logprobs[0] == 0) == bool(flags & FILTERED)
+
+
 @pytest.mark.parametrize("run", [sampling.sample_triton, sampling.sample_torch])
 @pytest.mark.parametrize(("vocab", "allowed"), [(50, 1), (50, 30), (4200, 3), full_size(129_280, 500)])
 def test_a_mask_samples_as_if_the_other_logits_were_hopeless(run, vocab, allowed):
@@ -175,8 +194,9 @@ def test_a_query_is_penalised_for_the_drafts_before_it(run):
 
 
 def test_nan_logits_give_a_token_of_the_vocabulary():
-    cases = [(0.0, 0, 1.0, 0.0, 0), (1.0, 5, 0.5, 0.1, 1)]
-    tokens, logprobs = draw(sampling.sample_triton, normal(2, 70) * torch.nan, [0, 1], [0, 0], settings_for(cases, 70))
+    cases = [(0.0, 0, 1.0, 0.0, 0), (1.0, 5, 0.5, 0.1, 1), (1.0, 5, 0.5, 0.1, RESCORED | FILTERED)]
+    logits = normal(3, 70) * torch.nan
+    tokens, logprobs = draw(sampling.sample_triton, logits, range(3), [0] * 3, settings_for(cases, 70))
     assert all(0 <= token < 70 for token in tokens.tolist()) and logprobs.isnan().all()
 
 

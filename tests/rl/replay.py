@@ -1,8 +1,11 @@
-"""Routed experts against transformers' own choices, for engines on any device."""
+"""Routed experts and processed logprobs against transformers, for engines on any device."""
 
 import numpy as np
+import pytest
+import torch
+from transformers import generation
 
-from tests.models.harness import assert_matches_reference, random_tokens, sampled
+from tests.models.harness import TOLERANCE, assert_matches_reference, random_tokens, sampled
 from tests.tiny.references import reference_logprobs, reference_model
 
 # So small that prompts are chunked and requests preempted.
@@ -48,3 +51,25 @@ def check_rollouts(engine, folder, seed=0):
     assert all(
         new.generated_tokens > old.generated_tokens for new, old in zip(after.replicas, before.replicas, strict=True)
     )
+
+
+def check_logprobs(engine, folder):
+    """One batch has all three kinds, and enough samples for TP ranks to deal them out."""
+    prompt = random_tokens(9, "logprobs")
+    heat = [generation.RepetitionPenaltyLogitsProcessor(1.3), generation.TemperatureLogitsWarper(1.7)]
+    filters = [generation.TopKLogitsWarper(30), generation.TopPLogitsWarper(0.7), generation.MinPLogitsWarper(0.05)]
+    processors = {None: [], "temperature": heat, "filters": heat + filters}
+    fields = {"repetition_penalty": 1.3, "temperature": 1.7, "top_k": 30, "top_p": 0.7, "min_p": 0.05}
+    params = [sampled(6, n=6, logprobs=32, logprobs_after=after, **fields) for after in processors]
+    outputs = engine.generate_batch([prompt] * len(params), params)
+    for output, steps in zip(outputs, processors.values(), strict=True):
+        assert [each.token_ids for each in output.samples] == [each.token_ids for each in outputs[0].samples]
+        for sample in output.samples:
+            tokens = prompt + sample.token_ids
+            logits = reference_model(str(folder))(torch.tensor([tokens])).logits.detach()
+            for at, (logprob, top) in enumerate(zip(sample.logprobs, sample.top_logprobs, strict=True), len(prompt)):
+                scores = generation.LogitsProcessorList(steps)(torch.tensor([tokens[:at]]), logits[:, at - 1])
+                wanted = scores[0].log_softmax(0)
+                assert logprob == pytest.approx(wanted[tokens[at]].item(), abs=TOLERANCE)
+                assert len(top) == min(32, wanted.isfinite().sum())
+                assert list(top.values()) == pytest.approx(wanted[list(top)].tolist(), abs=TOLERANCE)

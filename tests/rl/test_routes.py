@@ -44,9 +44,11 @@ def post(http):
 
 
 def test_generate_gives_what_the_sdk_does(server, post):
-    wanted = server.generate(PROMPT, SamplingParams(max_tokens=4, seed=3, logprobs=2, prompt_logprobs=2))
+    hot = {"temperature": 1.5, "top_k": 9}
+    params = SamplingParams(max_tokens=4, seed=3, logprobs=2, prompt_logprobs=2, logprobs_after="temperature", **hot)
+    wanted = server.generate(PROMPT, params)
     asked = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
-    output = post("/generate", input_ids=PROMPT, sampling_params=SAMPLING, **asked)
+    output = post("/generate", input_ids=PROMPT, sampling_params=SAMPLING | hot, **asked)
     meta = output["meta_info"]
     assert output["output_ids"] == wanted.token_ids == [token for _, token, _ in meta["output_token_logprobs"]]
     assert [logprob for logprob, *_ in meta["output_token_logprobs"]] == pytest.approx(wanted.logprobs, abs=1e-5)
@@ -58,7 +60,9 @@ def test_generate_gives_what_the_sdk_does(server, post):
     assert meta["finish_reason"] == {"type": "length", "length": 4} and meta["weight_version"] == "0"
 
     stop = wanted.token_ids[1]
-    batch = post("/generate", input_ids=[PROMPT, [9]], sampling_params=SAMPLING | {"stop_token_ids": [stop], "n": 2})
+    batch = post(
+        "/generate", input_ids=[PROMPT, [9]], sampling_params=SAMPLING | hot | {"stop_token_ids": [stop], "n": 2}
+    )
     assert [each["meta_info"]["prompt_tokens"] for each in batch] == [4, 4, 1, 1]
     assert batch[0]["meta_info"]["finish_reason"] == {"type": "stop", "matched": stop}
 

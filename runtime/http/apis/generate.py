@@ -68,7 +68,7 @@ def order_generate(routing: RoutingShape | None, model: ChatModel, body: Generat
         return error.reworded(field=names.get(error.field or ""))
 
     # Without the checkpoint's sampling defaults, which a trainer would know nothing of.
-    base = SamplingParams(routed_experts=body.return_routed_experts)
+    base = SamplingParams(logprobs_after="temperature", routed_experts=body.return_routed_experts)
     try:
         jobs = model.prepare_completion(convert(fields, CompletionBody, model.ignored), base)
         if body.return_routed_experts:
