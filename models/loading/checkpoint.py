@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import json
+import itertools
 import re
-import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,14 +17,12 @@ from latentserve.errors import EngineError
 
 from .files import read_json
 from .names import by_usual_names, usual_name
+from .reading import Piece, Read, converted, copy_all, pieces_of, read_header, reads_of
 from .schemes import TensorHeader
 from .weights import Copy, Weights
 
 INDEX = "model.safetensors.index.json"
 CACHE_SCALES = re.compile(r".*\.(k|v|kv)_scale")  # calibrated for an FP8 cache; ours scales each token itself
-LARGEST_HEADER = 100_000_000  # safetensors' own limit
-STAGING_BYTES = 16 << 20
-HOST_CONVERSION_BYTES = 1 << 18  # larger tensors are converted on the GPU
 STORED_AS = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3", torch.float8_e8m0fnu: "F8_E8M0",
@@ -62,9 +59,9 @@ def _first_cut_tensor(path: Path) -> str | None:
     """None unless the header is whole and promises more bytes than follow it."""
     try:
         with path.open("rb") as file:
-            entries = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), LARGEST_HEADER)))
-            size = path.stat().st_size - file.tell()
-        ends = ((entry["data_offsets"][1], name) for name, entry in entries.items() if name != "__metadata__")
+            entries, data = read_header(file)
+        size = path.stat().st_size - data
+        ends = ((entry["data_offsets"][1], name) for name, entry in entries.items())
         return min(end for end in ends if end[0] > size)[1]
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -159,29 +156,27 @@ class Checkpoint:
             derive()
 
     def write(self, copies: list[Copy], threads: int, on_progress: Callable[[float], None] = lambda _: None) -> None:
-        """Files are memory-mapped, so only the pages of this rank's slices are read."""
-        local = threading.local()
-
-        def load_one(copy: Copy) -> int:
-            source = self.tensor(copy.name)[copy.part]
-            convert = copy.convert
-            if convert and (not copy.target.is_cuda or source.nbytes <= HOST_CONVERSION_BYTES):
-                source = convert(source)
-                convert = None
-            if not copy.target.is_cuda or source.is_cuda:
-                copy.target.copy_(convert(source) if convert else source)
-            else:
-                if not hasattr(local, "uploader"):
-                    local.uploader = _Uploader(copy.target.device)
-                local.uploader.copy(copy.target, source, convert)
-            return copy.target.nbytes
-
+        by_file = defaultdict[str, list[Copy]](list)
+        for copy in copies:
+            if copy.target.numel():
+                by_file[self.headers[copy.name].file].append(copy)
         total = max(1, sum(copy.target.nbytes for copy in copies))
-        done = 0
-        with ThreadPoolExecutor(threads) as pool:
-            for size in (pool.map if threads > 1 else map)(load_one, copies):
-                done += size
+        with contextlib.ExitStack() as opened:
+            reads = []
+            for name in sorted(by_file):
+                reads += self._reads(opened.enter_context(Path(self.origin, name).open("rb")), by_file[name])
+            for done in itertools.accumulate(copy_all(reads, threads)):
                 on_progress(done / total)
+
+    def _reads(self, file: BinaryIO, copies: list[Copy]) -> list[Read]:
+        entries, data = read_header(file)
+        pieces: list[Piece] = []
+        for copy in copies:
+            header = self.headers[copy.name]
+            entry = entries[header.stored or copy.name]
+            start = data + entry["data_offsets"][0]
+            pieces += pieces_of(copy, header.part, DTYPES[entry["dtype"]], entry["shape"], start)
+        return reads_of(file, pieces)
 
 
 class ListedTensors(Checkpoint):
@@ -197,6 +192,11 @@ class ListedTensors(Checkpoint):
         assert self._fetch
         return self._fetch(name)
 
+    def write(self, copies: list[Copy], threads: int, on_progress: Callable[[float], None] = lambda _: None) -> None:
+        """In order, on this thread."""
+        for copy in copies:
+            copy.target.copy_(converted(self.tensor(copy.name)[copy.part], copy.convert, copy.target.device))
+
 
 class NamedTensors(ListedTensors):
     """Whole tensors in memory, on any device."""
@@ -207,25 +207,3 @@ class NamedTensors(ListedTensors):
 
 def header_of(tensor: Tensor) -> TensorHeader:
     return TensorHeader(STORED_AS[tensor.dtype], tuple(tensor.shape), "given")
-
-
-class _Uploader:
-    """One thread's way to the GPU: a pinned buffer and a stream."""
-
-    def __init__(self, device: torch.device) -> None:
-        torch.cuda.set_device(device)
-        self._stream = torch.cuda.Stream()
-        self._stream.wait_stream(torch.cuda.default_stream())  # the targets' memory may have had other uses
-        self._staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
-
-    def copy(self, target: Tensor, source: Tensor, convert: Callable[[Tensor], Tensor] | None) -> None:
-        with torch.cuda.stream(self._stream):
-            arrived = torch.empty(source.shape, dtype=source.dtype, device=target.device) if convert else target
-            staging = self._staging.view(arrived.dtype)
-            rows = len(staging) // source[0].numel()
-            for into, part in zip(arrived.split(rows), source.split(rows), strict=True):
-                into.copy_(staging[: part.numel()].view(part.shape).copy_(part), non_blocking=True)
-                self._stream.synchronize()
-            if convert:
-                target.copy_(convert(arrived))
-                self._stream.synchronize()

@@ -15,7 +15,7 @@ from pathlib import Path
 from latentserve import protocol
 from latentserve.errors import EngineError, RequestError
 from latentserve.models.families.registry import read_config
-from latentserve.models.loading.checkpoint import Checkpoint, ListedTensors, checkpoint_stamps, some_of
+from latentserve.models.loading.checkpoint import Checkpoint, checkpoint_stamps, some_of
 from latentserve.models.loading.encoding import CALIBRATED, as_the_model_stores
 from latentserve.models.loading.same_model import first_difference
 from latentserve.models.loading.weights import Copy
@@ -180,7 +180,7 @@ class Updates:
         if names and not update.written:
             update.cleanup.enter_context(self._worker.eplb.as_loaded())
         update.written.update(names)
-        threads = 1 if isinstance(source, ListedTensors) else min(8, len(os.sched_getaffinity(0)))
+        threads = min(8, len(os.sched_getaffinity(0)))
         with on_all_ranks(self._model, "weights"):
             synchronize(self._weights.device)  # the loader has streams of its own
             source.write([copy for name in names for copy in self._copies.get(name, ())], threads)

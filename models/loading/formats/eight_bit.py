@@ -52,7 +52,7 @@ def build(weights: Weights, stack: Stack, fmt: EightBit) -> QuantizedMatrix:
         if fmt.at_load:
             weights.copies += _quantizing_copies(shard, recoder, *targets)
         else:
-            weights.copies += _copies(shard, fmt.scale_name, recoder, *targets)
+            weights.copies += _copies(shard, fmt, recoder, *targets)
 
     act_quant: ActQuant | None
     if not fmt.activations or (dtype != torch.int8 and not weights.quantization.fp8_type):
@@ -108,10 +108,14 @@ class _Recoder(NamedTuple):
         return grid[down][:, across].float() * self.gain
 
 
-def _copies(shard: Shard, scale_name: str, recoder: _Recoder, values: Tensor, scales: Tensor) -> list[Copy]:
+def _copies(shard: Shard, fmt: EightBit, recoder: _Recoder, values: Tensor, scales: Tensor) -> list[Copy]:
+    scale_name = shard.stored.sibling(fmt.scale_name)
+    if fmt.scaled_by == "block" and recoder.cell == fmt.block and recoder.dtype != FNUZ:  # as stored: loads in batches
+        blocks = span(covering(shard.rows, fmt.block[0])), span(covering(shard.columns, fmt.block[1]))
+        return [shard.copy(values), Copy(scale_name, blocks, scales)]
     return [
         shard.copy(values, recoder.values if recoder.dtype == FNUZ else None),
-        Copy(shard.stored.sibling(scale_name), (), scales, lambda x: recoder.scales(shard.rows, shard.columns, x)),
+        Copy(scale_name, (), scales, lambda x: recoder.scales(shard.rows, shard.columns, x)),
     ]
 
 
