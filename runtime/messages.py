@@ -124,7 +124,7 @@ class _Form(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
 
 
 class DecodeGraph(_Form, frozen=True):
-    """A step that only decodes, replayed as one CUDA graph from token layout to drafts."""
+    """A step that only decodes, replayed as a CUDA graph from token layout to drafts, with one cut for masks."""
 
     rows: int  # the graph's batch size
 
@@ -186,6 +186,7 @@ class Work(_Message):
     chunks: list[Chunk] = []
     top_logprobs: int = 0
     masks: dict[int, bytes] = {}  # by row
+    masks_follow: bool = False  # sampling waits for a `Masks`, which comes before the next plan
 
     @property
     def num_decodes(self) -> int:
@@ -197,6 +198,13 @@ class Plan(_Message):
     work: Work
 
 
+class Masks(_Message):
+    """Those that were not ready when the last plan was made."""
+
+    masks: dict[int, bytes]  # by row
+    skipped: list[int]  # indices of decode rows that draw nothing in this step, and stay where they are
+
+
 # Workers to scheduler.
 
 
@@ -205,6 +213,7 @@ class Hello(_Message):
 
     rank: int
     pages: int
+    rewinds: bool = True  # a token can run twice: the model keeps no state for each row
 
 
 class Scores(_Message):

@@ -83,10 +83,11 @@ class SchedulerLoop:
             if self._updates:
                 self._tokenizer.send(self._encode(self._updates))
                 self._updates.clear()
-            while plans := self._scheduler.plan():
-                frames = [self._encode(plan) for plan in plans]
+            while by_replica := self._scheduler.masks() or self._scheduler.plan():
+                frames = [None if message is None else self._encode(message) for message in by_replica]
                 for peer, hello in self._hellos.items():
-                    self._to_worker(peer, frames[hello.rank // self._settings.layout.tp])
+                    if frame := frames[hello.rank // self._settings.layout.tp]:
+                        self._to_worker(peer, frame)
 
     def _await_workers(self) -> None:
         """Each set of workers has an address of its own, so nothing of the last set can come late."""
@@ -103,7 +104,8 @@ class SchedulerLoop:
         self._poller.register(self._workers, zmq.POLLIN)
 
     def _resume(self) -> None:
-        self._updates += self._scheduler.resume(self._pages())
+        rewinds = all(hello.rewinds for hello in self._hellos.values())
+        self._updates += self._scheduler.resume(self._pages(), rewinds=rewinds)
 
     def _pages(self) -> int:
         return min(hello.pages for hello in self._hellos.values())

@@ -7,8 +7,8 @@ enter the prefix cache when their chunk is planned: within a step, too, each lay
 With speculative decoding, only the device knows how far a step in flight takes a row. Pages are given for the
 furthest that it can go, but not past the request's end, where the device writes to the null page instead.
 
-A request with a grammar needs a mask for each token, which the tokenizer makes from the token before. So it has
-one sample in flight at most, and keeps its mask until that is confirmed.
+A request with a grammar needs a mask for each token, which the tokenizer makes from the token before. Its row is
+planned ahead like any other, and the mask follows the plan: the workers run the forward pass, and wait only to sample.
 """
 
 import math
@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Admission, Allow, Chunk, Work
+from latentserve.runtime.messages import Admission, Allow, Chunk, Masks, Work
 from latentserve.runtime.settings import Settings
 
 from .pages import PagePool, RadixNode
@@ -30,7 +30,7 @@ from .request import Request, Running
 from .routed_experts import RoutedExpertsCache
 from .waiting import WaitingQueue
 
-MASK_PATIENCE = 0.01  # seconds that a step waits for a row's mask, before it goes without that row
+MASK_PATIENCE = 0.01  # seconds from a token's commit, after which the next step samples without that row
 ROW_WORK = 1024  # a decode row's projections and experts cost about as much as attention over this many tokens
 ADMISSION_ENTRIES = 1 << 16  # of biases, stop tokens and histories in one step, which a worker unpacks on the host
 
@@ -45,6 +45,13 @@ class InFlightStep:
     decoding: list[Running]  # one for each decode row
     prefilling: list[Running] = field(default_factory=list)  # one for each chunk
     masked: list[Running] = field(default_factory=list)  # those that sample under a mask
+    unmasked: list[int] = field(default_factory=list)  # indices of `decoding` whose masks are to follow
+
+    @property
+    def masks_due(self) -> float:
+        """Until when those are worth waiting for."""
+        awaited = map(self.decoding.__getitem__, self.unmasked)
+        return max((each.mask_due for each in awaited if each.is_current and not each.has_mask), default=0.0)
 
 
 def _count_down(counts: Counter[Key], key: Key) -> None:
@@ -74,12 +81,12 @@ class Replica:
         self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
         self._top_logprobs: dict[int, int] = {}  # row: how many it wants
-        self._masks_ready: set[int] = set()  # the rows whose mask has come, and is still to be planned
-        self.masks_due: dict[int, float] = {}  # row: until when its mask is worth waiting for
+        self._masked_rows: set[int] = set()  # whose next sample needs a mask that the workers lack
+        self.rewinds = True  # see `Hello`
         self.totals = Load(kv_tokens=pages * settings.page_size)
 
         rows = settings.max_running + 1
-        # False in three cases: the row is free, its prefill has chunks to go, or it awaits a mask.
+        # False in three cases: the row is free, its prefill has chunks to go, or it sits out steps until a mask comes.
         self._can_decode = np.zeros(rows, bool)
         # By row, in tokens.
         self._seq_lens = np.zeros(rows, np.int64)  # KV once the steps in flight land, if they accept no draft
@@ -146,8 +153,7 @@ class Replica:
         _count_down(self._client_rows, request.client)
         _count_down(self._priority_rows, request.params.priority)
         self._top_logprobs.pop(row, None)
-        self._masks_ready.discard(row)
-        self.masks_due.pop(row, None)
+        self._masked_rows.discard(row)
         self._can_decode[row] = False
         self._drafts_in_flight[row] = 0
         self._allocated_lens[row] = 0
@@ -200,14 +206,15 @@ class Replica:
             step.prefilling.append(running)
             work.chunks.append(chunk)
             budget -= len(chunk.tokens)
-            if chunk.sample:
-                self._attach_mask(running, step)
+            if chunk.sample and running.request.masked:
+                self._masked_rows.add(running.row)
+                self._use_mask(running, step, work.masks)
 
         if self.totals.preemptions != preemptions:  # a newcomer may have the row and the pages of one that decoded
             step.decoding = [running for running in step.decoding if running.is_current]
             rows = np.array([running.row for running in step.decoding])
-        while self._masks_ready:
-            self._attach_mask(self._running[self._masks_ready.pop()], step)
+        if self._masked_rows:
+            self._attach_masks(step)
         work.decode_rows = rows.astype(np.int32).tobytes()
         work.top_logprobs = max(self._top_logprobs.values(), default=0)
         return step
@@ -390,26 +397,49 @@ class Replica:
     def discard_prefix(self, running: Running) -> None:
         self._pool.discard(running.radix_path)
 
-    # Grammar masks. Each token goes round: `_attach_mask`, `await_mask`, `receive_mask`.
+    # Grammar masks. Each token goes round: `_use_mask`, `await_mask`, `receive_mask`.
 
-    def _attach_mask(self, running: Running, step: InFlightStep) -> None:
-        """If the request has a mask, it goes with this step, and the row stands still until the next one comes."""
+    def _attach_masks(self, step: InFlightStep) -> None:
+        for index, running in enumerate(step.decoding):
+            if running.row in self._masked_rows:
+                if running.has_mask:
+                    self._use_mask(running, step, step.work.masks)
+                else:
+                    step.unmasked.append(index)
+        step.work.masks_follow = bool(step.unmasked)
+
+    def take_masks(self, step: InFlightStep) -> Masks:
+        """For the step's unmasked rows. One whose mask has not come is taken out of the step, and waits for it."""
+        masks = Masks({}, [])
+        for index in step.unmasked:
+            running = step.decoding[index]
+            if running.is_current and running.has_mask:
+                self._use_mask(running, step, masks.masks)
+                continue
+            masks.skipped.append(index)
+            if running.is_current:
+                step.decoding[index] = Running(running.request, running.row, [], [])  # which is not current
+                self._seq_lens[running.row] -= 1
+                self._drafts_in_flight[running.row] -= self._drafts
+                self._can_decode[running.row] = False
+        return masks
+
+    def _use_mask(self, running: Running, step: InFlightStep, masks: dict[int, bytes]) -> None:
         request = running.request
-        if not request.mask:
+        assert request.mask
+        masks[running.row] = request.mask
+        if request.mask_is_last:
+            self._masked_rows.remove(running.row)
             return
-        step.work.masks[running.row] = request.mask
-        if not request.mask_is_last:
-            step.masked.append(running)
-            self._can_decode[running.row] = False
-            if not request.mask_was_late:
-                self.masks_due[running.row] = math.inf
+        step.masked.append(running)
+        running.has_mask = False
+        running.mask_due = math.inf
+        self._can_decode[running.row] = self.rewinds and not request.mask_was_late
 
     def await_mask(self, running: Running) -> None:
         """Its masked sample is confirmed, and the tokenizer is about to make the next mask."""
         running.request.mask = None
         running.mask_due = time.monotonic() + MASK_PATIENCE
-        if running.row in self.masks_due:
-            self.masks_due[running.row] = running.mask_due
 
     def receive_mask(self, request: Request, allow: Allow) -> None:
         running = request.running
@@ -420,6 +450,5 @@ class Replica:
         if not running:
             return self._waiting.add(request)
         request.mask_was_late = time.monotonic() > running.mask_due  # then no step waits for the next
-        self.masks_due.pop(running.row, None)
-        self._masks_ready.add(running.row)
+        running.has_mask = True
         self._can_decode[running.row] = True

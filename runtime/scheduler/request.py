@@ -99,6 +99,7 @@ class Running:
     row: int
     block_table: list[int]  # its KV pages, in order
     radix_path: list[RadixNode]  # the first len(radix_path) of those pages belong to the prefix cache
+    has_mask: bool = True  # if it needs one: for the sample after those that are planned
     mask_due: float = 0.0  # when its next mask counts as late
     quick_length: int = 0  # below this many tokens, a sample needs only to be appended, unless it is a stop token
     page_end: int = 0  # past this many tokens, a page may be ready for the prefix cache

@@ -7,7 +7,7 @@ import math
 import time
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Allow, DecodeGraph, Header, Plan, PrefillGraph, Progress, Result, Submit
+from latentserve.runtime.messages import Allow, DecodeGraph, Header, Masks, Plan, PrefillGraph, Progress, Result, Submit
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import choose_form, packs
 
@@ -39,7 +39,8 @@ class Scheduler:
         self.weights_whole = True  # not while an update is open, or after one has failed halfway
         self._suspects: dict[Request, int] = {}  # each runs alone until it has this many tokens
         self._alone: Request | None = None
-        self.retry_ms: int | None = None  # when to call `plan` again, even if no message comes
+        self._unmasked: list[InFlightStep] = []  # the last step's parts, while masks are to follow it
+        self.retry_ms: int | None = None  # when to call `masks` again, even if no message comes
 
     @property
     def stalled_seconds(self) -> float:
@@ -92,6 +93,7 @@ class Scheduler:
             self._oldest_since = time.monotonic()
         self.halted = True
         self._in_flight.clear()
+        self._unmasked = []
         self.forget_kv()
         return failures
 
@@ -100,21 +102,22 @@ class Scheduler:
         for replica in self._replicas:
             replica.reset(self._capacity // self._settings.page_size)
 
-    def resume(self, pages: int) -> list[Progress]:
+    def resume(self, pages: int, *, rewinds: bool = True) -> list[Progress]:
         """New workers are ready. Returns the failures of the requests that their cache cannot hold."""
         self.halted = False
         self._capacity = pages * self._settings.page_size
         for replica in self._replicas:
             replica.reset(pages)
+            replica.rewinds = rewinds
         too_long = [request for request, _ in self._requests.values() if request.final_length > self._capacity]
         for request in too_long:
             self.cancel(request.id)
         return [self._outgrown(request) for request in too_long]
 
     def plan(self) -> list[Plan] | None:
-        """A plan for each replica; None if all are idle, enough steps are in flight, or a mask is awaited."""
+        """A plan for each replica; None if all are idle, enough steps are in flight, or `masks` is next."""
         is_held = self.halted or self.paused or self.asleep or not self.weights_whole
-        if self._awaits_masks() or is_held or len(self._in_flight) >= STEPS_IN_FLIGHT:
+        if self._unmasked or is_held or len(self._in_flight) >= STEPS_IN_FLIGHT:
             return None
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None
@@ -128,6 +131,7 @@ class Scheduler:
         if not self._in_flight:
             self._oldest_since = time.monotonic()
         self._in_flight[self._step] = dict(enumerate(parts))
+        self._unmasked = parts if any(part.unmasked for part in parts) else []
         header = self._header(parts, live)
         top_logprobs = max(part.work.top_logprobs for part in parts)
         for replica, part in zip(self._replicas, parts, strict=True):
@@ -135,6 +139,19 @@ class Scheduler:
                 part.work.top_logprobs = top_logprobs
             part.work.block_table_changes = replica.take_block_table_changes()
         return [Plan(header, part.work) for part in parts]
+
+    def masks(self) -> list[Masks | None] | None:
+        """What follows the last step, for each replica that expects it, once all masks have come or are late."""
+        self.retry_ms = None
+        if not self._unmasked:
+            return None
+        wait = max(part.masks_due for part in self._unmasked) - time.monotonic()
+        if wait > 0:
+            self.retry_ms = math.ceil(1000 * wait) if wait < math.inf else None
+            return None
+        parts = zip(self._replicas, self._unmasked, strict=True)
+        self._unmasked = []
+        return [replica.take_masks(part) if part.unmasked else None for replica, part in parts]
 
     def commit(self, result: Result) -> list[Progress]:
         parts = self._in_flight[result.step]
@@ -147,15 +164,6 @@ class Scheduler:
             if update.finish_reason:
                 del self._requests[update.id]
         return updates
-
-    def _awaits_masks(self) -> bool:
-        """Planning ahead would leave rows with a grammar out of every other step."""
-        self.retry_ms = None
-        due = [max(replica.masks_due.values()) for replica in self._replicas if replica.masks_due]
-        wait = max(due) - time.monotonic() if due else 0.0
-        if 0 < wait < math.inf:
-            self.retry_ms = math.ceil(1000 * wait)
-        return wait > 0
 
     def _choose_suspect(self) -> bool:
         """Set who runs alone, if anyone does. False while the last one's steps are still in flight."""

@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from latentserve.kernels.prefill_attention import TILE_QUERIES
-from latentserve.runtime.messages import DecodeGraph, Eager, Header, Plan, PrefillGraph, Work
+from latentserve.runtime.messages import DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph, Work
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import GRAPH_CHUNKS
 
 from .arrangement import Arrangement, Ints, arrange, shifted_ids
 from .kv_cache import AttentionInputs
-from .rows import RowChanges, Rows
+from .rows import RowChanges, Rows, pack_masks
 from .transfers import Upload
 
 BUFFER_INTS = 1 << 18  # far more than a graph's inputs, which come first; other arrays may overflow
@@ -56,6 +56,7 @@ class Packer:
         self._rows = rows
         self._prefix_pass_tokens = prefix_pass_tokens
         self._buffer = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
+        self._masks_buffer = torch.zeros_like(self._buffer)
 
     def pack(self, plan: Plan) -> StepInputs:
         """What a graph reads is added first, in sizes that follow from the step's form alone."""
@@ -66,6 +67,13 @@ class Packer:
             inputs = self._pack_mixed(plan.header, plan.work, upload)
         upload.send()
         return inputs
+
+    def pack_masks(self, masks: Masks) -> tuple[RowChanges, Tensor]:
+        """Also the skipped rows' indices. The step's inputs are still in use, so these have memory of their own."""
+        upload = Upload(self._masks_buffer)
+        packed = RowChanges(None, None, pack_masks(masks.masks, upload)), upload.add(masks.skipped)
+        upload.send()
+        return packed
 
     def _pack_decode(self, header: Header, work: Work, batch_size: int, upload: Upload) -> StepInputs:
         live = upload.add(header.live)

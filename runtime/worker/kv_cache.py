@@ -43,6 +43,7 @@ class KvCache:
         self._states = {cache: cache.spec for cache in caches if isinstance(cache.spec, StateSpec)}
         self._specs = list(dict.fromkeys(self._paged.values()))
         self.tensors: dict[Cache, Tensor] = {}
+        self.rewinds = not self._states
         if self._states and (settings.prefix_cache or settings.draft_tokens):
             raise EngineError(
                 "this model keeps state for each request, which cannot be rewound: "

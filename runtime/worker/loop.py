@@ -4,6 +4,7 @@ import gc
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ import zmq
 from latentserve._secret import guard_caller
 from latentserve.errors import EngineError
 from latentserve.runtime.lifeline import Lifeline, Phase, step_marks
-from latentserve.runtime.messages import Command, Hello, Outcome, Plan, lossless_socket
+from latentserve.runtime.messages import Command, Hello, Masks, Outcome, Plan, lossless_socket
 from latentserve.runtime.settings import Settings
 
 from .controls import Controls
@@ -72,13 +73,22 @@ def run_steps(
                 results.send(msgspec.msgpack.encode(answer if isinstance(answer, Outcome) else answer.wait()))
 
     threading.Thread(target=guard, args=(send_results,), daemon=True).start()
-    decode = msgspec.msgpack.Decoder(Plan | Command).decode
+    decode = msgspec.msgpack.Decoder(Plan | Masks | Command).decode
+    postponed = deque[Command]()
+
+    def receive_masks() -> Masks:
+        """In mid-step, so a command that comes first waits for the step's end."""
+        while not isinstance(message := decode(plans.recv()), Masks):
+            postponed.append(message)
+        return message
+
+    worker.receive_masks = receive_masks
     marks = step_marks(settings, os.getpid())  # for the watchdog: the last step begun, and the last launched
     try:
         with connect() as plans:
-            plans.send(msgspec.msgpack.encode(Hello(rank, pages)))
+            plans.send(msgspec.msgpack.encode(Hello(rank, pages, worker.kv_cache.rewinds)))
             while True:
-                message = decode(plans.recv())
+                message = postponed.popleft() if postponed else decode(plans.recv())
                 if isinstance(message, Command):
                     pending.put(controls.handle(message))
                     continue

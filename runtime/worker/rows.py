@@ -90,6 +90,13 @@ def _adjustments(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
     return np.stack(columns, axis=1).astype(np.int32)
 
 
+def pack_masks(masks: dict[int, bytes], upload: Upload) -> Scatter | None:
+    if not masks:
+        return None
+    words = np.frombuffer(b"".join(masks.values()), np.int32).reshape(len(masks), -1)
+    return Scatter(upload.add(list(masks)), upload.add(words))
+
+
 class Rows:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         rows = settings.max_running + 1  # and the null row
@@ -129,7 +136,7 @@ class Rows:
         )
 
     def pack(self, work: Work, upload: Upload) -> RowChanges:
-        cells = adjustments = masks = None
+        cells = adjustments = None
         if work.block_table_changes or work.admissions:
             table = self.progress.block_table
             row, column, page = np.array(work.block_table_changes, np.int64).reshape(-1, 3).T
@@ -144,10 +151,7 @@ class Rows:
         if adjusted := [admission for admission in work.admissions if _is_adjusted(admission)]:
             entries = np.concatenate([_adjustments(admission, self._vocab_size) for admission in adjusted])
             adjustments = Scatter(upload.add([admission.row for admission in adjusted]), upload.add(entries.T))
-        if work.masks:
-            words = np.frombuffer(b"".join(work.masks.values()), np.int32).reshape(len(work.masks), -1)
-            masks = Scatter(upload.add(list(work.masks)), upload.add(words))
-        return RowChanges(cells, adjustments, masks)
+        return RowChanges(cells, adjustments, pack_masks(work.masks, upload))
 
     def apply(self, changes: RowChanges) -> None:
         cells, adjustments, masks = changes

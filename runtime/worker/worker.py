@@ -12,7 +12,7 @@ from latentserve.kernels.sampling import SAMPLE_FIELDS
 from latentserve.models.batch import Batch, PrefixPass, Scratch
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.residual import Sublayer
-from latentserve.runtime.messages import DecodeGraph, Eager, Header, Plan, PrefillGraph
+from latentserve.runtime.messages import DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph
 from latentserve.runtime.settings import Settings
 
 from .drafter import Drafter
@@ -29,6 +29,8 @@ from .transfers import download
 
 
 class Worker:
+    receive_masks: Callable[[], Masks]  # its owner's; waits for those that follow the current plan
+
     def __init__(self, settings: Settings, model: Decoder) -> None:
         device = self._device = model.weights.device
         self._settings = settings
@@ -46,6 +48,7 @@ class Worker:
         self._routed_experts = self._recorder.columns if self._recorder else {}
         self._packed_mlps = PackedMlps(settings, model, self._routed_experts)
         self._prefix_passes: list[PrefixPass] = []
+        self._masks_follow = False
 
         # Graphs read and write fixed memory.
         samples = settings.max_running * settings.queries
@@ -62,6 +65,7 @@ class Worker:
                 inputs = self._packer.pack(plan)
                 self.rows.apply(inputs.row_changes)
                 self._begin_ragged_parts(inputs)
+                self._masks_follow = work.masks_follow
             results: dict[str, Tensor] = {}
             if isinstance(header.form, DecodeGraph):
                 self._graphs.run(header.form, lambda: self._step(inputs))
@@ -108,7 +112,7 @@ class Worker:
         ]
 
     def _step(self, inputs: StepInputs) -> Tensor:
-        """Returns the model's final hidden states. A decode graph is a capture of all this."""
+        """Returns the model's final hidden states. A decode graph is a capture of all this, cut before sampling."""
         form = inputs.header.form
         tokens = self._lay_out(inputs)
         batch = None
@@ -186,6 +190,18 @@ class Worker:
             routed_experts=self._routed_experts,
         )
 
+    def _await_masks(self, sampling_rows: Tensor, drafting_rows: Tensor) -> None:
+        """The device meanwhile runs the forward pass. A row that is skipped becomes the null row from here on."""
+        if not self._masks_follow:
+            return
+        changes, skipped = self._packer.pack_masks(self.receive_masks())
+        self.rows.apply(changes)
+        if len(skipped):
+            queries = self._settings.queries
+            sampling_rows.unfold(0, queries, queries).index_fill_(0, skipped.long(), 0)
+            if len(drafting_rows):
+                drafting_rows.index_fill_(0, skipped.long(), 0)
+
     def _sample(self, inputs: StepInputs, tokens: StepTokens, hidden_states: Tensor) -> Tensor:
         """Draw the next tokens, verify the drafts against them, and move the rows forward."""
         if not inputs.header.num_logits:
@@ -194,6 +210,7 @@ class Worker:
         positions = tokens.positions[inputs.logits_indices]
         samples = self._samples[: len(rows)]
         num_decodes = len(inputs.decode_rows)
+        self._graphs.cut(self._await_masks, rows, inputs.draft.rows if inputs.draft else rows[:0])
         self._sampler.draw(
             hidden_states[inputs.padded_logits_indices], rows, positions, self._logits, samples, num_decodes
         )

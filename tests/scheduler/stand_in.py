@@ -16,7 +16,7 @@ import numpy as np
 
 from latentserve import SamplingParams
 from latentserve.parallel.layout import Layout
-from latentserve.runtime.messages import Allow, Chunk, Plan, Result, Scores, Submit
+from latentserve.runtime.messages import Allow, Chunk, Masks, Plan, Result, Scores, Submit
 from latentserve.runtime.scheduler.request import SAMPLE_SEED_STRIDE
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings
@@ -94,7 +94,7 @@ class StandInWorker:
         self._tables, self._seeds, self._limits, self._lengths, self._pending = {}, {}, {}, {}, {}
         self._masked, self._masks = {}, {}
 
-    def run(self, plan):
+    def run(self, plan, following=None):
         header, work, queries = plan.header, plan.work, self._settings.queries
         for admission in work.admissions:
             self._seeds[admission.row], self._tables[admission.row] = admission.seed, {}
@@ -108,6 +108,9 @@ class StandInWorker:
             self._tables[row][index] = page
         self._masks |= work.masks
         rows = np.frombuffer(work.decode_rows, np.int32).tolist()
+        following = following or Masks({}, [])
+        self._masks |= following.masks
+        skipped = [rows[index] for index in following.skipped]
         runs = [Chunk(row, self._lengths[row], self._pending.pop(row), True, []) for row in rows] + work.chunks
 
         assert len({run.row for run in runs}) == len(runs), "a row runs twice"
@@ -120,6 +123,12 @@ class StandInWorker:
         for run, own in zip(runs, states, strict=True):
             if written := own[: max(0, self._limits[run.row] - run.start)]:
                 assert self._read(run.row, run.start + len(written)) == written[-1], "another row wrote to its page"
+            if run.row in skipped:  # its forward pass has run, and leaves garbage in the draft layer's entries
+                self._draft_kv |= {self._slot(run.row, run.start + offset): None for offset in range(queries)}
+                self._pending[run.row] = run.tokens
+                tokens += [-1] * queries
+                sampled += [(0, None)] * queries
+                continue
             scored += zip(own, run.targets, strict=False)
             judged = own if run.row in rows else own[-1:] * run.sample
             drawn = [next_token(digest, self._seeds[run.row]) for digest in judged]
@@ -225,6 +234,7 @@ class Simulation:
     def _start_workers(self):
         self._workers = [StandInWorker(self.settings, self._pages, at) for at in range(self.settings.replicas)]
         self.in_flight = [deque() for _ in self._workers]
+        self.following = {}  # by step, the masks of each replica
 
     def _note_failures(self, updates):
         for update in updates:
@@ -233,7 +243,11 @@ class Simulation:
             self._cancelled.add(update.id)
 
     def plan(self):
-        while plans := self.scheduler.plan():
+        while plans := self.scheduler.masks() or self.scheduler.plan():
+            if not isinstance(plans[0], Plan):
+                assert [masks is not None for masks in plans] == [plan.work.masks_follow for plan in self.plans[-1]]
+                self.following[self.scheduler.last_step] = plans
+                continue
             plans = msgspec.msgpack.decode(msgspec.msgpack.encode(plans), type=list[Plan])
             assert all(plan.header == plans[0].header for plan in plans) and any(plans[0].header.live)
             assert self._workers, "a step was planned with no workers"
@@ -243,9 +257,13 @@ class Simulation:
                 assert len(queue) <= 2
 
     def land(self, replica):
-        """Run the replica's oldest step, if it has one, and commit the result."""
+        """Run the replica's oldest step, if it has one that awaits no masks, and commit the result."""
         if self.in_flight[replica]:
-            for update in self.scheduler.commit(self._workers[replica].run(self.in_flight[replica].popleft())):
+            plan = self.in_flight[replica][0]
+            if plan.work.masks_follow and plan.header.step not in self.following:
+                return
+            masks = self.following[plan.header.step][replica] if plan.work.masks_follow else None
+            for update in self.scheduler.commit(self._workers[replica].run(self.in_flight[replica].popleft(), masks)):
                 assert update.id not in self._cancelled
                 self.updates[update.id].append(update)
                 prompt, _ = self._asked[update.id]

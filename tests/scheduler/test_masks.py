@@ -1,4 +1,4 @@
-"""Requests with a grammar: each sample has its own mask, and steps wait for masks, but not for long."""
+"""Requests with a grammar: each sample has its own mask, and only sampling waits for it, and not for long."""
 
 from types import SimpleNamespace
 
@@ -23,12 +23,20 @@ def test_a_token_in_every_step_beside_plain_requests(clock, dp, drafts):
     sim.submit([1, 2], 80)
     masked = sim.submit([3, 4], 10, masked=True)
     for _ in range(10):
-        sim.plan()  # with the mask still owed
         sim.step()
-    assert len(sim.plans) == 10 and sim.updates[masked][-1].finish_reason == "length"
+        assert len(sim.plans) == sim.scheduler.steps + 1, "the next forward pass is under way before its mask exists"
+    assert sim.scheduler.steps == 10 and sim.updates[masked][-1].finish_reason == "length"
     sim.plan()
-    assert len(sim.in_flight[0]) == 2 and not any(plan.work.masks for plan in sim.plans[-1])
+    assert len(sim.in_flight[0]) == 2 and not any(plan.work.masks or plan.work.masks_follow for plan in sim.plans[-1])
     sim.audit()
+
+
+def test_a_row_whose_state_cannot_be_rewound_never_runs_before_its_mask(clock):
+    sim = Simulation()
+    sim.scheduler.resume(64, rewinds=False)
+    sim.submit([1, 2], 30), sim.submit([3, 4], 10, masked=True)
+    sim.audit()
+    assert not sim.following
 
 
 def test_a_late_mask_holds_up_only_its_own_request(clock):
@@ -36,7 +44,7 @@ def test_a_late_mask_holds_up_only_its_own_request(clock):
     plain, masked = sim.submit([1, 2], 20), sim.submit([3, 4], 10, masked=True)
     sim.step()
     sim.plan()
-    assert not sim.in_flight[0] and sim.scheduler.retry_ms == 1000 * replica.MASK_PATIENCE
+    assert not sim.following and sim.scheduler.retry_ms == 1000 * replica.MASK_PATIENCE
     clock.now += replica.MASK_PATIENCE
     for _ in range(19):
         sim.plan()
@@ -67,7 +75,8 @@ def test_a_mask_that_holds_for_good_is_sent_once_and_costs_no_step_in_flight(clo
     sim.plan()
     assert len(sim.in_flight[0]) == 2
     sim.finish()
-    assert sum(len(plan.work.masks) for (plan,) in sim.plans) == masks
+    sent = [plan.work for (plan,) in sim.plans] + [following for (following,) in sim.following.values()]
+    assert sum(len(each.masks) for each in sent) == masks
 
 
 def test_a_preempted_request_that_awaits_its_mask_lets_others_start(clock):
@@ -77,7 +86,7 @@ def test_a_preempted_request_that_awaits_its_mask_lets_others_start(clock):
     sim.scheduler.forget_kv()
     newcomer = sim.submit([1, 2], 3)
     sim.plan()
-    sim.land(0)
+    sim.land(0), sim.land(0)
     assert sim.updates[newcomer] and sim.owed_masks
     sim.audit()
 

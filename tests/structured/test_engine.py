@@ -15,6 +15,7 @@ from tests.http.probes import FAILING_SEED, fail_masks
 from tests.injection import injected
 from tests.serving.harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
 
+from .probes import delay_masks
 from .scenario import PATTERN, SCHEMA, assert_fits, run_crowd
 
 SMALL = {"kv_tokens": 256, "page_size": 4, "max_step_tokens": 48}
@@ -117,6 +118,19 @@ def test_every_layout_gives_the_same_tokens_also_across_a_restart(engine, layout
         os.kill(victim, signal.SIGKILL)
         assert [token for delta in (*deltas, *stream) for token in delta.token_ids] == whole.token_ids
         assert other.stats().restarts == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "dp": 2, "draft_tokens": 2}], ids=str)
+def test_late_masks_and_commands_in_mid_step_change_no_token(engine, layout, tmp_path):
+    with injected(delay_masks, role="scheduler", log=tmp_path / "log"):
+        other = start_engine(**SMALL, **layout)
+    with other, ThreadPoolExecutor(1) as pool:
+        crowd = pool.submit(run_crowd, other, 24)
+        while not crowd.done():
+            other.expert_load()
+        assert [out.token_ids for out in crowd.result()] == [out.token_ids for out in run_crowd(engine, 24)]
+    assert (tmp_path / "log").read_text().count("late") > 10
 
 
 def record(**properties):
