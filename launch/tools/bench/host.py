@@ -42,6 +42,7 @@ TARGETS = {
     "drafts_3": Target("times as slow", 1.3),
     "dp_live_percent": Target("% of tokens", 85, higher_is_better=True),
     "dp_eager_percent": Target("% of steps", 5),
+    "mask_stall_percent": Target("% of steps", 1),
     "waiting_x10": Target("times as slow", 1.1),  # no slower, as far as a run can tell
     "prefixes_x10": Target("times as slow", 1.1),
     "stream_tok_cpu_s": Target("tokens/CPU-second", 50_000, higher_is_better=True),
@@ -83,6 +84,12 @@ class _Rows:
 
     def dp_eager_percent(self) -> list[float]:
         return [100 * max(counts.eager_share for counts in self._dp_counts)]
+
+    def mask_stall_percent(self) -> list[float]:
+        scheduler = BusyScheduler(self._settings, Traffic(answer=(1000, 1025), requests=64, grammars=1))
+        before = scheduler.stalls
+        scheduler.step_ms(STEPS)
+        return [100 * (scheduler.stalls - before) / STEPS]
 
     def waiting_x10(self) -> list[float]:
         return self._slowdown(*(BusyScheduler(self._settings, waiting=count) for count in (FEW, MANY)))

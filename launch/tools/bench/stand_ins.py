@@ -17,7 +17,7 @@ from latentserve.launch.child import Child, Role
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta, Generate, Reply
 from latentserve.runtime.lifeline import Event, Fatal, Listening, Ready
-from latentserve.runtime.messages import Header, Hello, Plan, Progress, Result, Scores, Submit, lossless_socket
+from latentserve.runtime.messages import Allow, Header, Hello, Plan, Progress, Result, Scores, Submit, lossless_socket
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings
 
@@ -25,6 +25,7 @@ PREFIX_TOKENS = 512
 WARM_UP_STEPS = 150  # by then all rows are taken, and requests have begun to end
 SILENCE_MS = 60_000
 DRAFT_ACCEPTANCE = 0.55
+MASK = b"the scheduler only passes it on"
 
 
 class Traffic(NamedTuple):
@@ -34,6 +35,7 @@ class Traffic(NamedTuple):
     answer: tuple[int, int] = (100, 1025)
     shared_prefix: int = 0  # before every prompt
     requests: int | None = None  # that are open at any time; by default, one for each row
+    grammars: int = 0  # the first requests have one
 
 
 MIXED = Traffic()
@@ -65,6 +67,7 @@ class BusyScheduler:
         self.scheduler = Scheduler(settings, pages)
         self._results: deque[list[bytes]] = deque()  # of the steps in flight
         self._planned: list[Header] = []  # since the last `headers`
+        self.stalls = 0  # steps after which the workers had no forward pass to run until a mask was made
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(Result).decode
         for _ in range(prefixes):
@@ -97,6 +100,12 @@ class BusyScheduler:
         for frame in frames:
             updates += self.scheduler.commit(self._decode(frame))
         self._encode(updates)
+        if self._traffic.grammars:
+            self.stalls += bool(frames) and not self._results
+            for update in updates:
+                if update.id <= self._traffic.grammars:
+                    self.scheduler.allow(Allow(update.id, MASK))
+            self.scheduler.masks()
         while plans := self.scheduler.plan():
             steps.append(plans)
             for plan in plans:
@@ -117,7 +126,8 @@ class BusyScheduler:
     def _submit(self, prompt_tokens: int, max_tokens: int) -> None:
         prompt = self._shared_prefix + self._rng.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
         self._submitted += 1
-        self.scheduler.submit(Submit(self._submitted, prompt, SamplingParams(max_tokens=max_tokens)))
+        mask = MASK if self._submitted <= self._traffic.grammars else None
+        self.scheduler.submit(Submit(self._submitted, prompt, SamplingParams(max_tokens=max_tokens), mask=mask))
 
 
 class TextStreams:
