@@ -21,7 +21,8 @@ def rollout(prompts: list[str], trainer: GRPOTrainer) -> dict[str, Any]:
     """The trainer has repeated each prompt for its group."""
     engine.update_weights(trainer.model.state_dict(), version=trainer.state.global_step)
     prompt_ids = tokenizer(prompts)["input_ids"]
-    outputs = engine.generate_batch(prompt_ids, SamplingParams(temperature=HEAT, max_tokens=6, logprobs=0))
+    params = SamplingParams(temperature=HEAT, max_tokens=6, logprobs=0, logprobs_after="temperature")
+    outputs = engine.generate_batch(prompt_ids, params)
     return {
         "prompt_ids": prompt_ids,
         "completion_ids": [output.token_ids for output in outputs],

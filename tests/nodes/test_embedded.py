@@ -74,7 +74,7 @@ def test_the_batch_example(start):
 def test_the_rl_example_learns(start):
     program = start([*static(2), ROOT / "examples/rl_loop.py"])
     program.ends(0)
-    rewards = [float(found) for found in re.findall(r"mean reward (\S+)", program.output)]
+    rewards = [float(found) for found in re.findall(r"mean reward ([\d.]+)", program.output)]
     print(rewards)
     assert len(rewards) == 13 and rewards[-1] > rewards[0] + 0.25
     gaps = [float(found) for found in re.findall(r"logprobs differ by (\S+)", program.output)]
