@@ -5,18 +5,26 @@ import os
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import msgspec
 
 from . import protocol
 from ._connection import Connection, check_timeout, time_limit
+from ._embeds import is_embeds, packed_embeds
 from ._secret import read_secret
 from .errors import EngineError, RequestError
 from .params import SamplingParams
 from .protocol import DEFAULT_ENDPOINT, Delta, ExpertLoad, Generate, GetStats, Output, Request, Stats
 
-Prompt = str | list[int]
+
+class Array(Protocol):
+    """NumPy's or torch's: token ids, or embeddings as [tokens, hidden size]."""
+
+    def tolist(self) -> Any: ...
+
+
+Prompt = str | list[int] | Array
 Messages = list[dict[str, Any]]
 BATCH_LANES = 16384  # the prompts of a batch that are open at once
 
@@ -277,6 +285,8 @@ class AsyncClient:
         for field in ("prompt", "messages"):
             if fields.get(field, "") is None:  # the server could not tell which of the two was meant
                 raise RequestError("is empty", field=field)
+        if is_embeds(fields.get("prompt")):
+            fields["prompt_embeds"] = packed_embeds(fields.pop("prompt"))
         return self._exchange(
             lambda number: Generate(number, params=params or SamplingParams(), **fields), timeout, request_id
         )

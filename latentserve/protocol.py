@@ -41,8 +41,24 @@ class _Request(Message, kw_only=True):
     version: int = 1  # not VERSION: a request that does not say is of the first
 
 
+class PromptEmbeds(msgspec.Struct, forbid_unknown_fields=True):
+    """What the model's embedding table would give for a prompt."""
+
+    shape: tuple[_Count, _Count]  # tokens, hidden size
+    dtype: Literal["float32", "float16", "bfloat16"]
+    data: bytes  # row-major, little-endian
+
+    def rows(self, start: int, end: int) -> "PromptEmbeds":
+        tokens, width = self.shape
+        size = len(self.data) // tokens
+        return PromptEmbeds((end - start, width), self.dtype, self.data[start * size : end * size])
+
+
 class Generate(_Request, forbid_unknown_fields=True):
-    """Give `prompt` or `messages`. Answered by `Delta`s until each sample has finished, or a `Refused` comes."""
+    """Give `prompt`, `messages` or `prompt_embeds`.
+
+    Answered by `Delta`s until each sample has finished, or a `Refused` comes.
+    """
 
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
@@ -51,6 +67,7 @@ class Generate(_Request, forbid_unknown_fields=True):
     caller: str = ""  # for a client that serves many: each caller gets a client's share of the engine
     body: dict[str, Any] | None = None  # further fields of a chat, as over HTTP: tools, response_format...
     answer: dict[str, Any] | None = None  # for a chat that the client has rendered: the form of its thinking and calls
+    prompt_embeds: PromptEmbeds | None = None
 
 
 class Abort(_Request):

@@ -85,6 +85,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         tokenizer_folder=_find_tokenizer(model, options),
         hf_overrides=options.hf_overrides or {},
         vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
         layout=layout,
         one_rank=one_rank,
         load_format=options.load_format,

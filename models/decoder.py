@@ -60,7 +60,12 @@ class Decoder:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden states of this replica's tokens: [tokens, hidden]."""
-        residual = self._residual(batch, self._embed(batch.tokens.ids, self.config.embedding_multiplier))
+        embedded = self._embed(batch.tokens.ids, self.config.embedding_multiplier)
+        if self.collectives.layout.tp_rank == 0:  # the other ranks' shares are zeros
+            for first, given in batch.prompt_embeds.items():
+                assert isinstance(embedded.values, Tensor)
+                embedded.values[first : first + len(given)] = given
+        residual = self._residual(batch, embedded)
         for index in self._running:
             with nvtx_range(f"layer {index}"):
                 self.layers[index](residual)

@@ -8,9 +8,10 @@ import zmq
 
 from latentserve.errors import ErrorCode
 from latentserve.params import SamplingParams
-from latentserve.protocol import Done, FinishReason, Load, TopLogprobs, WeightStatus, WorkerCommand
+from latentserve.protocol import Done, FinishReason, Load, PromptEmbeds, TopLogprobs, WeightStatus, WorkerCommand
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on enums takes a microsecond
+EMBEDDED = -1  # the id of a token that is given as its embedding; no rank's table has it
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -37,6 +38,11 @@ def mask_words(vocab_size: int) -> int:
 # Tokenizer to scheduler.
 
 
+class EmbeddedPrompt(_Message):
+    embeds: PromptEmbeds
+    digests: list[bytes]  # of each page's rows
+
+
 class Submit(_Message):
     """A prompt's `params.n` samples. `params` is checked; its max_tokens is set, and its stop tokens have the EOS."""
 
@@ -46,6 +52,7 @@ class Submit(_Message):
     client: bytes = b""  # clients get equal shares of the rows
     mask: bytes | None = None  # for the first token, if it has a grammar; each further token waits for an `Allow`
     mask_is_last: bool = False  # it holds for all tokens, and no `Allow` comes
+    embedded: EmbeddedPrompt | None = None  # all of `prompt` is then EMBEDDED
 
 
 class Allow(_Message):
@@ -175,6 +182,7 @@ class Chunk(_Message):
     sample: bool  # after its last token
     targets: list[int]  # the next token for each of its first len(targets) tokens, to be scored
     next_token: int = 0  # after its last, where the prompt goes on; the draft layer reads one token ahead
+    embeds: PromptEmbeds | None = None  # of its first tokens, as far as they are EMBEDDED
 
 
 class Work(_Message):

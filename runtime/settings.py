@@ -59,6 +59,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_folder: str | None = None  # if it is not `folder`
     hf_overrides: dict[str, Any] = {}  # of config.json's keys
     vocab_size: int
+    hidden_size: int = 0
     layout: Layout  # rank 0's
     one_rank: bool = False  # for a benchmark: rank 0 runs alone, and stubs stand in for its collectives
     load_format: Literal["auto", "dummy"] = "auto"

@@ -81,6 +81,8 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
         return None
     most = 0
     for work in works:
+        if any(chunk.embeds for chunk in work.chunks):  # a graph looks all its tokens up
+            return None
         decode_tokens = work.num_decodes * settings.queries
         paged = paged_chunks(decode_tokens, work.chunks, settings)
         expanded = [chunk for chunk, is_paged in zip(work.chunks, paged, strict=True) if not is_paged]

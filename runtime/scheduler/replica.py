@@ -362,6 +362,7 @@ class Replica:
             sample=last and end < request.final_length,
             targets=request.tokens[start + 1 : end + 1].tolist() if request.unscored else [],
             next_token=0 if last else request.tokens[end],
+            embeds=request.embeds_between(start, end),
         )
 
     def _allocate_page(self, running: Running) -> None:

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from latentserve.protocol import FinishReason, TopLogprobs
+from latentserve.protocol import FinishReason, PromptEmbeds, TopLogprobs
 from latentserve.runtime.messages import Progress, Submit
 
 from .pages import RadixNode
@@ -28,7 +28,7 @@ class Request:
         *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens"),
         *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored"),
         *("priority", "promoted_until", "uncached_tokens", "arrived", "queue_seconds"),
-        *("mask", "masked", "mask_is_last", "mask_was_late"),
+        *("mask", "masked", "mask_is_last", "mask_was_late", "embedded"),
     )
 
     def __init__(self, submit: Submit, index: int, prompt: "array[int]", stop_tokens: frozenset[int]) -> None:
@@ -39,6 +39,7 @@ class Request:
         self.client = submit.client
         self.tokens = prompt  # then also confirmed samples. Its siblings share it until its first admission
         self.prompt_length = len(prompt)
+        self.embedded = submit.embedded
         self.final_length = self.prompt_length + params.max_tokens
         self.stop_tokens = stop_tokens
         seed = secrets.randbits(64) if params.seed is None else params.seed
@@ -69,17 +70,24 @@ class Request:
         return len(self.tokens) < self.promoted_until
 
     def page_keys(self, page_size: int, lookahead: int, first: int, end: int) -> Iterator[bytes]:
-        """What each page's KV depends on, given the pages before it: its tokens and `lookahead` more.
+        """What each page's KV depends on, given the pages before it: its tokens, `lookahead` more, and any embeddings.
 
         The first also has the salt, so that each salt has a tree of its own.
         """
-        for start in range(first * page_size, end * page_size, page_size):
-            key = self.tokens[start : start + page_size + lookahead].tobytes()
-            yield key if start else key + (self.params.cache_salt or "").encode()
+        digests = self.embedded.digests if self.embedded else ()
+        for index in range(first, end):
+            key = self.tokens[index * page_size : (index + 1) * page_size + lookahead].tobytes()
+            if index < len(digests):
+                key += digests[index]
+            yield key if index else key + (self.params.cache_salt or "").encode()
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""
         return 0 if self.unscored else (len(self.tokens) - 1) // page_size
+
+    def embeds_between(self, start: int, end: int) -> PromptEmbeds | None:
+        end = min(end, self.prompt_length)
+        return self.embedded.embeds.rows(start, end) if self.embedded and start < end else None
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

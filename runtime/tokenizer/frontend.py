@@ -222,7 +222,8 @@ class Frontend:
         if entry.record:
             entry.record.prompt_tokens = len(prompt)
             if self._settings.log_text and (codec := self._preparer.model.codec).has_tokenizer:
-                entry.record.prompt = codec.decode(prompt if len(prompt) < MAX_TEXT else prompt[:4096] + prompt[-4096:])
+                shown = prompt if len(prompt) < MAX_TEXT else prompt[:4096] + prompt[-4096:]
+                entry.record.prompt = None if prepared.embedded else codec.decode(shown)
                 entry.texts = []
         first = self._next_sample
         self._next_sample += entry.n
@@ -232,7 +233,15 @@ class Frontend:
             if prepared.rules:
                 self._guides[sample_id] = Guide(prepared.rules)
         is_last = mask is not None and not prepared.rules
-        submit = Submit(first, prompt, prepared.params, client=entry.caller, mask=mask, mask_is_last=is_last)
+        submit = Submit(
+            first,
+            prompt,
+            prepared.params,
+            client=entry.caller,
+            mask=mask,
+            mask_is_last=is_last,
+            embedded=prepared.embedded,
+        )
         self.to_scheduler.append(submit)
 
     def _hold_tokens(self, entry: OpenRequest, tokens: int) -> None:

@@ -13,9 +13,11 @@ from latentserve.protocol import Consult, Generate
 from latentserve.runtime.chat import wire
 from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.model import ChatModel, Job
+from latentserve.runtime.messages import EMBEDDED, EmbeddedPrompt
 from latentserve.runtime.settings import Settings
 
 from .bulk import check_json
+from .embeds import embedded_prompt
 from .frames import read_whole
 from .grammars import Grammar, Grammars, Source, grammar_source, has_grammar
 from .guide import Guide, Rules, needs_rules
@@ -45,6 +47,7 @@ _WITHOUT_LISTS: dict[str, Any] = dict.fromkeys(("stop", "bad_words", "allowed_to
 @dataclass(kw_only=True, slots=True)
 class Prepared:
     prompt: list[int]
+    embedded: EmbeddedPrompt | None = None
     params: SamplingParams  # as the scheduler wants them
     reading: Reading
     weight: int  # of the parameters, in the quota's tokens
@@ -113,8 +116,12 @@ class Preparer:
         codec = self._codec
         vocab_size = self._settings.vocab_size
         context = self.model.context
-        prompt, given, form = self._job(request)[:3]
-        check_prompt(prompt, "prompt" if request.messages is None else "messages", vocab_size, context)
+        check_params(request.params, vocab_size, self._settings.max_queue)
+        if embedded := embedded_prompt(request, self._settings, context) if request.prompt_embeds else None:
+            prompt, given, form = [EMBEDDED] * embedded.embeds.shape[0], request.params, None
+        else:
+            prompt, given, form = self._job(request)[:3]
+            check_prompt(prompt, "prompt" if request.messages is None else "messages", vocab_size, context)
         source = grammar_source(given)
         params = resolved_params(given, codec, vocab_size, context, len(prompt))
         check_volume(params, len(prompt))
@@ -142,11 +149,12 @@ class Preparer:
         weight = ID_WEIGHT * (len(params.logit_bias or ()) + len(own_ids))
         weight += STRING_WEIGHT * len(strings) + 2 * sum(map(len, strings))
         weight += len(source.text if source else "") + len((form and form.fallback) or "")
-        return _Draft(Prepared(prompt=prompt, params=for_scheduler, reading=reading, weight=weight), params, source)
+        weight += len(embedded.embeds.data) // 4 if embedded else 0
+        prepared = Prepared(prompt=prompt, embedded=embedded, params=for_scheduler, reading=reading, weight=weight)
+        return _Draft(prepared, params, source)
 
     def _job(self, request: Generate) -> Job:
         settings = self._settings
-        check_params(request.params, settings.vocab_size, settings.max_queue)
         if request.prompt is not None and request.messages is not None:
             raise RequestError("give a prompt or messages, not both", field="prompt")
         if request.messages is None and request.body is None:

@@ -122,11 +122,16 @@ def check_routed_experts(routing: RoutingShape | None, prompt_tokens: int) -> No
         raise RequestError(reason, "too_large", field="routed_experts")
 
 
-def truncated(ids: list[int], params: SamplingParams, context: int) -> list[int]:
-    kept = params.truncate_prompt_tokens or len(ids)
+def kept_tokens(tokens: int, params: SamplingParams, context: int) -> int:
+    kept = params.truncate_prompt_tokens or tokens
     if kept < 0:
         kept = max(1, context - (1 if params.max_tokens is None else params.max_tokens))
-    return ids if kept >= len(ids) else ids[-kept:]
+    return min(kept, tokens)
+
+
+def truncated(ids: list[int], params: SamplingParams, context: int) -> list[int]:
+    kept = kept_tokens(len(ids), params, context)
+    return ids if kept == len(ids) else ids[-kept:]
 
 
 def short_enough(text: str, codec: TextCodec, context: int, field: str, truncates: bool = False) -> str:

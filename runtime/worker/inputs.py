@@ -1,6 +1,6 @@
 """Packs a plan into the tensors that its step reads, with one upload."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from latentserve.kernels.prefill_attention import TILE_QUERIES
+from latentserve.protocol import PromptEmbeds
 from latentserve.runtime.messages import DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph, Work
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import GRAPH_CHUNKS
@@ -40,6 +41,7 @@ class StepInputs:
     scoring: Tensor | None  # [(token, the id after it), header.num_scored], for prompt logprobs
     draft: DraftInputs | None
     row_changes: RowChanges
+    prompt_embeds: dict[int, Tensor] = field(default_factory=dict)  # by their first token
 
 
 def _padded(values: ArrayLike, size: int) -> Ints:
@@ -134,9 +136,20 @@ class Packer:
             logits_indices=logits_indices[: len(order.sampled)],
             padded_logits_indices=logits_indices,
             scoring=scoring,
+            prompt_embeds={
+                offset: _embeddings(chunk.embeds, upload)
+                for chunk, offset in zip(work.chunks, order.offsets, strict=True)
+                if chunk.embeds
+            },
             draft=draft,
             row_changes=self._rows.pack(work, upload),
         )
+
+
+def _embeddings(embeds: PromptEmbeds, upload: Upload) -> Tensor:
+    tokens, width = embeds.shape
+    words = upload.add(np.frombuffer(embeds.data + bytes(-len(embeds.data) % 4), np.int32))
+    return words.view(getattr(torch, embeds.dtype))[: tokens * width].view(tokens, width)
 
 
 def _graph_attention(form: PrefillGraph, order: Arrangement, upload: Upload) -> AttentionInputs:

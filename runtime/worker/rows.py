@@ -21,7 +21,7 @@ from latentserve.kernels.sampling import (
     IntParams,
     SamplingState,
 )
-from latentserve.runtime.messages import Admission, Work, mask_words
+from latentserve.runtime.messages import EMBEDDED, Admission, Work, mask_words
 from latentserve.runtime.settings import Settings
 
 from .transfers import Upload
@@ -80,7 +80,8 @@ def _adjustments(admission: Admission, vocab_size: int) -> NDArray[np.int32]:
     params = admission.params
     history = np.array(admission.history, np.int64)
     counts = np.bincount(history[admission.prompt_length :], minlength=vocab_size) * GENERATED.value
-    counts[history[: admission.prompt_length]] |= IN_PROMPT.value
+    prompt = history[: admission.prompt_length]
+    counts[prompt[prompt != EMBEDDED]] |= IN_PROMPT.value
     counts[params.stop_token_ids or []] |= STOPS.value
     bias = np.zeros(vocab_size, np.float32)
     for token, value in (params.logit_bias or {}).items():

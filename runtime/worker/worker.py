@@ -1,6 +1,7 @@
 """Runs step plans on one rank: pack, forward, sample, draft. It holds no socket, and never waits for the device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -165,7 +166,8 @@ class Worker:
         return out
 
     def _step_batch(self, inputs: StepInputs, tokens: StepTokens) -> Batch:
-        return self._batch(tokens, inputs.live, inputs.attention, inputs.header)
+        batch = self._batch(tokens, inputs.live, inputs.attention, inputs.header)
+        return replace(batch, prompt_embeds=inputs.prompt_embeds) if inputs.prompt_embeds else batch
 
     def _batch(
         self, tokens: StepTokens, live: Tensor, attention: AttentionInputs, header: Header | None = None

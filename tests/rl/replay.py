@@ -73,3 +73,29 @@ def check_logprobs(engine, folder):
                 assert logprob == pytest.approx(wanted[tokens[at]].item(), abs=TOLERANCE)
                 assert len(top) == min(32, wanted.isfinite().sum())
                 assert list(top.values()) == pytest.approx(wanted[list(top)].tolist(), abs=TOLERANCE)
+
+
+def check_embeds(engine, folder):
+    """For an engine of `SIZES`: prompts that no table has, some of which begin alike, beside one of token ids."""
+    model, before = reference_model(str(folder)), engine.stats()
+    table = model.get_input_embeddings().weight.detach()
+    stem, rest = table.std() * torch.randn(2, 72, table.shape[1], generator=torch.Generator().manual_seed(0))
+    ids = random_tokens(20, "embeds")
+    prompts = [
+        stem,
+        torch.cat([stem[:40], rest[:9]]),
+        rest.bfloat16(),
+        rest[:1].half().numpy(),
+        stem[1:34].double(),
+        ids,
+    ]
+    params = sampled(45, temperature=6.0, logprobs=0, repetition_penalty=1.2, n=len(before.replicas))
+    outputs = engine.generate_batch(prompts, params)
+    for prompt, output in zip([*prompts[:-1], table[ids]], outputs, strict=True):
+        for sample in output.samples:
+            embeds = torch.cat([torch.as_tensor(prompt).float(), table[sample.token_ids[:-1]]])
+            wanted = model(inputs_embeds=embeds[None]).logits[0, len(prompt) - 1 :].log_softmax(1)
+            assert sample.prompt_tokens == len(prompt)
+            assert sample.logprobs == pytest.approx(wanted[range(45), sample.token_ids].tolist(), abs=TOLERANCE)
+    after = engine.stats()
+    assert after.cached_tokens > before.cached_tokens and after.preemptions > before.preemptions

@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 import numpy as np
 
+from latentserve.async_client import Prompt
 from latentserve.errors import EngineError
 from latentserve.launch.tools.batch.jobs import Job
 from latentserve.launch.tools.http_client import HttpServer, complaint, error_message
@@ -122,7 +123,7 @@ class OpenAiTarget:
             return rng.integers(self._vocabulary, size=tokens).tolist()
         return " ".join(rng.choice(WORDS.split(), size=tokens))
 
-    def _addressed(self, prompt: str | list[int] | None, messages: Any) -> tuple[str, dict[str, Any]]:
+    def _addressed(self, prompt: Prompt | None, messages: Any) -> tuple[str, dict[str, Any]]:
         body = {"model": self._model, "stream": True}
         if prompt is not None and self._has_completions:
             return self._server.root + COMPLETIONS, body | {"prompt": prompt}
