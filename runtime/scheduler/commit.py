@@ -33,6 +33,10 @@ class _ScoreReader:
         return dict(zip(self._top_ids[part].tolist(), logprobs, strict=False))
 
 
+def _unless_empty(update: Progress) -> list[Progress]:
+    return [update] if update.tokens or update.finish_reason else []
+
+
 class Committer:
     """Applies one replica's results, in the order of its steps."""
 
@@ -86,8 +90,9 @@ class Committer:
             else:
                 quick -= end - start
                 if running.is_current:
-                    updates.append(self._confirm(running, run, sampled, index * queries))
-                    self._totals.decoded_tokens += len(updates[-1].tokens)
+                    update = self._confirm(running, run, sampled, index * queries)
+                    updates += _unless_empty(update)
+                    self._totals.decoded_tokens += len(update.tokens)
                 if not running.is_current:
                     dropped.append(index)
             start = end
@@ -97,8 +102,8 @@ class Committer:
         if routing := self._replica.routed_experts:
             by_id = {update.id: update for update in updates}
             for index, running in enumerate(step.decoding):
-                if running.request.params.routed_experts and (update := by_id.get(running.request.id)):
-                    update.routed_experts = routing.of_step(index * queries, len(update.tokens))
+                if running.request.params.routed_experts and (its := by_id.get(running.request.id)):
+                    its.routed_experts = routing.of_step(index * queries, len(its.tokens))
         self._totals.decode_steps += len(updates)
         self._totals.generated_tokens += quick
         self._totals.decoded_tokens += quick
@@ -124,8 +129,9 @@ class Committer:
                 if top := request.params.prompt_logprobs:
                     running.prompt_top_logprobs += [scored.top(index, top) for index in scores]
                 if is_last:
-                    updates.append(self._finish_prefill(running, chunk, tokens, sampled, sample))
-                    updates[-1].routed_experts = routed_experts
+                    update = self._finish_prefill(running, chunk, tokens, sampled, sample)
+                    update.routed_experts = routed_experts
+                    updates += _unless_empty(update)
             score += len(chunk.targets)
             if chunk.sample:
                 sample += 1
@@ -148,14 +154,15 @@ class Committer:
         if not math.isfinite(sum(running.prompt_logprobs)):
             return self._fail_on_nan(running, Progress(request.id, [], [], request.cached_tokens))
         is_first = len(request.tokens) == request.prompt_length
-        if is_first:
-            self._totals.cached_tokens += request.cached_tokens
         if chunk.sample:
+            if not math.isfinite(sampled.logprobs[index]):
+                return self._fail_on_nan(running, Progress(request.id, [], [], request.cached_tokens))
             update = self._confirm(running, [int(tokens[index])], sampled, index)
         else:  # max_tokens is 0
             update = Progress(request.id, [], [], cached_tokens=request.cached_tokens, finish_reason="length")
             self._replica.remove(request)
         if is_first:
+            self._totals.cached_tokens += request.cached_tokens
             update.queue_seconds = request.queue_seconds
         if request.unscored:
             request.unscored = False
@@ -187,9 +194,17 @@ class Committer:
         return update
 
     def _fail_on_nan(self, running: Running, update: Progress) -> Progress:
-        """Any of the request's pages may hold the NaN, also those that it found in the prefix cache."""
+        """Any of the request's pages may hold the NaN, and one from the prefix cache may have it from another request.
+
+        So it fails only after a second run without the cache. Until then the update may be empty.
+        """
+        request = running.request
         self._replica.discard_prefix(running)
-        self._replica.remove(running.request)
+        if running.radix_path:
+            request.uses_cache = False
+            self._replica.preempt(request)
+            return update
+        self._replica.remove(request)
         update.finish_reason = "abort"
         update.failure = NOT_FINITE
         return update

@@ -382,9 +382,9 @@ class Replica:
 
         A page that is only `planned` is still to be written, so it cannot be traded for the tree's equal.
         """
-        if not self._settings.prefix_cache:
-            return
         request = running.request
+        if not self._settings.prefix_cache or not request.uses_cache:
+            return
         first = len(running.radix_path)
         end = min(computed, len(request.tokens) - self._lookahead) // self._page_size
         for index, key in enumerate(request.page_keys(self._page_size, self._lookahead, first, end), first):

@@ -26,7 +26,7 @@ class Request:
 
     __slots__ = (  # the first six are read for every token, and so lie together
         *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens"),
-        *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored"),
+        *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored", "uses_cache"),
         *("priority", "promoted_until", "uncached_tokens", "arrived", "queue_seconds"),
         *("mask", "masked", "mask_is_last", "mask_was_late", "embedded"),
     )
@@ -53,6 +53,7 @@ class Request:
         self.preempted = False
         self.crashes = 0  # of workers, in a step that it was part of
         self.unscored = params.prompt_logprobs is not None  # its prompt logprobs are still owed
+        self.uses_cache = True  # until it meets a NaN
         self.masked = submit.mask is not None
         self.mask = submit.mask  # for the token after `tokens`; None until it comes
         self.mask_is_last = submit.mask_is_last
@@ -83,7 +84,7 @@ class Request:
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""
-        return 0 if self.unscored else (len(self.tokens) - 1) // page_size
+        return 0 if self.unscored or not self.uses_cache else (len(self.tokens) - 1) // page_size
 
     def embeds_between(self, start: int, end: int) -> PromptEmbeds | None:
         end = min(end, self.prompt_length)

@@ -88,7 +88,7 @@ def toy(tmp_path, monkeypatch):
         return PreNormLayer.under("layer", weights, config, Compressed(), Recurrent())
 
     monkeypatch.setattr(
-        registry, "FAMILIES", [("LlamaForCausalLM", Family(ModelConfig, build_layer, residual=Tripling))]
+        registry, "FAMILIES", [("LlamaForCausalLM", "llama", Family(ModelConfig, build_layer, residual=Tripling))]
     )
     return config_only(tmp_path, CONFIGS["llama"] | {"num_hidden_layers": 1, "logits_scaling": 100})
 
@@ -132,7 +132,7 @@ def test_a_moe_layer_can_run_twice_in_one_pass(tmp_path, monkeypatch):
 
     expected, load = results_and_load()
     monkeypatch.setattr(
-        registry, "FAMILIES", [("DeepseekV3ForCausalLM", replace(deepseek.DEEPSEEK_V3, residual=Twice))]
+        registry, "FAMILIES", [("DeepseekV3ForCausalLM", "deepseek_v3", replace(deepseek.DEEPSEEK_V3, residual=Twice))]
     )
     actual, doubled = results_and_load()
     assert actual == expected and load.sum() and (doubled == 2 * load).all()

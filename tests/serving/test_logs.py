@@ -89,7 +89,7 @@ def test_a_server_writes_json_and_nothing_else(tmp_path):
         url = httpx.URL(entries("OpenAI API")[0]["message"].split()[-1])
         with socket.create_connection((url.host, url.port)) as connection:
             connection.sendall(b"no HTTP\r\n\r\n")
-            wait_for(lambda: entries("Invalid HTTP request"))
+            wait_for(lambda: entries("status=400"))
         assert httpx.post(f"{url}/completions", json={"prompt": PRIVATE, "top_p": 2}).status_code == 400
         with Client(endpoint) as client:
             stream = client.stream(PRIVATE, ENDLESS)
@@ -112,17 +112,17 @@ def test_a_server_writes_json_and_nothing_else(tmp_path):
         assert sources(text) == [("WARNING", "worker", 0), ("WARNING", "worker", 1)]
     for text in ("a launcher's warning", "a launcher's native code"):
         assert sources(text) == [("WARNING", "launcher", 0)]
-    assert sources("Invalid HTTP request") == [("WARNING", "http", 0)] and not entries("chatter")
+    assert {source[1:] for source in sources("status=400")} == {("http", 0)} and not entries("chatter")
     assert set(sources("tok/s")) == {("INFO", "scheduler", 0)}
     last = entries()[-1]
     assert last["level"] == "ERROR" and re.search(r"(?s)worker \d .*Traceback.*ZeroDivisionError", last["message"])
 
 
 def test_a_refusal_to_start_is_json_too():
-    result = run(*COMMAND, "serve", "demo", "--log-format", "json", "--kv-dtype", "fp8_e4m3", "--tp", "0")
+    result = run(*COMMAND, "serve", "demo", "--log-format", "json", "--kv-dtype", "fp8_e4m3", "--page-size", "0")
     note, error = map(json.loads, result.stderr.splitlines())
     assert "fp8_e4m3 means" in note["message"]
-    assert result.returncode == 1 and error["level"] == "ERROR" and error["message"].startswith("--tp 0")
+    assert result.returncode == 1 and error["level"] == "ERROR" and error["message"].startswith("--page-size 0")
 
 
 def test_on_a_terminal_lines_pass_above_the_bar_and_none_interrupts_an_answer():

@@ -186,7 +186,7 @@ def test_the_bytes_of_tokens_join_to_the_text(codec, build, start):
 
 
 def test_a_text_of_too_many_tokens_is_refused_unencoded_or_cut_to_its_end(monkeypatch):
-    for name, value in (("LONG_TEXT", 100), ("SLICE", 40), ("MOST_TOKENS", 150)):
+    for name, value in (("LONG_TEXT", 100), ("SLICE", 40), ("MOST_TOKENS", 300)):
         monkeypatch.setattr(f"latentserve.runtime.tokenizer.text.{name}", value)
     codec, digits = TextCodec(CHECKPOINT, print), "1234567" * 100
     assert len(codec.encode(" thousand" * 120, False)) == 120

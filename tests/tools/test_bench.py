@@ -157,7 +157,7 @@ def test_a_shape_on_dummy_weights_is_only_a_temporary_config(words, load_format,
 
 def test_one_rank_loads_the_weights_that_are_here_and_downloads_none(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(files, "_download", lambda _, patterns: asked.extend(patterns) or tmp_path)
+    monkeypatch.setattr(files, "_download", lambda _, patterns, *__: asked.extend(patterns) or tmp_path)
     args = parse(["bench", "owner/name", "--one-rank"])
     write_tiny("llama3", tmp_path)
     assert _find_or_generate(args, Options(), False, ExitStack()) == (str(tmp_path), True)
@@ -212,7 +212,7 @@ def test_one_rank_end_to_end(tmp_path, model, layout, row):
     flags = [*ONE_RANK_LAYOUTS[layout], "--one-rank", "--device", "cpu", "--kv-tokens", 4096]
     result = latentserve("bench", "demo" if model == "demo" else tmp_path, *flags, "--json", path, "--rows", row)
     assert result.returncode == 0, result.stderr
-    assert "1 worker," in result.stderr and "One rank without its collectives" in result.stdout
+    assert ": 1 worker\n" in result.stderr and "One rank without its collectives" in result.stdout
     assert ("dummy weights" in result.stdout) == (model == "config")
     report = json.loads(path.read_text())
     assert list(report["results"]) == ["ready_s", row] and report["one_rank"]["kv_tokens"] == 4096

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from latentserve.async_client import AsyncClient, Messages, Prompt
+from latentserve.async_client import AsyncClient, Messages
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta
@@ -62,7 +62,7 @@ class HttpRequest(msgspec.Struct):
 
 class Job(NamedTuple):
     line: int
-    prompt: Prompt | None
+    prompt: str | list[int] | None
     messages: Messages | None
     params: SamplingParams
     extra: Json  # the line's other fields, such as an id
@@ -75,7 +75,7 @@ class Job(NamedTuple):
 
 
 class _Text(msgspec.Struct):
-    prompt: Prompt | None = None
+    prompt: str | list[int] | None = None
     messages: Messages | None = None
 
 
