@@ -119,10 +119,10 @@ def test_a_server_writes_json_and_nothing_else(tmp_path):
 
 
 def test_a_refusal_to_start_is_json_too():
-    result = run(*COMMAND, "serve", "demo", "--log-format", "json", "--kv-dtype", "fp8_e4m3", "--page-size", "0")
+    result = run(*COMMAND, "serve", "demo", "--log-format", "json", "--kv-dtype", "fp8_e4m3", "--tp", "7")
     note, error = map(json.loads, result.stderr.splitlines())
     assert "fp8_e4m3 means" in note["message"]
-    assert result.returncode == 1 and error["level"] == "ERROR" and error["message"].startswith("--page-size 0")
+    assert result.returncode == 1 and error["level"] == "ERROR" and error["message"].startswith("--tp 7")
 
 
 def test_on_a_terminal_lines_pass_above_the_bar_and_none_interrupts_an_answer():
