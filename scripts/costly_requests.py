@@ -108,7 +108,7 @@ OF_SAMPLING = [
     Case("n, with full stops", 4096, lambda size: generate(n=size, stop=stops(1024), max_tokens=1)),
     Case("n, with a bias", 4096, lambda size: generate(n=size, max_tokens=1, **FULL_BIAS)),
     Case("n, with a grammar", 4096, lambda size: generate(n=size, regex="a+")),
-    Case("n, with a large grammar", 1000, lambda size: generate(n=size, json_schema=wide(2000), max_tokens=4)),
+    Case("n, with a large grammar", 300, lambda size: generate(n=size, json_schema=wide(2000), max_tokens=4)),
     Case("stop_token_ids", 65536, lambda size: generate(stop_token_ids=[7] * size, n=64)),
     Case("allowed_token_ids", 65536, lambda size: generate(allowed_token_ids=[A] * size, n=64)),
     Case("bad_words", 1024, lambda size: generate(bad_words=words(size), n=16, max_tokens=150, **ALL_A)),

@@ -18,7 +18,7 @@ from latentserve.runtime.tokenizer.quota import Quota
 from .exchange import Exchange
 from .metrics import Metrics, SampleMeter
 
-JOBS_A_TURN = 32  # sent before the loop serves others
+JOBS_A_TURN = 32  # that may be unread in the tokenizer, ahead of other callers' on the same connection
 
 
 class Feed:
@@ -46,7 +46,8 @@ class Feed:
     async def start(self) -> None:
         for at, job in enumerate(self._jobs):
             if at and at % JOBS_A_TURN == 0:
-                await asyncio.sleep(0)
+                await asyncio.sleep(0)  # so that they are sent
+                await self._client.stats()  # its answer shows that they were read
             if self._error:
                 raise self._error
             self._tasks.append(asyncio.create_task(self._collect(job, at * job.params.n)))

@@ -25,6 +25,7 @@ _SIZES = {0xCA: 5, 0xCB: 9, 0xCC: 2, 0xCD: 3, 0xCE: 5, 0xCF: 9, 0xD0: 2, 0xD1: 3
 _SIZES |= {0xD4 + power: 2 + 2**power for power in range(5)} | {0xA0 + length: 1 + length for length in range(32)}
 _STRINGS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 _EXTENSIONS = (0xC7, 0xC8, 0xC9)  # strings with a byte for their type
+_TOKEN_IDS = re.compile(rb"(?s)(?:[\x00-\x7f]|\xcc.|\xcd..|\xce....){1,4096}+")  # a run of them is one step
 _CONTAINERS = {0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4} | dict.fromkeys(range(0x80, 0xA0), 0)
 
 
@@ -108,7 +109,7 @@ def _count_values(frame: bytes) -> None:
             width = _STRINGS[first]
             at += 1 + width + (first in _EXTENSIONS) + int.from_bytes(frame[at + 1 : at + 1 + width])
         else:
-            at += _SIZES.get(first, 1)
+            at = ids.end() if (ids := _TOKEN_IDS.match(frame, at)) else at + _SIZES.get(first, 1)
 
 
 class _FoundId(Exception):

@@ -8,7 +8,7 @@ callers take turns.
 import asyncio
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from .vocabulary import Mask
 MASK_THREADS = 8
 WATCHED_BATCHES = 8  # in a row that must be quick, before a grammar joins the others
 SMALL_BATCH = 4
+LARGE_BATCH = 32  # of one grammar among the others: its masks may turn dear at any token
 SLOW_SECONDS = 0.005  # a batch is slow if it takes this, and
 SECONDS_PER_MASK = 0.0002  # this for each of its masks
 MOST_SECONDS = 5  # for one mask; a grammar's masks tend to get dearer from there
@@ -78,12 +79,15 @@ class MaskMaker:
         while self._asked:
             asked, self._asked = self._asked, []
             batches: defaultdict[Grammar | None, list[_Ask]] = defaultdict(list)
+            taken: Counter[Grammar] = Counter()
             for ask in asked:
-                own = None if ask.grammar.quick_batches >= WATCHED_BATCHES else ask.grammar
-                if ask.grammar.is_costly or (own and len(batches[own]) == SMALL_BATCH):
+                grammar = ask.grammar
+                is_watched = grammar.quick_batches < WATCHED_BATCHES
+                if grammar.is_costly or taken[grammar] == (SMALL_BATCH if is_watched else LARGE_BATCH):
                     self._route(ask)
                 else:
-                    batches[own].append(ask)
+                    taken[grammar] += 1
+                    batches[grammar if is_watched else None].append(ask)
             await self._make(self._quick, b"", list(batches.values()), self._cores)
         self._is_busy = False
 

@@ -15,10 +15,11 @@ import threading
 import warnings
 
 import msgspec
+import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 STACK_BYTES = 1 << 20  # less than any thread has that will use the grammar
-MEMORY_BYTES = 4 << 30
+MEMORY_BYTES = 128 << 20  # for one grammar, which the tokenizer would then hold and cache
 TOO_DEEP = "is too deeply nested or too large to compile"
 # An object takes four items of a row for each optional property. The defaults end at 500 of them, in mid-answer.
 JSON_ROW_ITEMS = 50_000
@@ -73,6 +74,9 @@ def _try_in_child(vocabulary: LLTokenizer, definition: str, cpu_seconds: float) 
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
+            with contextlib.suppress(ValueError):  # it is lower already
+                resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MEMORY_BYTES,) * 2)
+            os.close(2)  # its last words are no news for the log
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
             matcher = new_matcher(vocabulary, definition)
             matcher.compute_bitmask()
@@ -95,8 +99,6 @@ def _try_each_line(cpu_seconds: float) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     warnings.simplefilter("ignore", DeprecationWarning)  # of fork beside a thread; the main one only waits
-    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
-        with contextlib.suppress(ValueError):  # it is lower already
-            resource.setrlimit(limit, (value, value))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=_try_each_line, args=[float(sys.argv[1])]).start()

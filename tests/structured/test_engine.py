@@ -97,7 +97,7 @@ def test_others_go_on_while_a_grammar_is_found_too_costly(engine):
         while not costly.done():
             assert_fits(known, engine.generate(PROMPT, known))
             served += 1
-        with pytest.raises(RequestError, match=r"^regex: takes more than 3 s to compile"):
+        with pytest.raises(RequestError, match=r"^regex: is too deeply nested or too large to compile"):
             costly.result()
     assert served > 2
 

@@ -72,6 +72,15 @@ def test_refusals(grammars, fields, reason):
         start_of(grammars, **fields)
 
 
+@pytest.mark.full
+def test_a_grammar_is_refused_for_its_time_or_its_memory(grammars, monkeypatch):
+    monkeypatch.setattr("latentserve.runtime.tokenizer.grammars.CPU_SECONDS", (0.001, 0.01))
+    with pytest.raises(RequestError, match=r"^regex: takes more than 0.01 s"):
+        start_of(Grammars(Vocabulary(CODEC, 512)), regex="a?" * 5000)
+    with pytest.raises(RequestError, match=r"^regex: .*too large to compile"):  # it would keep 195 MiB
+        start_of(grammars, regex="a?" * 10_000)
+
+
 def test_a_model_without_a_tokenizer_is_refused(tmp_path):
     with pytest.raises(RequestError, match=r"^regex: needs a model with a tokenizer"):
         start_of(Grammars(Vocabulary(TextCodec(vocabularies.write_checkpoint(tmp_path), print), 512)), regex="a")
