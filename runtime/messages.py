@@ -176,6 +176,8 @@ class Admission(_Message):
 
 
 class Chunk(_Message):
+    """A *fork* has no tokens: it samples after another chunk of its step, which ends the same prompt."""
+
     row: int
     start: int
     tokens: list[int]
@@ -183,6 +185,7 @@ class Chunk(_Message):
     targets: list[int]  # the next token for each of its first len(targets) tokens, to be scored
     next_token: int = 0  # after its last, where the prompt goes on; the draft layer reads one token ahead
     embeds: PromptEmbeds | None = None  # of its first tokens, as far as they are EMBEDDED
+    fork_of: int | None = None  # that chunk's index
 
 
 class Work(_Message):
@@ -194,6 +197,7 @@ class Work(_Message):
     chunks: list[Chunk] = []
     top_logprobs: int = 0
     masks: dict[int, bytes] = {}  # by row
+    page_copies: dict[int, int] = {}  # after the forward pass; a fork's last page, from that of the chunk it follows
     masks_follow: bool = False  # sampling waits for a `Masks`, which comes before the next plan
 
     @property

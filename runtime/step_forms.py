@@ -58,7 +58,7 @@ def most_paged_tokens(settings: Settings) -> int:
 
 
 def paged_chunks(decode_tokens: int, chunks: Sequence[Chunk], settings: Settings) -> list[bool]:
-    """Single tokens always; short extensions while there is room."""
+    """Single tokens and forks always; short extensions while there is room."""
     room = most_paged_tokens(settings) - decode_tokens - sum(len(chunk.tokens) == 1 for chunk in chunks)
     paged = []
     for chunk in chunks:
@@ -66,7 +66,7 @@ def paged_chunks(decode_tokens: int, chunks: Sequence[Chunk], settings: Settings
         extends = chunk.start > 0 and 1 < size <= min(SHORT_EXTENSION, room)
         if extends:
             room -= size
-        paged.append(extends or size == 1)
+        paged.append(extends or size <= 1)
     return paged
 
 

@@ -48,7 +48,7 @@ class Committer:
 
     def commit(self, step: InFlightStep, result: Result) -> list[Progress]:
         if routing := self._replica.routed_experts:
-            routing.write(result)
+            routing.write(result, step.work.page_copies)
         tokens = np.frombuffer(result.tokens, np.int32)
         sampled = _ScoreReader(result.sampled, step.work.top_logprobs)
         updates = self._commit_decodes(step, tokens, sampled) if step.decoding else []

@@ -4,6 +4,9 @@ Pages and rows are reused at once, even with a step in flight that still touches
 steps in order, so the old step is done with them before the new one starts. For the same reason a prompt's pages
 enter the prefix cache when their chunk is planned: within a step, too, each layer writes its KV before it reads any.
 
+A request whose prompt another finishes in the same step *forks* from that one. It computes nothing: it shares the
+full pages, gets a copy of the last, and samples from the same hidden state.
+
 With speculative decoding, only the device knows how far a step in flight takes a row. Pages are given for the
 furthest that it can go, but not past the request's end, where the device writes to the null page instead.
 
@@ -14,6 +17,7 @@ planned ahead like any other, and the mask follows the plan: the workers run the
 import math
 import time
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -45,6 +49,7 @@ class InFlightStep:
     decoding: list[Running]  # one for each decode row
     prefilling: list[Running] = field(default_factory=list)  # one for each chunk
     masked: list[Running] = field(default_factory=list)  # those that sample under a mask
+    forkable: dict[Hashable, int] = field(default_factory=dict)  # by `prompt_key`: the chunk that ends that prompt
     unmasked: list[int] = field(default_factory=list)  # indices of `decoding` whose masks are to follow
 
     @property
@@ -72,6 +77,7 @@ class Replica:
         self._drafts = settings.draft_tokens
         self._queries = settings.queries
         self._lookahead = min(self._drafts, 1)  # the draft layer's KV entry i is made from token i + 1
+        self._forks = settings.prefix_cache and not self._drafts  # so with drafts, samples differ in their last entry
         self._allocate(pages)
         self._waiting = WaitingQueue()
         self._running: dict[int, Running] = {}  # by row, oldest first
@@ -196,13 +202,17 @@ class Replica:
 
         budget = self._settings.max_step_tokens - len(rows) * self._queries
         entries = 0
-        while budget:
+        while budget or not self._chunked:  # forks need no budget
             running = self._chunked
-            if not running and admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only)):
+            if not running and admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only, budget)):
                 entries += _entries(work.admissions[-1])
             if not running:
                 break
             chunk = self._next_chunk(running, budget)
+            if not chunk.tokens:
+                self._fork(running, chunk, step)
+            elif chunk.sample and self._forks and self._waiting.top_priority is not None:
+                step.forkable[running.request.prompt_key] = len(work.chunks)
             step.prefilling.append(running)
             work.chunks.append(chunk)
             budget -= len(chunk.tokens)
@@ -265,7 +275,7 @@ class Replica:
             if top < request.params.priority and not request.is_promoted:
                 self._give_way(self._chunked)
 
-    def _admit(self, step: InFlightStep, only: Request | None) -> Running | None:
+    def _admit(self, step: InFlightStep, only: Request | None, budget: int) -> Running | None:
         """Give the first waiting request a row, and pages for its known tokens and first drafts, if there is room."""
         request = only or self._waiting.first(self._client_rows)
         if not request or not self._waiting.is_ready(request):
@@ -273,7 +283,10 @@ class Replica:
         may_preempt = not only and self._may_preempt(request)
         if not self._free_rows and not may_preempt:
             return None
-        path = self._match_prefix(request)
+        forked = self._match_fork(request, step)
+        if forked is None and not budget:
+            return None
+        path = self._match_prefix(request) if forked is None else forked
         drafted = min(len(request.tokens) + self._drafts, request.final_length) - 1
         new_pages = self._settings.pages_for(max(len(request.tokens), drafted)) - len(path)
         evictable_hits = sum(not node.ref_count for node in path)
@@ -289,7 +302,7 @@ class Replica:
         self._pool.hold(path)
         for victim in displaced:
             self._give_way(victim)
-        running = self._start(request, path, new_pages)
+        running = self._start(request, path, new_pages, is_fork=forked is not None)
         params = request.params
         penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         admission = Admission(
@@ -323,7 +336,7 @@ class Replica:
                 return displaced
         return []
 
-    def _start(self, request: Request, path: list[RadixNode], new_pages: int) -> Running:
+    def _start(self, request: Request, path: list[RadixNode], new_pages: int, *, is_fork: bool) -> Running:
         if not request.preempted:
             request.tokens = request.tokens[:]
             request.queue_seconds = time.monotonic() - request.arrived
@@ -336,7 +349,8 @@ class Replica:
         self._block_table_changes.update(((row, index), page) for index, page in enumerate(running.block_table))
         for _ in range(new_pages):
             self._allocate_page(running)
-        cached = len(path) * self._page_size
+        self._allocated_lens[row] = len(running.block_table) * self._page_size
+        cached = len(request.tokens) if is_fork else len(path) * self._page_size
         self._seq_lens[row] = cached
         self._max_seq_lens[row] = request.final_length - 1
         if len(request.tokens) == request.prompt_length:  # a longer match after a preemption may be its own work
@@ -376,6 +390,21 @@ class Replica:
     def _match_prefix(self, request: Request) -> list[RadixNode]:
         pages = request.reusable_pages(self._page_size)
         return self._pool.match_prefix(request.page_keys(self._page_size, self._lookahead, 0, pages))
+
+    def _match_fork(self, request: Request, step: InFlightStep) -> list[RadixNode] | None:
+        """All its full pages, if it can fork in this step."""
+        if not step.forkable or request.unscored or not request.params.max_tokens:
+            return None
+        if request.prompt_key not in step.forkable:
+            return None
+        pages = len(request.tokens) // self._page_size
+        path = self._pool.match_prefix(request.page_keys(self._page_size, 0, 0, pages))
+        return path if len(path) == pages else None
+
+    def _fork(self, running: Running, chunk: Chunk, step: InFlightStep) -> None:
+        chunk.fork_of = step.forkable[running.request.prompt_key]
+        if chunk.start % self._page_size:
+            step.work.page_copies[running.block_table[-1]] = step.prefilling[chunk.fork_of].block_table[-1]
 
     def cache_prefix(self, running: Running, computed: int, *, planned: bool = False) -> None:
         """Insert its full pages within the first `computed` tokens, as far as the tokens of their keys are known.

@@ -4,7 +4,7 @@ import functools
 import secrets
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from latentserve.protocol import FinishReason, PromptEmbeds, TopLogprobs
@@ -85,6 +85,11 @@ class Request:
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""
         return 0 if self.unscored or not self.uses_cache else (len(self.tokens) - 1) // page_size
+
+    @property
+    def prompt_key(self) -> Hashable:
+        """Equal for requests whose known tokens have the same KV, and may share it."""
+        return self.tokens.tobytes(), self.params.cache_salt, *(self.embedded.digests if self.embedded else ())
 
     def embeds_between(self, start: int, end: int) -> PromptEmbeds | None:
         end = min(end, self.prompt_length)

@@ -17,11 +17,14 @@ class RoutedExpertsCache:
         self._slots = np.zeros(((1 + pages) * page_size, shape.token_bytes), np.uint8)
         self._step = self._slots[:0]
 
-    def write(self, result: Result) -> None:
+    def write(self, result: Result, page_copies: dict[int, int]) -> None:
         slots = np.frombuffer(result.slots, np.int32)
         padded = self._token_bytes + -self._token_bytes % 4
         self._step = np.frombuffer(result.routed_experts, np.uint8).reshape(-1, padded)[:, : self._token_bytes]
         self._slots[slots] = self._step
+        if page_copies:
+            pages = self._slots.reshape(-1, self._page_size, self._token_bytes)
+            pages[list(page_copies)] = pages[list(page_copies.values())]
 
     def of_step(self, first: int, count: int) -> bytes:
         """By a token's index in the last step written."""

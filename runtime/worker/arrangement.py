@@ -51,7 +51,9 @@ def arrange(decode_tokens: int, chunks: list[Chunk], settings: Settings, pass_to
         ids[:] = chunk.tokens
         rows[:] = chunk.row
         positions[:] = np.arange(chunk.start, chunk.start + size)
-        if chunk.sample:
+        if chunk.fork_of is not None:
+            sampled.append(offsets[chunk.fork_of] + len(chunks[chunk.fork_of].tokens) - 1)
+        elif chunk.sample:
             sampled.append(offset + size - 1)
         scored += range(offset, offset + len(chunk.targets))
         targets += chunk.targets

@@ -41,6 +41,8 @@ class StepInputs:
     scoring: Tensor | None  # [(token, the id after it), header.num_scored], for prompt logprobs
     draft: DraftInputs | None
     row_changes: RowChanges
+    sample_rows: Tensor | None = None  # in a step with forks, which sample after another row's token
+    page_copies: tuple[Tensor, Tensor] | None = None  # targets and sources
     prompt_embeds: dict[int, Tensor] = field(default_factory=dict)  # by their first token
 
 
@@ -116,14 +118,18 @@ class Packer:
         first_query = np.array([order.expanded.start - attention.expanded.start, 0, 0, 0])
         prefix_passes = [(upload.add(cells), upload.add(tiles + first_query)) for cells, tiles in order.prefix_passes]
         logits_indices = upload.add(_padded(order.sampled, header.num_logits))
-        scoring = draft = None
+        scoring = draft = sample_rows = page_copies = None
+        sampling = [*decode_rows.tolist(), *(chunk.row for chunk in work.chunks if chunk.sample)]
+        if any(chunk.fork_of is not None for chunk in work.chunks):
+            sample_rows = upload.add(sampling)
+        if copies := work.page_copies:
+            page_copies = upload.add(list(copies)), upload.add(list(copies.values()))
         if header.num_scored:
             scoring = upload.add([_padded(order.scored, header.num_scored), _padded(order.targets, header.num_scored)])
         if header.drafting:
-            drafting = [*decode_rows.tolist(), *(chunk.row for chunk in work.chunks if chunk.sample)]
             draft = DraftInputs(
                 shifted_ids=upload.add(shifted_ids(order, work.chunks, header.num_tokens)),
-                rows=upload.add(_padded(drafting, self._settings.padded(max(header.drafting)))),
+                rows=upload.add(_padded(sampling, self._settings.padded(max(header.drafting)))),
                 live=upload.add(header.drafting),
             )
         return StepInputs(
@@ -136,6 +142,8 @@ class Packer:
             logits_indices=logits_indices[: len(order.sampled)],
             padded_logits_indices=logits_indices,
             scoring=scoring,
+            sample_rows=sample_rows,
+            page_copies=page_copies,
             prompt_embeds={
                 offset: _embeddings(chunk.embeds, upload)
                 for chunk, offset in zip(work.chunks, order.offsets, strict=True)

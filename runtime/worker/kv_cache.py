@@ -79,6 +79,12 @@ class KvCache:
     def release(self) -> None:
         self.tensors = {}
 
+    def copy_pages(self, targets: Tensor, sources: Tensor) -> None:
+        targets = targets.long()
+        for cache, spec in self._paged.items():
+            pages = self.tensors[cache].unflatten(0, (-1, self._settings.page_size // spec.tokens_per_entry))
+            pages.index_copy_(0, targets, pages.index_select(0, sources))
+
     def build_metadata(
         self, tokens: StepTokens, inputs: AttentionInputs, passes: ForPrefixPasses
     ) -> dict[PagedSpec, AttentionMetadata]:

@@ -124,6 +124,8 @@ class Worker:
             else:
                 batch = self._step_batch(inputs, tokens)
                 hidden_states = self.model(batch)
+        if inputs.page_copies:
+            self.kv_cache.copy_pages(*inputs.page_copies)
         if self._recorder:
             self._recorder.note_slots(tokens)
         with nvtx_range("sample"):
@@ -208,7 +210,7 @@ class Worker:
         """Draw the next tokens, verify the drafts against them, and move the rows forward."""
         if not inputs.header.num_logits:
             return self._samples[:0]
-        rows = tokens.rows[inputs.logits_indices]
+        rows = tokens.rows[inputs.logits_indices] if inputs.sample_rows is None else inputs.sample_rows
         positions = tokens.positions[inputs.logits_indices]
         samples = self._samples[: len(rows)]
         num_decodes = len(inputs.decode_rows)

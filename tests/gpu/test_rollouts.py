@@ -4,7 +4,7 @@ import pytest
 
 from latentserve import Engine
 from tests.injection import injected
-from tests.rl.replay import SIZES, check_embeds, check_logprobs, check_rollouts
+from tests.rl.replay import SIZES, check_embeds, check_forks, check_logprobs, check_rollouts
 
 from . import probes
 
@@ -21,5 +21,7 @@ def test_rollouts_match_transformers(tiny, tmp_path, layout):
         check_rollouts(engine, folder)
         check_logprobs(engine, folder)
         check_embeds(engine, folder)
+        if "draft_tokens" not in layout:
+            check_forks(engine, folder)
     for rank in range(layout.get("dp", 1)):
         assert set(probes.events(tmp_path, rank)) == {"replay"}

@@ -45,10 +45,10 @@ def test_a_cached_prompt_is_still_scored_in_full(rig):
     rig.run((prompt, sampled(0, prompt_logprobs=2)))
 
 
-def test_equal_prompts_in_one_batch_compute_their_pages_once(rig):
+def test_equal_prompts_in_one_batch_are_computed_once(rig):
     prompt = random_tokens(4 * PAGE + 1, seed="twins")
     rig.run(*((prompt, sampled(20, seed=seed)) for seed in range(3)))
-    assert rig.steps()[0][0].chunks == [[0, len(prompt)], [4 * PAGE, 1], [4 * PAGE, 1]]
+    assert rig.steps()[0][0].chunks == [[0, len(prompt)], [len(prompt), 0], [len(prompt), 0]]
 
 
 @pytest.mark.parametrize(

@@ -99,3 +99,17 @@ def check_embeds(engine, folder):
             assert sample.logprobs == pytest.approx(wanted[range(45), sample.token_ids].tolist(), abs=TOLERANCE)
     after = engine.stats()
     assert after.cached_tokens > before.cached_tokens and after.preemptions > before.preemptions
+
+
+def check_forks(engine, folder, routed_experts=True):
+    """Prompts that end inside a page, at its end, and in a later chunk. Samples differ from their first token on."""
+    params = sampled(20, n=4, temperature=6.0, frequency_penalty=0.5, routed_experts=routed_experts)
+    for length in 21, 32, 70:
+        prompt = random_tokens(length, f"fork {length}")
+        samples = engine.generate(prompt, params).samples
+        assert any(sample.cached_tokens == length for sample in samples)
+        assert len({sample.token_ids[0] for sample in samples}) > 1
+        for sample in samples:
+            assert_matches_reference(folder, prompt, params, sample)
+            if routed_experts:
+                assert_routed_as_reference(folder, prompt, sample)

@@ -118,7 +118,10 @@ class StandInWorker:
         assert live == header.live[self._replica] <= min(header.num_tokens, self._settings.max_step_tokens)
         assert queries == 1 or header.drafting[self._replica] == sum(run.sample for run in runs)
         # As on the device, all of a step's writes come before its reads.
-        states = [self._write(run) for run in runs]
+        states = [self._write(run) if run.tokens else [] for run in runs]
+        for target, source in work.page_copies.items():
+            for offset in range(self._settings.page_size):
+                self._kv[target, offset] = self._kv.get((source, offset))
         tokens, sampled, scored = [], [], []
         for run, own in zip(runs, states, strict=True):
             if written := own[: max(0, self._limits[run.row] - run.start)]:
@@ -131,6 +134,9 @@ class StandInWorker:
                 continue
             scored += zip(own, run.targets, strict=False)
             judged = own if run.row in rows else own[-1:] * run.sample
+            if run.fork_of is not None:
+                judged = states[len(rows) + run.fork_of][-1:]
+                assert [self._read(run.row, run.start)] == judged, "a fork has another sequence's KV"
             drawn = [next_token(digest, self._seeds[run.row]) for digest in judged]
             kept = next((at for at in range(1, len(drawn)) if run.tokens[at] != drawn[at - 1]), len(drawn))
             if self._masked[run.row] and run.sample:

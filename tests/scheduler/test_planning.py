@@ -90,8 +90,8 @@ def test_unseeded_requests_and_the_samples_of_one_request_get_distinct_seeds():
 
 def test_headers_pad_to_the_busiest_replica_its_graph_and_a_multiple_of_tp():
     sim = Simulation(tp=3, dp=2, graph_rows=[1, 4])
-    for max_tokens in (2, 2, 3, 2, 4, 2, 4, 2, 5):
-        sim.submit([1, 2], max_tokens)
+    for request, max_tokens in enumerate((2, 2, 3, 2, 4, 2, 4, 2, 5)):
+        sim.submit([1, request], max_tokens)
     sim.finish()
     assert [
         (plan.header.live, plan.header.num_tokens, plan.header.num_logits, plan.header.form) for plan, _ in sim.plans
@@ -134,7 +134,7 @@ def test_a_cached_prefix_draws_requests_only_while_the_load_stays_near_even():
         sim.submit([2] * 9, 1)
     assert 17 <= sim.scheduler.load()[0].waiting < 20
     sim.finish()
-    assert [sim.updates[request][0].cached_tokens for request in drawn] == [8, 8]
+    assert [sim.updates[request][0].cached_tokens for request in drawn] == [8, 9]  # the second forks
 
 
 @pytest.mark.parametrize(("prefix_cache", "cached"), [(True, [0, 8, 4, 0]), (False, [0, 0, 0, 0])])

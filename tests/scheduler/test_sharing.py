@@ -25,7 +25,25 @@ def test_prompts_that_arrive_together_compute_their_shared_pages_once(requests, 
     for _ in range(requests):
         sim.submit([1, 2, 3, 4] * 64 + [0], 5, n=n)
     sim.finish()
-    assert computed(sim) == 257 + 7
+    assert computed(sim) == 257 + 7 * bool(drafts)
+
+
+@pytest.mark.parametrize("length", [1, 63, 1000, 1024])
+def test_samples_fork_from_the_first_even_if_it_takes_the_whole_budget(length):
+    sim = Simulation(pages=200, page_size=64, max_running=32, max_step_tokens=max(32, 2 * length))
+    for first in range(4):
+        sim.submit([first] + [1] * (length - 1), 1, n=8)
+    sim.finish()
+    first_steps = [chunk for plans in sim.plans[: 1 + (length > 1)] for chunk in plans[0].work.chunks]
+    assert len(first_steps) == 32 and sum(len(chunk.tokens) for chunk in first_steps) == 4 * length
+
+
+def test_only_equal_salts_fork_and_a_scored_prompt_does_not():
+    sim = Simulation(max_step_tokens=64)
+    for fields in {}, {"cache_salt": "a"}, {}, {"prompt_logprobs": 0}, {"cache_salt": "a", "masked": True}:
+        sim.submit([1, 2, 3], 4, **fields)
+    sim.finish()
+    assert [chunk.fork_of for chunk in sim.plans[0][0].work.chunks] == [None, None, 0, None, 1]
 
 
 def test_an_abort_does_not_take_back_the_pages_that_another_request_counts_on():

@@ -54,4 +54,5 @@ def test_samples_compute_their_prompt_s_full_pages_once_and_a_salt_keeps_them_ap
         after = engine.stats()
         return after.prompt_tokens - after.cached_tokens - before.prompt_tokens + before.cached_tokens
 
-    assert [computed(n=8), computed(cache_salt="a"), computed(cache_salt="a")] == [257 + 7, 257, 1]
+    # Two rows: each later pair of samples computes the last token once.
+    assert [computed(n=8), computed(cache_salt="a"), computed(cache_salt="a")] == [257 + 3, 257, 1]
