@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from latentserve.errors import HALF_A_PAIR
 from latentserve.models.loading.files import read_text
 
 from .command import Command, UsageError
@@ -86,7 +87,11 @@ def _text(node: Node) -> str:
         raise UsageError("this takes one value")
     if not node.style and node.start_mark.line != node.end_mark.line:
         raise UsageError(f"the value runs on to line {node.end_mark.line + 1}; is that indented by mistake?")
-    return node.value.removesuffix("\n") if node.style in ("|", ">") else node.value
+    try:  # JSON escapes an emoji as two halves, which YAML leaves apart
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise UsageError(f"the value {HALF_A_PAIR}") from None
+    return text.removesuffix("\n") if node.style in ("|", ">") else text
 
 
 def _is_true(node: Node) -> bool:

@@ -96,13 +96,14 @@ NEEDLESS = {
         --enable-nccl-nvls --disable-custom-all-reduce --enable-flashinfer-allreduce-fusion --enable-p2p-check
         --enforce-disable-flashinfer-allreduce-fusion --flashinfer-allreduce-fusion-backend= --enable-dp-lm-head
         --disable-shared-experts-fusion --deepep-mode= --enable-ep-weight-filter --model-impl=auto|vllm|sglang
-        --dsa-prefill-backend= --dsa-decode-backend= --dsa-topk-backend=
+        --dsa-prefill-backend= --dsa-decode-backend= --dsa-topk-backend= --enable-aiter-allreduce-fusion
+        --enable-amd-monokernel
     """,
     "CUDA graphs are captured for up to --max-running requests, and torch.compile is not used": """
         --compilation-config= --optimization-level= --performance-mode= --enable-torch-compile --torch-compile-max-bs=
         --cuda-graph-max-bs= --cuda-graph-max-bs-decode= --cuda-graph-max-bs-prefill= --cuda-graph-bs=...
         --cuda-graph-bs-decode=... --cudagraph-capture-sizes=... --max-cudagraph-capture-size=
-        --disable-prefill-cuda-graph
+        --disable-prefill-cuda-graph --cuda-graph-backend-prefill=
     """,
     "structured output is always on, through llguidance": "--grammar-backend=xgrammar|llguidance|outlines",
     "metrics, request ids, cached tokens and a log line for each request are always on; see --log-level": """

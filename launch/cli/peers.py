@@ -106,6 +106,7 @@ def _add_translated(command: Command) -> None:
     add("--all2all-backend", dest="moe_dispatch", type=_dispatch)
     add("--enable-prefix-caching", action="store_false", dest="no_prefix_cache")
     add("--no-enforce-eager", action="store_false", dest="no_cuda_graphs")
+    add("--cuda-graph-backend-decode", dest="no_cuda_graphs", type=lambda backend: backend == "disabled")
     add("--no-trust-remote-code", action="store_false", dest="trust_remote_code")
     add("--tokenizer-revision")
     add("--code-revision")

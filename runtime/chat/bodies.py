@@ -30,11 +30,17 @@ NEUTRAL: dict[str, list[Any]] = {
     "verbosity": ["medium"],
     "functions": [[]],
     "function_call": ["none", "auto"],
+    "context_management": [[]],
+    # Anthropic's
+    "mcp_servers": [[]],
     # vLLM's
     "use_beam_search": [False],
     "length_penalty": [1],
     "echo": [False],
     "add_special_tokens": [False],
+    "continue_final_message": [False],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
     "spaces_between_special_tokens": [True],
     "truncation_side": ["left"],
     "watermarking": [False],
@@ -163,8 +169,8 @@ class Function(_Closed, omit_defaults=True):
     strict: bool | None = None
 
 
-class Tool(msgspec.Struct):
-    type: Literal["function"]
+class Tool(msgspec.Struct, kw_only=True):
+    type: Literal["function"] = "function"
     function: Function
 
 
@@ -176,6 +182,7 @@ class Thinking(_Closed):
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
+    display: str | None = None  # a hint
 
 
 class ReasoningOptions(_Closed):
@@ -237,13 +244,30 @@ BODY_OF_URL: dict[str, type[ChatBody] | type[CompletionBody]] = {
 def convert(given: Json, kind: type[T], ignored: Collection[str] = ()) -> T:
     """A body from its decoded JSON. `ignored` is what --ignore-fields names."""
     own = getattr(kind, "__struct_fields__", ())
-    fields = {name: value for name, value in given.items() if value is not None}
-    for name in (*HINTS.difference(own), *ignored):
-        fields.pop(name, None)
+    hints = HINTS.difference(own)
+    fields = {name: _whole(value) for name, value in given.items() if value is not None and name not in hints}
+    for path in ignored:
+        fields = _without(fields, *path.split("."))
     for name in (fields.keys() & NEUTRAL.keys()).difference(own):
         if fields.pop(name) not in NEUTRAL[name]:
             raise RequestError(f"only {msgspec.json.encode(NEUTRAL[name][0]).decode()} is supported", field=name)
     return checked(fields, kind)
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, so 20.0 is a count too."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _without(fields: Any, name: str, *inner: str) -> Any:
+    """A copy that lacks the field at this path. A list on the way stands for each of its items."""
+    if not isinstance(fields, dict) or name not in fields:
+        return fields
+    if not inner:
+        return {key: value for key, value in fields.items() if key != name}
+    value = fields[name]
+    kept = [_without(each, *inner) for each in value] if isinstance(value, list) else _without(value, *inner)
+    return fields | {name: kept}
 
 
 def checked(value: Any, kind: type[T]) -> T:
@@ -258,7 +282,7 @@ def _refusal(complaint: str) -> RequestError:
     reason, _, path = complaint.partition(" - at `$.")
     path = path.removesuffix("`")
     if named := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", reason, re.DOTALL):
-        unknown = "is not supported" if path else "is not supported; the server's --ignore-fields can let it pass"
+        unknown = "is not supported; the server's --ignore-fields can let it pass"
         path = f"{path}.{named[2]}" if path else named[2]
         reason = "is required" if named[1] == "missing required" else unknown
     elif reason.startswith("Expected `null`"):

@@ -80,6 +80,12 @@ class ChatModel:
                 notify(GARBLED)
         return model
 
+    @property
+    def call_format(self) -> CallFormat | None:
+        with contextlib.suppress(RequestError):
+            return self._habits.call_format
+        return None
+
     def prepare(self, body: ChatBody | CompletionBody) -> list[Job]:
         return [self.prepare_chat(body)] if isinstance(body, ChatBody) else self.prepare_completion(body)
 

@@ -80,6 +80,10 @@ async def serve(lifeline: Lifeline) -> None:
     if defaults := model.defaults:
         listed = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
         logger.info("HTTP requests take their defaults from generation_config.json: %s", listed)
+    if calls := model.call_format:
+        logger.info("tool calls are read in the format %s", calls.name)
+    else:
+        logger.info("requests with tools will be refused: the chat template has no format of calls that is supported")
     engine = lifeline.receive()
     if not isinstance(engine, Listening):
         return

@@ -18,7 +18,8 @@ from .errors import ApiError
 from .exchange import Exchange
 from .routes import Routes
 
-OPEN_PATHS = {"/health", "/ready", "/metrics", "/version"}  # probes and scrapers have no key, and get no log line
+# Probes and scrapers have no key, and get no log line.
+OPEN_PATHS = {"/health", "/health_generate", "/ready", "/metrics", "/version"}
 HEADERS_OF_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 

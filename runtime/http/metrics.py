@@ -28,7 +28,7 @@ REPLICA_COUNTERS = (
     ("prompt_tokens", "prompt_tokens", "Tokens of prompts"),
     ("prefix_hit_tokens", "cached_tokens", "Prompt tokens that were found in the prefix cache"),
     ("generated_tokens", "generated_tokens", "Tokens generated"),
-    ("preemptions", "preemptions", "Requests that lost their pages to older ones"),
+    ("preemptions", "preemptions", "Samples that gave up their row or pages, to be recomputed"),
     ("decode_steps", "decode_steps", "Decode steps, once for each request in them"),
 )
 

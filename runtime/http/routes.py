@@ -71,6 +71,7 @@ class Routes:
             Route("/v1/models", self.models),
             Route("/v1/models/{name:path}", self.model),
             Route("/health", self.health),
+            Route("/health_generate", self.health),  # SGLang's probe
             Route("/ready", self.ready),
             Route("/metrics", self.metrics),
             Route("/stats", self.stats),
@@ -78,10 +79,7 @@ class Routes:
         ]
         if backend.allows_admin:
             self.table += ControlRoutes(backend).table
-            self.table += (
-                self._generating("/generate", GenerateBody, partial(order_generate, backend.routing)),
-                Route("/health_generate", self.health),
-            )
+            self.table.append(self._generating("/generate", GenerateBody, partial(order_generate, backend.routing)))
 
     async def models(self, request: Request) -> Response:
         names = self._backend.names

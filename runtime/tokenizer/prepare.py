@@ -99,7 +99,7 @@ class Preparer:
     async def consult(self, frame: bytes, caller: bytes) -> msgspec.Raw:
         def answer() -> msgspec.Raw:
             question = read_whole(frame, Consult).question
-            check_json("question", question)
+            check_json("body", question)
             return msgspec.Raw(msgspec.msgpack.encode(wire.consult(self.model, question)))
 
         return await self._turns.run(caller, answer)

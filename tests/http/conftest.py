@@ -20,8 +20,9 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def tight(tmp_path_factory):
-    """With limits that a test can reach, two names, and text in its log."""
+    """With limits that a test can reach, two names, fields to ignore, and text in its log."""
     options = {"max_queue": 300, "max_running": 4, "served_model_name": [NAME, "alias"], "log_text": True}
+    options["ignore_fields"] = ["colour", "stop_token_ids", "thinking.keep", "tools.function.cache_control"]
     with (
         injected(tighten_limits, role="http", seconds=1.5, held_bytes=1 << 20, held_logprobs=6000),
         serving(tmp_path_factory.mktemp("tight"), DEEPSEEK_V31, log_level="info", **options) as server,

@@ -47,6 +47,32 @@ def test_hints_neutral_values_and_unused_template_arguments_change_nothing(serve
     assert text_of(server, **fields) == ANSWER
 
 
+def test_a_field_that_a_route_lacks_passes_at_its_neutral_value(server):
+    assert text_of(server, COMPLETIONS, continue_final_message=False, mcp_servers=[]) == ANSWER
+    neutral = {"skip_special_tokens": True, "include_stop_str_in_output": False}
+    assert server.http.post("/detokenize", json={"tokens": []} | neutral).json() == {"prompt": ""}
+
+
+def test_a_count_may_have_a_point_and_a_tool_may_lack_its_type(server):
+    assert text_of(server, max_tokens=2.0) == "one thousand" and post(server, max_tokens=2.5).status_code == 400
+    untyped = [{"function": SWITCH["function"]}]
+    assert server.prompt_of(user("1"), tools=untyped) == server.prompt_of(user("1"), tools=[SWITCH])
+
+
+def test_an_operator_can_have_fields_ignored_at_any_depth(server, tight, tmp_path):
+    fields = {"colour": "red", "thinking": {"type": "disabled", "keep": "all"}}
+    assert [post(server, **{name: value}).json()["error"]["param"] for name, value in fields.items()] == [
+        "colour",
+        "thinking.keep",
+    ]
+    fields["stop_token_ids"] = TOKENIZER.encode("one", add_special_tokens=False).ids
+    assert text_of(tight, **fields) == ANSWER
+    [result] = results_of(tight, tmp_path, [{"url": CHAT, "body": {"messages": user(PROMPT)} | fields}])
+    assert result["response"]["body"]["choices"][0]["message"]["content"] == ANSWER
+    cached = {"type": "function", "function": SWITCH["function"] | {"cache_control": {"type": "ephemeral"}}}
+    assert tight.prompt_of(user("1"), tools=[cached]) == tight.prompt_of(user("1"), tools=[SWITCH])
+
+
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [

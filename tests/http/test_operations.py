@@ -97,8 +97,9 @@ def test_a_halted_engine_is_healthy_and_not_ready(tight, stop, go, word):
         assert word in ready.text
 
 
-def test_the_version_is_open_and_the_stats_need_the_key(server):
+def test_the_version_and_sglangs_probe_are_open_and_the_stats_need_the_key(server):
     url = server.engine.http_url
+    assert httpx.get(f"{url}/health_generate").status_code == 200
     assert httpx.get(f"{url}/version").json() == {"version": metadata.version("latentserve")}
     assert httpx.get(f"{url}/stats").status_code == 401
     assert server.http.get("/stats").json()["stats"]["kv_tokens"] == server.engine.stats().kv_tokens

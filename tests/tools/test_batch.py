@@ -210,6 +210,13 @@ def test_a_file_that_version_0_1_0_wrote_resumes_whole(tmp_path, generate, capsy
     assert generate() == results_in(output)[-1]["prompt_tokens"] and output.read_bytes() == whole
 
 
+def test_a_chats_fields_are_data_beside_a_prompt(tmp_path, generate):
+    columns = {"documents": [{"text": "a"}], "tools": [], "reasoning_effort": "high"}
+    write_lines(tmp_path / "in.jsonl", [{"prompt": PROMPT} | columns])
+    generate()
+    assert [(result["text"], result["extra"]) for result in results_in(tmp_path / "out.jsonl")] == [(ANSWER, columns)]
+
+
 def test_lines_in_openais_form_take_typed_flags_and_bad_ones_are_named(tmp_path, engine):
     chat = {"method": "POST", "url": "/v1/chat/completions"}
     body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0}

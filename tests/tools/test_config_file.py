@@ -62,8 +62,8 @@ def test_the_command_line_wins(read):
 
 
 def test_json_and_a_commands_own_flags(read):
-    args = read(json.dumps({"stop": ["-a", "b"], "top_p": 0.5}, indent="\t"), "m", "hello", command="generate")
-    assert (args.prompts, sampling_params(args).stop, sampling_params(args).top_p) == (["hello"], ["-a", "b"], 0.5)
+    args = read(json.dumps({"stop": ["-a", "🎨"], "top_p": 0.5}, indent="\t"), "m", "hello", command="generate")
+    assert (args.prompts, sampling_params(args).stop, sampling_params(args).top_p) == (["hello"], ["-a", "🎨"], 0.5)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +76,7 @@ def test_json_and_a_commands_own_flags(read):
         ("insecure: maybe", "'maybe' is not true or false"),
         ("tp: [1, 2]", "this takes one value"),
         ("api-key: a\n  b", "runs on to line 2"),
+        ('api-key: "\\ud83c"', "half a surrogate pair"),
         ("config: a.yaml", "cannot name another"),
         ("tp=2", "must hold lines like"),
         ("tp: 2\n  dp: 2", "line 2"),

@@ -34,6 +34,8 @@ TOTALS = "--max-running-requests 256 --chunked-prefill-size 16384"
         ("m --max_model_len 32k --max-num-batched-tokens 8K", "m --max-model-len 32000 --max-step-tokens 8192"),
         ("m --max-model-len -1 --dtype half --load-format safetensors", "m --dtype float16"),
         ("m --enforce-eager --no-enable-prefix-caching", "m --no-cuda-graphs --no-prefix-cache"),
+        ("m --cuda-graph-backend-decode disabled", "m --no-cuda-graphs"),
+        ("m --cuda-graph-backend-decode full", "m"),
         ("m --enforce-eager --no-enforce-eager -dp 2 --no-enable-expert-parallel", "m --dp 2 --ep 1"),
         ("""m --speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 2}'""", "m --draft-tokens 2"),
         ("m --speculative-config.method mtp -sc.num_speculative_tokens=3", "m --draft-tokens 3"),
@@ -63,6 +65,7 @@ def test_translated(theirs, ours):
         ("--enable-auto-tool-choice --tool-call-parser kimi_k2", "--enable-auto-tool-choice, --tool-call-parser: the"),
         ("--enable-prefix-caching", "--enable-prefix-caching is not needed"),
         ("-O3 -cc.mode=3 --cuda-graph-bs 1 2 4", "--optimization-level, --compilation-config, --cuda-graph-bs"),
+        ("--enable-aiter-allreduce-fusion --enable-amd-monokernel", "one set of kernels"),
         ("-pp 1 --tokenizer-mode auto", "that is the default"),
         ("-q awq_marlin", "the checkpoint decides"),
         ("--kv-cache-dtype bf16", "means --kv-dtype auto"),
@@ -112,7 +115,7 @@ def test_a_vllm_command_serves(tmp_path):
         answer = httpx.post(f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=DEADLINE, trust_env=False)
         assert answer.json()["choices"][0]["text"] == ANSWER
         assert "context: 1,000 tokens" in server.output and "no effect from --enable-auto-tool-choice" in server.output
-        assert "no HTTP" not in server.output
+        assert "no HTTP" not in server.output and "requests with tools will be refused" in server.output
     finally:
         server.kill()
 

@@ -18,7 +18,7 @@ from latentserve.runtime.tokenizer.detokenizer import ByteDetokenizer, Detokeniz
 
 from .jobs import HttpRequest, Job, with_numbers
 
-UNWRITTEN = {"samples", "queue_seconds", "tool_calls_whole"}
+UNWRITTEN = {"samples", "queue_seconds", "tool_calls_whole", "weight_versions"}
 ONLY_IF_SET = {field.name for field in msgspec.structs.fields(Output) if not field.required} - {"content"}
 
 

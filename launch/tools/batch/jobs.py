@@ -23,9 +23,8 @@ PARAMS = {
     *("logprobs", "prompt_logprobs", "json_schema", "regex", "grammar"),
 }
 STREAMING = {"stream", "stream_options"}  # a file gets whole answers
-BODY_FIELDS = {*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__, *NEUTRAL} - {
-    *Body.__struct_fields__,
-    *STREAMING,
+BODY_FIELDS = {
+    kind: {*kind.__struct_fields__, *NEUTRAL} - {*Body.__struct_fields__, *STREAMING} for kind in BODY_OF_URL.values()
 }
 # Data sets have columns of these names too. They are fields only where they have the type that a body has for them.
 COLUMNS: dict[str, Any] = {
@@ -108,11 +107,12 @@ def _plain_job(line: int, fields: Json, defaults: SamplingParams) -> Job:
     own: dict[str, Any] = {}
     body: dict[str, Any] = {}
     extra: dict[str, Any] = {}
+    known = BODY_FIELDS[ChatBody if text.prompt is None else CompletionBody]
     for name, value in fields.items():
         if name in PARAMS and not (name == "logprobs" and isinstance(value, bool)):  # a chat's is a switch
             own |= {} if value is None else {name: value}
         elif name not in _Text.__struct_fields__:
-            (body if _is_field(name, value) else extra)[name] = value
+            (body if name in known and _is_field(name, value) else extra)[name] = value
     params = msgspec.convert(msgspec.structs.asdict(defaults) | own, SamplingParams, strict=False)
     return Job(line=line, prompt=text.prompt, messages=text.messages, params=params, extra=extra, body=body or None)
 
@@ -122,4 +122,4 @@ def _is_field(name: str, value: Any) -> bool:
         msgspec.convert(value, COLUMNS.get(name, Any), strict=False)
     except msgspec.ValidationError:
         return False
-    return name in BODY_FIELDS and value is not None
+    return value is not None

@@ -13,8 +13,6 @@ from latentserve.params import SamplingParams
 
 from .jobs import Job, read_job
 
-__all__ = ["Job", "read_jobs"]
-
 
 def read_jobs(
     path: str, defaults: SamplingParams, typed: dict[str, Any] | None = None

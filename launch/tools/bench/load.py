@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from latentserve.async_client import AsyncClient
 from latentserve.errors import RequestError
-from latentserve.launch.tools.batch.prompts import Job, read_jobs
+from latentserve.launch.tools.batch.jobs import Job
+from latentserve.launch.tools.batch.prompts import read_jobs
 from latentserve.launch.tools.http_client import is_url
 from latentserve.launch.tools.interruptible import run_interruptibly
 from latentserve.params import SamplingParams
