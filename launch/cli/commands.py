@@ -1,8 +1,8 @@
 """Each command's arguments and help. Nothing here imports torch, so `--help` answers at once."""
 
-from importlib import metadata
 from typing import Any
 
+from latentserve._version import version
 from latentserve.launch.options import Options
 from latentserve.protocol import DEFAULT_ENDPOINT
 
@@ -221,18 +221,11 @@ def _add_benchmarks(commands: Any) -> list[Command]:
     return [bench, load, host, kernels]
 
 
-def _version() -> str:
-    try:
-        return metadata.version("latentserve")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def all_commands() -> tuple[Parser, dict[str, Command]]:
     """The parser of `latentserve` alone, and the commands by their names."""
     examples = ["demo", "serve deepseek-ai/DeepSeek-V2-Lite-Chat", f"chat {DEFAULT_ENDPOINT}", "COMMAND --help"]
     overview = Parser("Serve MLA + MoE language models.", examples, prog="latentserve")
-    overview.add_argument("--version", action="version", version=f"latentserve {_version()}")
+    overview.add_argument("--version", action="version", version=f"latentserve {version()}")
     commands = overview.add_subparsers(title="commands", required=True, metavar="COMMAND")
     adders = _add_serving, _add_talking, _add_layout_tools, _add_benchmarks
     return overview, {command.name: command for add in adders for command in add(commands)}

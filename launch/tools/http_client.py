@@ -16,6 +16,9 @@ LONGEST_LINE = 1 << 24  # of a stream
 
 
 def is_url(address: str) -> bool:
+    """Or else it is for the SDK's socket."""
+    if "://" not in address:
+        raise EngineError(f"{address!r} is not an address like http://HOST:PORT, tcp://HOST:PORT or ipc://PATH")
     return address.lower().startswith(("http://", "https://"))
 
 

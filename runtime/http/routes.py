@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
-from importlib import metadata
 from typing import TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from latentserve._version import version
 from latentserve.errors import EngineError, RequestError
 from latentserve.protocol import Stats
 from latentserve.runtime.chat.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, Json, TokenizeBody, convert
@@ -36,13 +36,6 @@ T = TypeVar("T")
 STALL_SECONDS = 30  # a step that has run for this long makes the server unhealthy
 
 
-def _version() -> str:
-    try:
-        return metadata.version("latentserve")
-    except metadata.PackageNotFoundError:
-        return "unknown"
-
-
 class _Endpoint:
     """Starlette would wrap a plain function, and with it each event's way out, for handlers that we do not have."""
 
@@ -58,7 +51,7 @@ class Routes:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._model = backend.model
-        self._version = _version()
+        self._version = version()
         self.table = [
             self._generating("/v1/chat/completions", ChatBody, order_choices),
             self._generating("/v1/completions", CompletionBody, order_choices),

@@ -60,6 +60,8 @@ def test_what_goes_wrong_is_named(server, bench):
                 run_here(*command, closed)
             with pytest.raises(EngineError, match=r"401.*--api-key"):
                 run_here(*command, server.http_url)
+            with pytest.raises(EngineError, match="like http://HOST:PORT"):
+                run_here(*command, server.http_url.removeprefix("http://"))
     with pytest.raises(EngineError, match=r"404.*third"):
         bench(server.http_url, "--api-key", KEY, "--model=third")
     with pytest.raises(RequestError, match="context of 2048"):
