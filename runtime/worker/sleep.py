@@ -73,7 +73,9 @@ class Sleeper:
         self._device = worker.model.weights.device
         self._weights: list[_Parked] = []
         self._droppable: list[bool] = []  # of those
-        self._buffers: list[_Parked] = []  # they go with the cache
+        self._buffers: list[
+            _Parked
+        ] = []  # they go with the cache; requests are admitted anew, so nothing in them lasts
         self._weight_bytes = self._cache_bytes = 0  # given back
         self._cache_is_due = False  # it was woken before the weights, and waits for them
 
@@ -95,7 +97,7 @@ class Sleeper:
         self._cache_is_due = False
         if not self._buffers:
             before = self._reserved()
-            self._buffers = [_Parked.of(each, keep=True) for each in _storages(self._worker.give_up_memory()).values()]
+            self._buffers = [_Parked.of(each, keep=False) for each in _storages(self._worker.give_up_memory()).values()]
             self._cache_bytes = before - self._reserved(emptied=True)
         if storages:
             before = self._reserved()
