@@ -94,7 +94,7 @@ class NamedSchema(_Closed):
     schema: Json
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # every schema is enforced
+    strict: bool | None = None  # otherwise a keyword that cannot be enforced is passed over
 
 
 class GivenSchema(_Closed, tag="json_schema"):

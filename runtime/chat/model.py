@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 from latentserve.runtime.settings import Settings
+from latentserve.runtime.tokenizer.grammars import FIELDS
 from latentserve.runtime.tokenizer.text import TextCodec
 from latentserve.runtime.tokenizer.validation import MAX_SAMPLES, check_params, short_enough, truncated
 
@@ -21,7 +22,7 @@ from .habits import Habits
 from .markers import CALL_FORMATS, CallFormat, Tags
 from .prompting import Prompt, Prompter
 from .sampling import read_defaults, sampling_params, with_default_length
-from .structure import Demand, call_grammar, demand_of
+from .structure import Demand, call_grammar, demand_of, given_demand
 
 COMPLETION_TOKENS = 16  # OpenAI's default, for that route alone
 MAX_PROMPT_TOKENS = 1 << 24  # of all of a request's samples
@@ -236,8 +237,8 @@ class ChatModel:
 def in_terms_of(body: Generation, error: RequestError) -> RequestError:
     """The engine's refusal, with the name that the request has for the field."""
     names = {"prompt_logprobs": "logprobs"} if body.prompt_logprobs is None else {}
-    if error.field in ("json_schema", "regex", "grammar") and (demand := demand_of(body, SamplingParams())):
-        names[demand.kind] = demand.field
+    if error.field in FIELDS and (demand := given_demand(body, SamplingParams())):
+        names[demand.kind if demand.kind in FIELDS else "grammar"] = demand.field
     if isinstance(body, ChatBody):
         names = {"prompt": "messages", "logprobs": "top_logprobs", "grammar": "tools"} | names
         if body.max_completion_tokens is not None:

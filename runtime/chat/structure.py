@@ -18,6 +18,7 @@ from .markers import CallFormat, Spelling
 
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
+LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over what it cannot enforce
 MAX_GBNF_CHARACTERS = 32 << 10  # it is translated in Python
 
 
@@ -28,7 +29,14 @@ class Demand(NamedTuple):
 
 
 def demand_of(body: Generation, base: SamplingParams) -> Demand | None:
-    """`base` holds what an SDK call gives beside its body."""
+    """In the engine's terms. `base` holds what an SDK call gives beside its body."""
+    demand = given_demand(body, base)
+    if demand and isinstance(form := body.response_format, GivenSchema) and not form.json_schema.strict:
+        return demand._replace(value=_guided(narrowed(_schema_of(demand), strict=False), LENIENT))
+    return _translated(demand) if demand else None
+
+
+def given_demand(body: Generation, base: SamplingParams) -> Demand | None:
     options = body.structured_outputs or StructuredOutputs()
     if options.disable_additional_properties:
         raise RequestError("say it in the schema", field="structured_outputs.disable_additional_properties")
@@ -53,7 +61,7 @@ def demand_of(body: Generation, base: SamplingParams) -> Demand | None:
         del given[0]  # clients send both, and the schema says more
     if len(given) > 1:
         raise RequestError(f"cannot be given together with {given[0].field}", field=given[1].field)
-    return _translated(given[0]) if given else None
+    return given[0] if given else None
 
 
 def _translated(demand: Demand) -> Demand:
@@ -87,9 +95,14 @@ def _literal(text: str) -> str:
     return _quoted(text) if text else ""
 
 
-def _json_rule(schema: Json, **options: bool) -> str:
+def _guided(schema: Json, options: Json) -> Json:
+    """With llguidance's options, but for those that it sets itself."""
     own = schema.get("x-guidance")
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_STYLE | options | (own if isinstance(own, dict) else {})})
+    return schema | {"x-guidance": options | (own if isinstance(own, dict) else {})}
+
+
+def _json_rule(schema: Json, **options: bool) -> str:
+    return "%json " + json.dumps(_guided(schema, JSON_STYLE | options))
 
 
 def _arguments_rule(function: Function, follows_schema: bool) -> str:
@@ -99,7 +112,7 @@ def _arguments_rule(function: Function, follows_schema: bool) -> str:
             raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
         return _json_rule(narrowed(schema), lenient=False, coerce_one_of=False)
     schema = narrowed(schema, strict=False) | ANY_OBJECT if follows_schema else ANY_OBJECT
-    return _json_rule(schema, lenient=True, coerce_one_of=True)
+    return _json_rule(schema, **LENIENT)
 
 
 def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:

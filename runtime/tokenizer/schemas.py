@@ -33,6 +33,7 @@ _CLASS = r"\[(?:[^\]\\]|\\.)+\]"
 _CHARACTER = rf"(?:[^\\()\[\]{{}}|.*+?^$]|\\[^A-Za-z0-9]|\\[dswDSW]|{_CLASS})"
 _PIECE = re.compile(r"\\.|\[(?:[^\]\\]|\\.)*+\]?|.", re.DOTALL)  # an unclosed class runs to the end: one scan
 _RUN = re.compile(rf"(\.\*)?({_CHARACTER}{{1,32}}?)(?:\.\*)?")
+_ONLY = re.compile(rf"\^?({_CHARACTER})\*\$")
 _UNSUPPORTED = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 
 
@@ -87,11 +88,19 @@ def _without_lookaheads(pattern: str) -> list[str]:
 
 
 def _avoiding(run: str) -> str:
-    """A pattern for texts that do not start with a run of characters or, after `.*`, do not hold it. Or ""."""
+    """A pattern for texts that do not start with a run of characters or, after `.*`, do not hold it; or that are not
+    made of one class alone. Or "".
+    """
+    if only := _ONLY.fullmatch(run):
+        return f"[^{_in_class(only[1])}]"
     if not (found := _RUN.fullmatch(run)):
         return ""
-    characters = [each if each[0] in "[\\" else re.escape(each) for each in re.findall(_CHARACTER, found[2])]
+    characters = list(map(_in_class, re.findall(_CHARACTER, found[2])))
     first, *later = characters
     if found[1]:  # the second never follows the first, and so that none is overlooked, nor does the first itself
         return f"^(?:[^{first}]|{first}[^{first}{later[0]}])*{first}?$" if later else f"^[^{first}]*$"
     return "^(?:" + "|".join(f"{''.join(characters[:at])}(?:[^{each}]|$)" for at, each in enumerate(characters)) + ")"
+
+
+def _in_class(character: str) -> str:
+    return character if character[0] in "[\\" else re.escape(character)

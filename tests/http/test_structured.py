@@ -53,3 +53,14 @@ def test_a_sample_that_fails_is_a_500_or_a_streams_last_event(server):
         chunks.extend(server.chat(user(PROMPT), stream=True, **fields))
     assert len("".join(chunk.choices[0].delta.content for chunk in chunks)) == 2  # the third token has no text
     assert server.chat(user(PROMPT)).choices[0].message.content == ANSWER
+
+
+@pytest.mark.parametrize("strict", [None, False, True])
+def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(server, strict):
+    schema = {"type": "array", "items": {"enum": [7]}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
+    response = server.http.post("/v1/chat/completions", json={"messages": user(PROMPT), "response_format": form})
+    if strict:
+        assert response.status_code == 400 and "uniqueItems" in response.json()["error"]["message"]
+    else:
+        assert response.json()["choices"][0]["message"]["content"] == "[7]"

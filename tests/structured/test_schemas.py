@@ -11,6 +11,7 @@ from latentserve.runtime.tokenizer.schemas import narrowed
 from .test_grammars import CODEC, grammars, start_of  # noqa: F401
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([a-z.]*)[a-z]@([a-z]+\.)*[a-z]+$"
+PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*a*\.?a*$"  # with a letter for its digits
 
 
 @pytest.fixture
@@ -26,7 +27,14 @@ def fits(grammars):  # noqa: F811
 
 @pytest.mark.parametrize(
     "pattern",
-    [r"^(?!-)[a-z-]+@[a-z]+$", ZOD_EMAIL, r"^(?=.*@)(?=.*\.).{2,4}$", r"^(?!a-)[a@-]*$", r"^(?![.-])(?!.*@).+$"],
+    [
+        r"^(?!-)[a-z-]+@[a-z]+$",
+        ZOD_EMAIL,
+        r"^(?=.*@)(?=.*\.).{2,4}$",
+        r"^(?!a-)[a@-]*$",
+        r"^(?![.-])(?!.*@).+$",
+        PYDANTIC_DECIMAL,
+    ],
 )
 def test_leading_lookaheads_allow_exactly_the_same(fits, pattern):
     texts = ["".join(each) for length in range(6) for each in itertools.product("a-.@", repeat=length)]

@@ -33,14 +33,14 @@ def endpoint(tmp_path_factory):
 def test_a_terminal_gets_escapes(endpoint, words):
     ours, theirs = os.openpty()
     command = [*COMMAND, words[0], endpoint, *words[1:]]
-    subprocess.run(command, input=b'"7"' if "-" in words else b"7\n", stdout=theirs, timeout=DEADLINE, check=True)
+    subprocess.run(command, input=b"7\n", stdout=theirs, timeout=DEADLINE, check=True)
     os.close(theirs)
     screen = b""
     with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):  # its end is an error
         while data := terminal.read(4096):
             screen += data
     shown = screen.decode().replace("\r\n", "\n")
-    assert json.loads(shown)["text"] == NASTY if "-" in words else ESCAPED in shown
+    assert ESCAPED in shown
     assert not set(shown) & set("\x1b\x07\r\x9b\x7f")
 
 

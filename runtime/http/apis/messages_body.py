@@ -183,7 +183,8 @@ class MessagesBody(TranslatedBody, kw_only=True):
                 "stop": self.stop_sequences,
                 "thinking": thinking and {"type": thinking.type, "budget_tokens": thinking.budget_tokens},
                 "reasoning_effort": config.effort if thinking else None,  # alone, it would switch the thinking on
-                "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.schema}},
+                "response_format": form
+                and {"type": "json_schema", "json_schema": {"schema": form.schema, "strict": True}},
             }
         )
 

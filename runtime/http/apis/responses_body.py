@@ -164,7 +164,7 @@ class ResponsesBody(TranslatedBody, kw_only=True):
             choice = {"type": "function", "function": {"name": full_name(choice.name, choice.namespace)}}
         form: Any = self.text and self.text.format
         if isinstance(form, GivenSchema):
-            form = {"type": "json_schema", "json_schema": {"schema": form.schema}}
+            form = {"type": "json_schema", "json_schema": {"schema": form.schema, "strict": form.strict}}
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         fields = {
             "messages": system + _turns(typed.input),
