@@ -4,7 +4,7 @@ import json
 import unicodedata
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -33,7 +33,7 @@ class _Function(msgspec.Struct):
 
 class _ToolCall(msgspec.Struct):
     function: _Function | None = None
-    id: str | None = None
+    id: str | int | None = None
     type: Literal["function"] | None = None
     name: str | None = None  # the SDK's `Output` has this and the next in place of `function`
     arguments: str | Json | None = None
@@ -43,11 +43,11 @@ class _Message(msgspec.Struct):
     role: str
     content: str | list[_Part] | None = None
     refusal: str | None = None
-    reasoning: str | None = None
+    reasoning: Any = None  # in any form but text, only a template may know it
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
     function_call: _Function | None = None  # OpenAI's older form of one call
-    tool_call_id: str | None = None
+    tool_call_id: str | int | None = None
     prefix: bool | None = None  # DeepSeek's word for "continue this message", and
     partial: bool | None = None  # Moonshot's
 
@@ -113,12 +113,16 @@ def _turn(message: _Message, given: Json, path: str) -> Turn:
     if calls and role != "assistant":
         raise RequestError("only the assistant makes calls", field=f"{path}.tool_calls")
     others = {key: value for key, value in given.items() if key not in _Message.__struct_fields__ and value is not None}
+    if isinstance(message.reasoning, str):
+        thought = message.reasoning or thought
+    elif message.reasoning is not None:
+        others["reasoning"] = message.reasoning
     return Turn(
         role=role,
         content=content or message.refusal or "",
-        reasoning=message.reasoning_content or message.reasoning or thought,
+        reasoning=message.reasoning_content or thought,
         calls=[_call(call, f"{path}.tool_calls") for call in calls],
-        call_id=message.tool_call_id,
+        call_id=None if message.tool_call_id is None else str(message.tool_call_id),
         is_prefix=bool(message.prefix or message.partial),
         others=others | ({"prefix": True} if message.prefix else {}),
     )
@@ -147,10 +151,11 @@ def _call(given: _ToolCall, path: str) -> Call:
     function = given.function or given
     if function.name is None:
         raise RequestError("each needs a `function` with a name", field=path)
+    call_id = "" if given.id is None else str(given.id)
     if isinstance(function.arguments, str) and function.arguments.strip():
-        return Call(given.id or "", function.name, function.arguments)
+        return Call(call_id, function.name, function.arguments)
     arguments = function.arguments if isinstance(function.arguments, dict) else {}
-    return Call(given.id or "", function.name, json.dumps(arguments, ensure_ascii=False))
+    return Call(call_id, function.name, json.dumps(arguments, ensure_ascii=False))
 
 
 def _paired(calls: list[Call], results: list[Turn]) -> list[Turn]:

@@ -105,6 +105,13 @@ def test_other_servers_forms_of_one_turn_give_one_prompt(models):
         assert shown == f"{wanted}[end][tool]functions.f:0done[end][assistant]"
 
 
+def test_ids_may_be_numbers_and_reasoning_an_object(models, tmp_path):
+    history = [*user("Go."), calling((0, "f", {}), (1, "g", {})), result(1, "second"), result(0, "first")]
+    assert "functions.f:0first[end][tool]functions.g:1second" in prompt_of(models["kimi"], history)
+    model = model_with(tmp_path, "{{ messages[-1].reasoning.summary }}")
+    assert prompt_of(model, [assistant("a", reasoning={"summary": "b"})]) == "b"
+
+
 def test_no_system_message_is_lost(models):
     messages = [SYSTEM, *user("a"), {"role": "developer", "content": "Be kind."}]
     assert prompt_of(models["deepseek-v3"], messages).startswith("Be brief.\n\nBe kind.[user]a")
