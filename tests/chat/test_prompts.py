@@ -207,7 +207,8 @@ def test_defaults_come_from_the_checkpoint_and_never_overfill_the_context(tmp_pa
 
 
 def test_a_body_has_every_sampling_parameter():
-    assert set(SamplingParams.__struct_fields__) - set(Generation.__struct_fields__) == {"logprobs"}
+    for_trainers = {"logprobs_after", "routed_experts"}  # over HTTP, /generate has them
+    assert set(SamplingParams.__struct_fields__) - set(Generation.__struct_fields__) == {"logprobs", *for_trainers}
 
 
 def test_the_prompts_of_a_request_share_its_parameters(models):

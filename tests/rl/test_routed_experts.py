@@ -86,10 +86,10 @@ def test_a_stream_keeps_the_choices_that_made_each_token_across_an_update_and_an
         deltas.append(delta)
         if len(deltas) == 3:
             server.update_weights(other, version="new")
-        elif "new" in delta.weight_versions.values():
+        elif "new" in dict(delta.weight_versions).values():
             server.abort("r")
     tokens = prompt + [token for delta in deltas for token in delta.token_ids]
-    [change] = [len(prompt) - 1 + at for delta in deltas[1:] for at in delta.weight_versions]
+    [change] = [len(prompt) - 1 + at for delta in deltas[1:] for at, _ in delta.weight_versions]
     routed = np.sort(np.concatenate([delta.routed_experts for delta in deltas]))
     assert deltas[-1].finish_reason == "abort"
     assert np.array_equal(routed[:change], reference_choices(tiny("v3"), tokens[:change]))

@@ -35,6 +35,7 @@ PARAMS = {
     "prompt_logprobs": [0, 2],
     "priority": [-(2**63), 2**63 - 1],
     "cache_salt": ["語"],
+    "logprobs_after": ["temperature", "filters"],
     "routed_experts": [True],
     "allowed_token_ids": [[1], [511, 0], [70, 71]],
     "bad_words": [[], [" "], ["one", "a b c", "<|end|>"]],

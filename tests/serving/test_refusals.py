@@ -32,6 +32,8 @@ BAD_PARAMS = {
     "logit_bias": [*({1: value} for value in NOT_REAL), {-1: 1}, {512: 1}, {"a": 1}, [1]],
     "logprobs": [*NOT_COUNT, 129],
     "prompt_logprobs": [*NOT_COUNT, 129],
+    "logprobs_after": ["", "top_p", True, 1],
+    "routed_experts": [True, 1, "yes", None],  # this engine records none
     "priority": [2**63, 1.5, "1", None],
     "cache_salt": ["", "x" * 1025, 1],
     "allowed_token_ids": [[], [-1], [512], ["1"], 1, [1] * 70_000],
