@@ -162,7 +162,7 @@ class Committer:
             update = Progress(request.id, [], [], cached_tokens=request.cached_tokens, finish_reason="length")
             self._replica.remove(request)
         if is_first:
-            self._totals.cached_tokens += request.cached_tokens
+            self._totals.cached_tokens += request.cached_tokens if chunk.fork_of is None else request.prompt_length
             update.queue_seconds = request.queue_seconds
         if request.unscored:
             request.unscored = False

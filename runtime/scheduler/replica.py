@@ -350,8 +350,8 @@ class Replica:
         for _ in range(new_pages):
             self._allocate_page(running)
         self._allocated_lens[row] = len(running.block_table) * self._page_size
-        cached = len(request.tokens) if is_fork else len(path) * self._page_size
-        self._seq_lens[row] = cached
+        cached = min(len(path), request.reusable_pages(self._page_size)) * self._page_size  # the same if it forks
+        self._seq_lens[row] = len(request.tokens) if is_fork else cached
         self._max_seq_lens[row] = request.final_length - 1
         if len(request.tokens) == request.prompt_length:  # a longer match after a preemption may be its own work
             request.cached_tokens = min(cached, request.cached_tokens) if request.preempted else cached

@@ -106,8 +106,9 @@ def check_forks(engine, folder, routed_experts=True):
     params = sampled(20, n=4, temperature=6.0, frequency_penalty=0.5, routed_experts=routed_experts)
     for length in 21, 32, 70:
         prompt = random_tokens(length, f"fork {length}")
+        before = engine.stats().cached_tokens
         samples = engine.generate(prompt, params).samples
-        assert any(sample.cached_tokens == length for sample in samples)
+        assert engine.stats().cached_tokens - before > sum(sample.cached_tokens for sample in samples), "none forked"
         assert len({sample.token_ids[0] for sample in samples}) > 1
         for sample in samples:
             assert_matches_reference(folder, prompt, params, sample)

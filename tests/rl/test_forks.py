@@ -22,8 +22,9 @@ def test_more_forks_than_tokens_are_dealt_to_tp_ranks(tiny, kind):
     with engine:
         check_forks(engine, tiny(kind), routed_experts=False)
         prompt, params = random_tokens(3, "short"), sampled(3, n=20)
+        before = engine.stats().cached_tokens
         samples = engine.generate(prompt, params).samples
-        assert [sample.cached_tokens for sample in samples] == [0] + 19 * [3]
+        assert engine.stats().cached_tokens - before == 19 * 3
         for sample in samples:
             assert_matches_reference(tiny(kind), prompt, params, sample)
         alone = engine.generate(prompt, sampled(3, n=20, prompt_logprobs=0)).samples  # scored prompts do not fork

@@ -134,7 +134,7 @@ def test_a_cached_prefix_draws_requests_only_while_the_load_stays_near_even():
         sim.submit([2] * 9, 1)
     assert 17 <= sim.scheduler.load()[0].waiting < 20
     sim.finish()
-    assert [sim.updates[request][0].cached_tokens for request in drawn] == [8, 9]  # the second forks
+    assert [sim.updates[request][0].cached_tokens for request in drawn] == [8, 8]
 
 
 @pytest.mark.parametrize(("prefix_cache", "cached"), [(True, [0, 8, 4, 0]), (False, [0, 0, 0, 0])])
