@@ -32,7 +32,7 @@ def demand_of(body: Generation, base: SamplingParams) -> Demand | None:
     """In the engine's terms. `base` holds what an SDK call gives beside its body."""
     demand = given_demand(body, base)
     if demand and isinstance(form := body.response_format, GivenSchema) and not form.json_schema.strict:
-        return demand._replace(value=_guided(narrowed(_schema_of(demand), strict=False), LENIENT))
+        demand = demand._replace(value=_guided(narrowed(_schema_of(demand), strict=False), LENIENT))
     return _translated(demand) if demand else None
 
 
@@ -65,6 +65,8 @@ def given_demand(body: Generation, base: SamplingParams) -> Demand | None:
 
 
 def _translated(demand: Demand) -> Demand:
+    if demand.kind == "json_schema":  # as text, since MessagePack has no room for JSON's integers
+        return demand._replace(value=_schema_text(demand))
     if demand.kind == "choice":
         if not demand.value:
             raise RequestError("has no choices", field=demand.field)
@@ -122,12 +124,19 @@ def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:
     return " ".join([*head, arguments, _literal(spelling.tail.replace("{name}", name))])
 
 
+def _schema_text(demand: Demand) -> str:
+    try:
+        text = demand.value if isinstance(demand.value, str) else msgspec.json.encode(demand.value).decode()
+    except TypeError as error:
+        raise RequestError(f"is not JSON: {error}", field=demand.field) from None
+    check_size(len(text), demand.field)
+    return text
+
+
 def _schema_of(demand: Demand) -> Json:
     try:
-        text = demand.value if isinstance(demand.value, str) else msgspec.json.encode(demand.value)
-        check_size(len(text), demand.field)
-        return msgspec.json.decode(text, type=dict)
-    except (msgspec.DecodeError, TypeError) as error:
+        return msgspec.json.decode(_schema_text(demand), type=dict)
+    except msgspec.DecodeError as error:
         raise RequestError(f"cannot be read: {error}", field=demand.field) from None
 
 

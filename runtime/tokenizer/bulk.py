@@ -24,12 +24,14 @@ def levels(value: Any) -> Iterator[list[Any]]:
         level = list(itertools.chain.from_iterable(members))
 
 
-def check_json(field: str, value: Any) -> None:
+def check_json(field: str, value: Any, key_types: tuple[type, ...] = (str,)) -> None:
     """MessagePack holds more than JSON does: bytes, times, NaN, and keys of any type."""
     for each in itertools.chain.from_iterable(levels(value)):
         if type(each) not in _JSON_TYPES or (type(each) is float and not math.isfinite(each)):
             what = each if type(each) is float else f"a value of type {type(each).__name__}"
             raise RequestError(f"is not JSON: it holds {what}", field=field)
+        if type(each) is dict and not all(type(key) in key_types for key in each):
+            raise RequestError("is not JSON: it holds a key that is no string", field=field)
 
 
 def check_floats(field: str, value: Any) -> None:

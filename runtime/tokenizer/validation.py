@@ -63,6 +63,8 @@ def check_params(params: SamplingParams, vocab_size: int, max_queue: int, prompt
     check_samples(params.n, max_queue, prompts)
     most_logprobs = min(MAX_TOP_LOGPROBS, vocab_size)
     for field, low, high in (
+        ("max_tokens", 0, 2**64 - 1),
+        ("min_tokens", 0, 2**31 - 1),
         ("temperature", 0, 1000),
         ("top_p", 0, 1),
         ("top_k", -1, 2**31 - 1),
@@ -170,7 +172,6 @@ def answer_room(context: int, prompt_tokens: int, max_tokens: int | None) -> int
     if max_tokens is not None and max_tokens > room:
         excess = f"{max_tokens} is more than the {room} that the prompt's {prompt_tokens} leave of it"
         raise ContextLengthError.of(context, excess, "max_tokens")
-    _check_range("max_tokens", max_tokens, 0, room)
     return room if max_tokens is None else max_tokens
 
 

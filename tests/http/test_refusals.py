@@ -40,6 +40,8 @@ BAD_FUNCTION = {"name": "a", "strict": True, "parameters": {"properties": {"b": 
         (CHAT, {"response_format": {"type": "yaml"}}, 400, "response_format.type"),
         (CHAT, {"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema"),
         (CHAT, {"response_format": BAD_FORMAT, "stream": True}, 400, "response_format"),
+        (COMPLETIONS, {"prompt": ["1", "2"], "min_tokens": -(2**64)}, 400, "min_tokens"),
+        (COMPLETIONS, {"prompt": ["1", "2"], "max_tokens": 2**64}, 400, "max_tokens"),
         (COMPLETIONS, {"response_format": BAD_FORMAT}, 400, "response_format"),
         (CHAT, {"regex": "(a"}, 400, "regex"),
         (CHAT, {"regex": "a", "tools": [WEATHER]}, 400, "regex"),

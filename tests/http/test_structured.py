@@ -64,3 +64,9 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(s
         assert response.status_code == 400 and "uniqueItems" in response.json()["error"]["message"]
     else:
         assert response.json()["choices"][0]["message"]["content"] == "[7]"
+
+
+def test_a_schema_may_hold_an_integer_of_over_64_bits(server):
+    schema = {"type": "boolean", "examples": [2**70]}
+    response = server.complete(["1", "2"], extra_body={"guided_json": schema})
+    assert {choice.text for choice in response.choices} <= {"true", "false"}

@@ -165,6 +165,12 @@ def test_an_unforeseen_error_fails_one_request(engine):
         assert failure.value.code == "failed"
 
 
+def test_a_key_that_json_lacks_is_refused(engine):
+    tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": {None: 1}}}
+    with pytest.raises(RequestError, match=r"^body: is not JSON"):
+        engine.chat([{"role": "user", "content": "1"}], tools=[tool])
+
+
 def test_half_a_surrogate_pair_is_named(engine, wire):
     with pytest.raises(RequestError, match=r"^messages: holds half a surrogate pair"):
         engine.chat([{"role": "user", "content": "a\ud83d"}])
