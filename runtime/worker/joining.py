@@ -3,6 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -31,7 +32,7 @@ def cpus_beside(pci_device: Path, allowed: set[int]) -> set[int]:
 
 def _bind_to_numa_node(device: torch.device) -> None:
     """Launches and pinned buffers then stay on the GPU's side of the machine."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # its stub lacks the PCI fields
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     cpus = cpus_beside(Path("/sys/bus/pci/devices", address), os.sched_getaffinity(0))
     for thread in psutil.Process().threads():
