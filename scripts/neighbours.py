@@ -130,7 +130,7 @@ def check_neighbours(device: str, only: Sequence[str] = ("",)) -> list[str]:
     """Prints a line for each case, and returns the problems."""
     problems = []
     options = {"dtype": "float32", "quiet": True, "http_port": 0, "kv_tokens": 65536, "split_special_tokens": True}
-    options["max_step_tokens"] = 1024  # every caller waits for a step, and a CPU takes a second for 4,000 tokens
+    options["max_step_tokens"] = 256  # a probe waits for several steps, and on a CPU 1,000 tokens take 0.25 s
     with tempfile.NamedTemporaryFile("w") as template:
         print(TEMPLATE, end="", file=template, flush=True)
         engine = Engine("demo", device=device, chat_template=template.name, **options)
