@@ -102,7 +102,8 @@ def build_mlps(weights, written):
 def check_mlps(written, layout, fused=1, device=CPU, **changes):
     """`fused` is the number of shared experts that must run in the routed GEMMs."""
     written.weights[f"{MOE}.gate.e_score_correction_bias"].zero_()  # every expert gets its share of tokens
-    batch = SimpleNamespace(live=torch.tensor([TOKENS], dtype=torch.int32, device=device), scratch=Scratch(device))
+    live = torch.tensor([TOKENS], dtype=torch.int32, device=device)
+    batch = SimpleNamespace(live=live, scratch=Scratch(device), routed_experts={})
     totals = torch.zeros(2, TOKENS, HIDDEN, device=device)
     for rank, (dense, moe) in enumerate(
         loaded(written, lambda weights: build_mlps(weights, written), layout, device, **changes)
