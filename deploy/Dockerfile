@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t latentserve:0.1.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t latentserve:0.2.0 .
 # torch's wheels bring CUDA and NCCL, so the host needs only the driver and the NVIDIA Container Toolkit.
 FROM python:3.11-slim
 

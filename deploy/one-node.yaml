@@ -19,7 +19,7 @@ spec:
       securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: latentserve
-          image: latentserve:0.1.0
+          image: latentserve:0.2.0
           args: [deepseek-ai/DeepSeek-V3.1, --dp=8, --max-restarts=3, --drain-timeout=120, --log-format=json]
           envFrom:
             - secretRef: {name: latentserve}

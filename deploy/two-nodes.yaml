@@ -21,7 +21,7 @@ spec:
       securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: latentserve # if one node fails both exit, and both are started again
-          image: latentserve:0.1.0
+          image: latentserve:0.2.0
           args:
             - deepseek-ai/DeepSeek-V3.1
             - --dp=16
