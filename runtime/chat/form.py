@@ -16,6 +16,7 @@ class AnswerForm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     continues: bool = False  # the prompt holds the answer's beginning, so leading white space counts
     calls: str | None = None  # a key of CALL_FORMATS
     tools: frozenset[str] = frozenset()  # no other name makes a call
+    types: dict[str, dict[str, int]] = {}  # `Types` by tool and key, where a call does not state them
     max_calls: Annotated[int, Meta(ge=1)] | None = None
     calls_lead: bool = False  # the answer is calls or JSON: once it has begun as JSON, markers are text
     fallback: str | None = None  # a looser grammar, for when the request's cannot be compiled

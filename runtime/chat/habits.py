@@ -9,7 +9,18 @@ from latentserve.runtime.tokenizer.text import TextCodec
 
 from .bodies import Json
 from .history import Call, Turn
-from .markers import CALL_FORMATS, DEEPSEEK, DEEPSEEK_FENCED, GIGACHAT, HERMES, THINKING, CallFormat, Tags
+from .markers import (
+    CALL_FORMATS,
+    DEEPSEEK,
+    DEEPSEEK_FENCED,
+    GIGACHAT,
+    GLM,
+    GLM_IN_LINES,
+    HERMES,
+    THINKING,
+    CallFormat,
+    Tags,
+)
 from .turns import CallStyle, template_messages, with_one_system_turn
 
 QUESTION = Turn(role="user", content="?")
@@ -38,9 +49,11 @@ class Habits:
         has = self._codec.template_has
         if has("<|role_sep|>") and has("function call"):
             return GIGACHAT
+        if has(GLM.call.open) and has("<arg_key>") and has("<arg_value>"):
+            return GLM_IN_LINES if has("</arg_key>\n<arg_value>") else GLM
         # Other formats stand between Hermes's tags too, with arguments that are not JSON.
         is_hermes = has('"arguments":') or has('\\"arguments\\":')
-        known = [each for each in CALL_FORMATS.values() if each is not HERMES or is_hermes]
+        known = [each for each in CALL_FORMATS.values() if not each.elements and (each is not HERMES or is_hermes)]
         tests = itertools.product((has, self._codec.has_token), known)
         found = next((each for test, each in tests if test(each.call.open)), None)
         return DEEPSEEK_FENCED if found is DEEPSEEK and has("```json") else found
@@ -50,11 +63,15 @@ class Habits:
         """The template's own way to show earlier calls, if it is right. Otherwise we write them."""
         if self._own_style:
             return self._own_style
-        return CallStyle(written=True) if self.call_format and self.shows_results else None
+        return CallStyle(written=True) if self._can_write_calls and self.shows_results else None
+
+    @property
+    def _can_write_calls(self) -> bool:
+        return self.call_format is not None and not self.call_format.elements
 
     @cached_property
     def garbles_calls(self) -> bool:
-        return self.call_format is not None and self._codec.template_has("tool_calls") and not self._own_style
+        return self._can_write_calls and self._codec.template_has("tool_calls") and not self._own_style
 
     @cached_property
     def shows_results(self) -> bool:

@@ -3,6 +3,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 
@@ -19,12 +20,29 @@ class Spelling(NamedTuple):
     between: str | None = ""  # None: a turn has one call
 
 
+class Elements(NamedTuple):
+    """The markup of one argument. A string stands raw in it, and any other value in JSON."""
+
+    key: Tags
+    text_open: str  # before a string, and
+    json_open: str  # before any other value
+    value_close: str
+    quoting: tuple[str, ...]  # in a string, each of these opens an argument that the string quotes
+    after_key: str = ""  # white space that the model writes
+    after_value: str = ""
+
+    @property
+    def states_types(self) -> bool:
+        """Otherwise the tool's schema says whether a value is a string."""
+        return self.text_open != self.json_open
+
+
 class CallFormat(NamedTuple):
-    """Between `call`'s tags stand a head, a JSON object of arguments, and a tail."""
+    """Between `call`'s tags stand a head, the arguments, and a tail. They are a JSON object, or `elements`."""
 
     name: str
     call: Tags  # `close` is empty where the JSON's own end is the call's
-    head: re.Pattern[str]  # all that precedes the arguments' brace; has a group `name`, and maybe `id`
+    head: re.Pattern[str]  # all that precedes the arguments; has a group `name`, and maybe `id`
     spelling: Spelling
     section: Tags | None = None  # around all the calls of a turn
     enveloped: bool = False  # the head opens a JSON object, of which the arguments are a member
@@ -33,13 +51,16 @@ class CallFormat(NamedTuple):
     separator: str = ""  # a marker that means nothing in an answer
     other_open: str = ""  # some models of the format open a call with this, and
     other_spelling: Spelling | None = None  # write it so
+    elements: Elements | None = None
+    margin: str = ""  # white space inside the section's tags, and twice before them
+    token: str = ""  # the one added token, where the tags are text around it
 
     @property
     def openings(self) -> tuple[str, ...]:
         return (self.call.open, self.other_open) if self.other_open else (self.call.open,)
 
     def written(self, calls: Iterable[tuple[int, str, str]]) -> str:
-        """As the model writes them. A call is its index, its name and its arguments in JSON."""
+        """As a model without `elements` writes them. A call is its index, its name and its arguments in JSON."""
         head, tail, between = self.spelling
         bodies = [head.replace("{index}", str(at)).replace("{name}", name) + text + tail for at, name, text in calls]
         if self.listed:
@@ -106,12 +127,37 @@ HERMES = CallFormat(
     spelling=Spelling("\n" + _ENVELOPE_HEAD, "}\n", "\n"),
     enveloped=True,
 )
-CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES)}
+_GLM_ELEMENTS = Elements(
+    key=Tags("<arg_key>", "</arg_key>"),
+    text_open="<arg_value>",
+    json_open="<arg_value>",
+    value_close="</arg_value>",
+    quoting=("</arg_key><arg_value>", "</arg_key>\n<arg_value>"),
+)
+GLM = CallFormat(
+    name="GLM",
+    call=HERMES.call,
+    head=re.compile(rf"\s*+{_NAME}\s*"),
+    spelling=Spelling("{name}"),
+    elements=_GLM_ELEMENTS,
+)
+GLM_IN_LINES = GLM._replace(  # before GLM-4.7
+    spelling=Spelling("{name}\n", between="\n"), elements=_GLM_ELEMENTS._replace(after_key="\n", after_value="\n")
+)
+CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES, GLM)}
 
 # These stay in a model's text even where its tokenizer calls them special: without them it cannot be taken apart.
 MARKERS = frozenset(
-    {_SEPARATOR, _KIMI_SEPARATOR, _GIGACHAT_ROLE_END}.union(
+    {_SEPARATOR, _KIMI_SEPARATOR, _GIGACHAT_ROLE_END, *_GLM_ELEMENTS.key, "<arg_value>", "</arg_value>"}.union(
         *THINKING, *((*each.call, *(each.section or ())) for each in CALL_FORMATS.values())
     )
     - {""}
 )
+
+
+@cache
+def sign_finder(signs: tuple[str, ...]) -> re.Pattern[str]:
+    """Finds the first of `signs`, or else an end of the text that could become one."""
+    whole = [re.escape(sign) for sign in signs if sign]
+    begun = {re.escape(sign[:end]) + r"\Z" for sign in signs for end in range(1, len(sign))}
+    return re.compile("|".join([*whole, *sorted(begun)]) or r"\A(?!)")

@@ -23,6 +23,7 @@ from .markers import CALL_FORMATS, CallFormat, Tags
 from .prompting import Prompt, Prompter
 from .sampling import read_defaults, sampling_params, with_default_length
 from .structure import Demand, call_grammar, demand_of, given_demand
+from .value_types import SchemaTypes
 
 COMPLETION_TOKENS = 16  # OpenAI's default, for that route alone
 MAX_PROMPT_TOKENS = 1 << 24  # of all of a request's samples
@@ -119,6 +120,7 @@ class ChatModel:
             continues=prompt.continues,
             calls=calls.name if calls else None,
             tools=frozenset(tool.function.name for tool in body.tools if calls),
+            types=_argument_types(body, calls),
             max_calls=1 if calls and not body.parallel_tool_calls else None,
             calls_lead=calls is not None and demand is not None,
             fallback=fallback,
@@ -175,7 +177,7 @@ class ChatModel:
             params = replace(params, thinking_token_budget=body.thinking.budget_tokens)
         if body.tools and body.tool_choice == "none" and (calls := self._habits.call_format):
             # The tools stay in the prompt, whose prefix is cached, so the model may well try to call one.
-            openings = {*calls.openings, *(calls.section or ())[:1]}
+            openings = {*calls.openings, *(calls.section or ())[:1], calls.token}
             banned = {token: -100.0 for token, text in self.codec.added_tokens.items() if text in openings}
             params = replace(params, logit_bias=banned | (params.logit_bias or {}) or None)
         self._check_params(body, params, prompts=1)
@@ -246,6 +248,12 @@ def in_terms_of(body: Generation, error: RequestError) -> RequestError:
         if body.thinking_token_budget is None:
             names["thinking_token_budget"] = "thinking.budget_tokens"
     return error.reworded(field=names.get(error.field or ""))
+
+
+def _argument_types(body: ChatBody, calls: CallFormat | None) -> dict[str, dict[str, int]]:
+    if not (calls and calls.elements) or calls.elements.states_types:
+        return {}
+    return {tool.function.name: SchemaTypes(tool.function.parameters).of_arguments() for tool in body.tools}
 
 
 def _prompts(given: str | list[Any]) -> list[str | list[int]]:

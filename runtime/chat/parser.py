@@ -1,17 +1,17 @@
 """Takes an answer apart into thinking, content and calls: the same however its text is cut, at a constant cost for
-each character. Inside a call's JSON strings no marker counts.
+each character. Inside a call's JSON strings no marker counts. Arguments in markup have a reader of their own.
 """
 
 import enum
 import json
 import re
 import uuid
-from functools import cache
 from typing import Any
 
+from .elements import ElementReader
 from .events import CallArguments, CallStart, Content, Event, Reasoning
 from .form import AnswerForm
-from .markers import CALL_FORMATS, CallFormat
+from .markers import CALL_FORMATS, CallFormat, sign_finder
 
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)  # up to the closing quote, or to a backslash at the end
@@ -34,14 +34,6 @@ class _Part(enum.Enum):
     ARGUMENTS = enum.auto()
     ENVELOPE = enum.auto()  # what follows the arguments in it
     TAIL = enum.auto()  # between an envelope and the closing tag, or the next item of its list
-
-
-@cache
-def _finder(signs: tuple[str, ...]) -> re.Pattern[str]:
-    """Finds the first of `signs`, or else an end of the text that could become one."""
-    whole = [re.escape(sign) for sign in signs if sign]
-    begun = {re.escape(sign[:end]) + r"\Z" for sign in signs for end in range(1, len(sign))}
-    return re.compile("|".join([*whole, *sorted(begun)]) or r"\A(?!)")
 
 
 class _Trimmed:
@@ -75,6 +67,7 @@ class _Call:
         self.depth = 0
         self.in_string = False
         self.is_text = False  # it has proved to be no call
+        self.elements: ElementReader | None = None
 
 
 class AnswerParser:
@@ -121,12 +114,18 @@ class AnswerParser:
         call = self._call
         if self.phase is Phase.START:
             self.answer_start = 0
+        is_cut = False
+        if self.phase is Phase.CALL and call.elements:
+            is_cut = not call.elements.finish(self._unread, stopped)
+            self._pass_elements(call.elements, self._unread)
+            is_cut &= not call.is_text
+            self._unread = ""
         if self.answer_end is None and (self.phase is not Phase.CALL or call.depth or call.part is _Part.HEAD):
             self._write(self._unread)
         if self.phase is Phase.CALL and call.part is _Part.HEAD:
             # A stop may have fallen before the arguments. Only a closed fence shows that there are none.
             self._end_head(whole=stopped and "".join(call.head).count("```") == 2)
-        self._broken_off = self.phase is Phase.CALL and call.part is _Part.ARGUMENTS and call.depth > 0
+        self._broken_off = is_cut or (self.phase is Phase.CALL and call.part is _Part.ARGUMENTS and call.depth > 0)
         if not self._after_marker:
             self._emit(Content("".join(self._content.held)))
         return self._take_events()
@@ -149,6 +148,10 @@ class AnswerParser:
         """Reads one run of text or one sign, and says where the next starts. None: it takes more text to know."""
         if self.phase is Phase.START:
             return self._step_start(text, at)
+        if self.phase is Phase.CALL and (reader := self._call.elements):
+            if (after := reader.step(text, at)) is not None:
+                self._pass_elements(reader, text[at:after])
+            return after
         if self.phase is Phase.CALL and self._call.in_string:
             return self._step_string(text, at)
         if self.phase is Phase.CALL and self._call.part is _Part.TAIL:
@@ -205,6 +208,21 @@ class AnswerParser:
             self._enter(Phase.CONTENT)
         return at
 
+    def _pass_elements(self, reader: ElementReader, text: str) -> None:
+        """Hands on what the reader has made of `text`, or the text itself if it is no call."""
+        call = self._call
+        if call.is_text:
+            self._write_content(text)
+        elif call.part is _Part.HEAD:
+            call.head.append(text)
+            if (reader.name is not None or reader.is_over) and not self._start_call(reader.name or "", None):
+                self._end_head(whole=False)
+        arguments = reader.take_json()
+        if call.part is _Part.ARGUMENTS:
+            self._emit(CallArguments(self.calls - 1, arguments))
+        if reader.is_over:
+            self._enter(Phase.CONTENT)
+
     def _enter(self, phase: Phase) -> None:
         """Sets the signs that count in it."""
         self.phase = phase
@@ -218,7 +236,7 @@ class AnswerParser:
         elif calls:
             signs = (*_outer_markers(calls), close if self._owes_close else "")
         self._signs = signs
-        self._finder = _finder(signs)
+        self._finder = sign_finder(signs)
 
     def _cross(self, sign: str, at: int) -> int:
         calls = self._format
@@ -240,6 +258,8 @@ class AnswerParser:
         self._after_marker = True
         self._call = _Call(sign)
         self._enter(Phase.CALL if calls and sign in calls.openings else Phase.CONTENT)
+        if calls and calls.elements and self.phase is Phase.CALL:
+            self._call.elements = ElementReader(calls, self._form.types)
         return at + len(sign)
 
     def _cross_json(self, sign: str) -> None:

@@ -1,6 +1,5 @@
 """What a request demands of its answer, as the engine's schema, regex or grammar."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,15 +9,16 @@ from llguidance import gbnf_to_lark
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
-from latentserve.runtime.tokenizer.grammars import FIELDS, JSON_STYLE, MAX_SOURCE_BYTES, check_size
+from latentserve.runtime.tokenizer.grammars import FIELDS, MAX_SOURCE_BYTES, check_size
 from latentserve.runtime.tokenizer.schemas import narrowed
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
+from .element_grammar import ElementGrammar
+from .lark import LENIENT, STRICT, guided, json_rule, literal, quoted
 from .markers import CallFormat, Spelling
 
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
-LENIENT = {"lenient": True, "coerce_one_of": True}  # llguidance then passes over what it cannot enforce
 MAX_GBNF_CHARACTERS = 32 << 10  # it is translated in Python
 
 
@@ -32,7 +32,7 @@ def demand_of(body: Generation, base: SamplingParams) -> Demand | None:
     """In the engine's terms. `base` holds what an SDK call gives beside its body."""
     demand = given_demand(body, base)
     if demand and isinstance(form := body.response_format, GivenSchema) and not form.json_schema.strict:
-        demand = demand._replace(value=_guided(narrowed(_schema_of(demand), strict=False), LENIENT))
+        demand = demand._replace(value=guided(narrowed(_schema_of(demand), strict=False), LENIENT))
     return _translated(demand) if demand else None
 
 
@@ -71,7 +71,7 @@ def _translated(demand: Demand) -> Demand:
         if not demand.value:
             raise RequestError("has no choices", field=demand.field)
         check_size(sum(map(len, demand.value)) + len(demand.value), demand.field)
-        return Demand(demand.field, "grammar", f"start: ONE\nONE: {' | '.join(map(_quoted, demand.value))}")
+        return Demand(demand.field, "grammar", f"start: ONE\nONE: {' | '.join(map(quoted, demand.value))}")
     if demand.kind == "ebnf":
         check_size(len(demand.value), demand.field)
         return Demand(demand.field, "grammar", _as_lark(demand.value, demand.field))
@@ -89,39 +89,29 @@ def _as_lark(source: str, field: str) -> str:
         raise RequestError(f"is neither Lark nor GBNF: {error!s:.200}", field=field) from None
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no raw DEL
-
-
-def _literal(text: str) -> str:
-    return _quoted(text) if text else ""
-
-
-def _guided(schema: Json, options: Json) -> Json:
-    """With llguidance's options, but for those that it sets itself."""
-    own = schema.get("x-guidance")
-    return schema | {"x-guidance": options | (own if isinstance(own, dict) else {})}
-
-
-def _json_rule(schema: Json, **options: bool) -> str:
-    return "%json " + json.dumps(_guided(schema, JSON_STYLE | options))
-
-
 def _arguments_rule(function: Function, follows_schema: bool) -> str:
     schema = ANY_OBJECT | (function.parameters or NO_ARGUMENTS)
     if function.strict:
-        if schema["type"] != "object":
-            raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
-        return _json_rule(narrowed(schema), lenient=False, coerce_one_of=False)
+        return json_rule(narrowed(schema), **STRICT)
     schema = narrowed(schema, strict=False) | ANY_OBJECT if follows_schema else ANY_OBJECT
-    return _json_rule(schema, **LENIENT)
+    return json_rule(schema, **LENIENT)
+
+
+def _arguments_rules(functions: list[Function], calls: CallFormat, follows: bool) -> tuple[list[str], list[str]]:
+    """A rule's body for each function, and the rules that those name."""
+    if not calls.elements:
+        return [_arguments_rule(function, follows) for function in functions], []
+    grammar = ElementGrammar(calls.elements)
+    strict_first = sorted(enumerate(functions), key=lambda each: not each[1].strict)  # only the others can give way
+    bodies = {at: grammar.arguments(function, follows) for at, function in strict_first}
+    return [bodies[at] or '""' for at in range(len(functions))], grammar.rules
 
 
 def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:
     """What stands between a call's tags."""
     before, counted, after = spelling.head.replace("{name}", name).partition("{index}")
-    head = [_literal(before), "/[0-9]{1,4}/" if counted else "", _literal(after)]
-    return " ".join([*head, arguments, _literal(spelling.tail.replace("{name}", name))])
+    head = [literal(before), "/[0-9]{1,4}/" if counted else "", literal(after)]
+    return " ".join([*head, arguments, literal(spelling.tail.replace("{name}", name))])
 
 
 def _schema_text(demand: Demand) -> str:
@@ -154,25 +144,28 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
     functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
     check_size(_schemas_bytes(function for function in functions if function.strict), "tools")
     follows_schemas = forced and not loose and _schemas_bytes(functions) <= MAX_SOURCE_BYTES
-    schemas = [_arguments_rule(function, follows_schemas) for function in functions]
+    for function in functions:
+        if function.strict and (function.parameters or {}).get("type", "object") != "object":
+            raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
+    schemas, shared = _arguments_rules(functions, calls, follows_schemas)
     rule_of = {schema: f"arguments_{at}" for at, schema in enumerate(schemas)}
     bodies = " | ".join(
         _call_rule(function.name, rule_of[schema], spelling)
         for function, schema in zip(functions, schemas, strict=True)
         for spelling in filter(None, (calls.spelling, calls.other_spelling))
     )
-    opening = f"({' | '.join(map(_literal, calls.openings))})"
-    between = _literal(calls.spelling.between or "")
+    opening = f"({' | '.join(map(literal, calls.openings))})"
+    between = literal(calls.spelling.between or "")
     several = body.parallel_tool_calls and not named and calls.spelling.between is not None
-    rules = [f"call: {bodies}", *(f"{rule}: {schema}" for schema, rule in rule_of.items())]
+    rules = [f"call: {bodies}", *(f"{rule}: {schema}" for schema, rule in rule_of.items()), *shared]
     if calls.listed:
         rules.append(f'rest: "[" call {f"({between} call)*" if several else ""} "]"')
     else:
-        rules.append(f"rest: call {_literal(calls.call.close)}")
+        rules.append(f"rest: call {literal(calls.call.close)}")
     if not forced and demand is None:  # any text, but what begins as a call goes on as one
         rules += ["start: (opening rest)* TEXT", f"opening[lazy]: TEXT {opening}", "TEXT: /(?s:.*)/"]
         return "\n".join(rules)
     more = f"({between} {opening} rest)*" if several and not calls.listed else ""
-    begin, end = map(_literal, calls.section or ("", ""))
-    instead = "" if forced or demand is None else f"| {_json_rule(narrowed(_schema_of(demand)))}"
+    begin, end = map(literal, calls.section or ("", ""))
+    instead = "" if forced or demand is None else f"| {json_rule(narrowed(_schema_of(demand)))}"
     return "\n".join([*rules, f"start: {begin} {opening} rest {more} {end} {instead}"])

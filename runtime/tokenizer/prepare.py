@@ -146,6 +146,7 @@ class Preparer:
             routing=routing,
         )
         strings = [*stops, *(params.bad_words or ()), *(form.tools if form else ())]
+        strings += [key for keys in form.types.values() for key in keys] if form else []
         weight = ID_WEIGHT * (len(params.logit_bias or ()) + len(own_ids))
         weight += STRING_WEIGHT * len(strings) + 2 * sum(map(len, strings))
         weight += len(source.text if source else "") + len((form and form.fallback) or "")

@@ -5,7 +5,30 @@ from typing import Any
 
 Json = dict[str, Any]
 
-OWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_BY_FOUR = r"(0[48]|[2468][048]|[13579][26])"
+_DATE = rf"([1-9]\d{{3}}-({_DAY})|([1-9]\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,48}[A-Za-z0-9])?"
+_HOST = rf"{_LABEL}(\.{_LABEL}){{0,3}}"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9A-Fa-f]"
+_GROUP = _HEX + "{1,4}"
+_IN_URI = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
+# The formats that llguidance knows in JSON. For a string that stands outside JSON, each has a regex of its usual forms.
+FORMAT_REGEXES = {
+    "date-time": f"{_DATE}T{_TIME}",
+    "time": _TIME,
+    "date": _DATE,
+    "duration": rf"P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)",
+    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": rf"{_GROUP}(:{_GROUP}){{7}}|({_GROUP}(:{_GROUP}){{0,3}})?::({_GROUP}(:{_GROUP}){{0,2}})?",
+    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:(//({_HOST}(:\d+)?)?([/?]{_IN_URI}*)?|/?[\w+]{_IN_URI}*)(#{_IN_URI}*)?",
+}
 NARROWER_FORMATS = {
     **dict.fromkeys(("url", "uri-reference", "iri", "iri-reference"), "uri"),
     "idn-email": "email",
@@ -26,8 +49,8 @@ NEUTRAL: tuple[tuple[str, Any], ...] = (
 )
 
 # Keywords that hold a schema or a list of them, and those that hold one for each name. None is under a negation.
-_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+NAMED = ("properties", "patternProperties", "$defs", "definitions")
 
 _CLASS = r"\[(?:[^\]\\]|\\.)+\]"
 _CHARACTER = rf"(?:[^\\()\[\]{{}}|.*+?^$]|\\[^A-Za-z0-9]|\\[dswDSW]|{_CLASS})"
@@ -45,13 +68,13 @@ def narrowed(schema: Any, strict: bool = True) -> Any:
         return schema
     result = {key: value for key, value in schema.items() if (key, value) not in NEUTRAL}
     for key, value in schema.items():
-        if key in _NESTED:
+        if key in NESTED:
             result[key] = narrowed(value, strict)
-        elif key in _NAMED and isinstance(value, dict):
+        elif key in NAMED and isinstance(value, dict):
             result[key] = {name: narrowed(each, strict) for name, each in value.items()}
 
     patterns = []
-    if isinstance(form := result.get("format"), str) and form not in OWN_FORMATS:
+    if isinstance(form := result.get("format"), str) and form not in FORMAT_REGEXES:
         del result["format"]  # one that is unknown is a mere annotation, says the standard
         if form in NARROWER_FORMATS:
             result["format"] = NARROWER_FORMATS[form]
@@ -65,6 +88,24 @@ def narrowed(schema: Any, strict: bool = True) -> Any:
     if patterns and isinstance(others := result.get("allOf", []), list):
         result["allOf"] = [*others, *({"pattern": each} for each in patterns)]
     return result
+
+
+def whole_match(pattern: str) -> str:
+    """A regex for the texts in which `pattern` is found. Anchors inside a group stay, and llguidance refuses them."""
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece)
+    regexes = []
+    for pieces in branches:
+        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        inside = "".join(pieces[starts : len(pieces) - ends])
+        regexes.append(f"{'' if starts else '(?s:.*)'}(?:{inside}){'' if ends else '(?s:.*)'}")
+    return "|".join(regexes)
 
 
 def _without_lookaheads(pattern: str) -> list[str]:

@@ -5,7 +5,7 @@ import json
 from tests.http import templates
 from tests.http.templates import written_thinking
 
-__all__ = ["FORMAT_NAMES", "TEMPLATES", "written_calls", "written_thinking"]
+__all__ = ["FORMAT_NAMES", "MARKUP_NAMES", "MARKUP_TEMPLATES", "TEMPLATES", "written_calls", "written_thinking"]
 
 FORMAT_NAMES = {
     "deepseek-v3": "DeepSeek",
@@ -57,9 +57,35 @@ TEMPLATES = templates.TEMPLATES | {
     ),
 }
 
+# Arguments in markup. As GLM's: it wants them as a dict, and opens the thinking unless that is turned off.
+_GLM = (
+    "{{ tools | tojson if tools }}{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ '' if loop.first else '¶' }}<tool_call>{{ c.function.name }}¶"
+    "{% for key, value in c.function.arguments.items() %}<arg_key>{{ key }}</arg_key>¶"
+    "<arg_value>{{ value if value is string else value | tojson }}</arg_value>¶{% endfor %}</tool_call>{% endfor %}"
+    "{% endfor %}[assistant]{{ '</think>' if enable_thinking is false else '<think>' }}"
+)
+MARKUP_TEMPLATES = {"glm": _GLM.replace("¶", ""), "glm-4.5": _GLM.replace("¶", "\n")}
+MARKUP_NAMES = {"glm": "GLM", "glm-4.5": "GLM"}
+
+
+def _written_in_markup(form, calls):
+    end = "\n" if form == "glm-4.5" else ""
+    bodies = []
+    for name, arguments in calls:
+        elements = ""
+        for key, value in json.loads(arguments).items():
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            elements += f"<arg_key>{key}</arg_key>{end}<arg_value>{text}</arg_value>{end}"
+        bodies.append(f"<tool_call>{name}{end}{elements}</tool_call>")
+    return end.join(bodies)
+
 
 def written_calls(form, calls):
     """`calls`, pairs of a name and arguments in JSON, as a model of that form writes them."""
+    if form in MARKUP_NAMES:
+        return _written_in_markup(form, calls)
     bodies = [f'{{"name": {json.dumps(name)}, "arguments": {arguments}}}' for name, arguments in calls]
     if form == "granite":
         return f"<|tool_call|>[{', '.join(bodies)}]"

@@ -12,7 +12,7 @@ from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS, MARKERS, THINKING
 from latentserve.runtime.chat.parser import AnswerParser, Phase
 
-from .templates import FORMAT_NAMES, written_calls, written_thinking
+from .templates import FORMAT_NAMES, MARKUP_NAMES, written_calls, written_thinking
 
 NAMES = ["f", "g", "function", "get-time_2", "a.b"]
 forms = pytest.mark.parametrize("form", FORMAT_NAMES)
@@ -23,7 +23,11 @@ awkward = st.lists(st.sampled_from(PIECES)).map("".join)
 
 
 def form_of(form, **options):
-    fields = {"thinking": THINKING[form != "longcat"], "calls": FORMAT_NAMES[form], "tools": frozenset(NAMES)}
+    fields = {
+        "thinking": THINKING[form != "longcat"],
+        "calls": (FORMAT_NAMES | MARKUP_NAMES)[form],
+        "tools": frozenset(NAMES),
+    }
     return AnswerForm(**fields | options)
 
 

@@ -188,7 +188,7 @@ def test_the_template_gets_the_effort_and_documents(tmp_path):
 
 
 def test_other_markup_between_hermess_tags_is_not_taken_for_it(tmp_path):
-    model = model_with(tmp_path, "{{ tools }}{{ messages }}<tool_call>name<arg_key>")
+    model = model_with(tmp_path, "{{ tools }}{{ messages }}<tool_call><function=name>")
     with pytest.raises(RequestError, match="none of the formats"):
         job_of(model, user("a"), tools=[WEATHER])
 

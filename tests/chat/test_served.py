@@ -15,10 +15,12 @@ from tests.http import harness
 from tests.http.harness import NAME, SWITCH, TOKENIZER, WEATHER, user
 
 from .harness import calling, result, tool, with_tokens
-from .templates import TEMPLATES, written_calls
+from .templates import MARKUP_TEMPLATES, TEMPLATES, written_calls
 
 QUICK = ("kimi", "deepseek-v3")
 TOKENS = ["<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>"]
+TOKENS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+MARKUP = ("glm",)
 FLAG = {"type": "json_schema", "json_schema": {"name": "flag", "schema": SWITCH["function"]["parameters"]}}
 
 
@@ -38,7 +40,7 @@ def served(request, tmp_path_factory):
     logging.getLogger("latentserve").addHandler(log)
     with (
         mock.patch.object(harness, "CHECKPOINT", with_tokens(folder / "marked", TOKENS)),
-        harness.serving(folder, TEMPLATES[request.param]) as server,
+        harness.serving(folder, (TEMPLATES | MARKUP_TEMPLATES)[request.param]) as server,
     ):
         logging.getLogger("latentserve").removeHandler(log)
         server.form = request.param
@@ -59,7 +61,7 @@ def calls_of(choice):
 
 
 def dictated(server, text, **fields):
-    unthinking = {"reasoning_effort": "none"} if server.form == "deepseek-v3" else {}
+    unthinking = {"reasoning_effort": "none"} if server.form in ("deepseek-v3", *MARKUP) else {}
     return {"tools": [WEATHER], **unthinking, **server.dictating(text), **fields}
 
 
@@ -74,7 +76,7 @@ def test_a_formats_own_tags_in_a_string_make_no_second_call(served, stream, para
     assert (choice.finish_reason, choice.message.content, calls_of(choice)) == ("tool_calls", None, [call])
 
 
-@under(*TEMPLATES)
+@under(*TEMPLATES, *MARKUP)
 def test_a_name_outside_the_tools_is_no_call(served):
     choice = answer_of(served, **dictated(served, written_calls(served.form, [("erase_disk", '{"all": true}')])))
     assert (choice.finish_reason, calls_of(choice)) == ("stop", []) and "erase_disk" in choice.message.content
@@ -111,7 +113,7 @@ def test_a_forced_call_of_a_tool_whose_schema_llguidance_cannot_follow(served):
     assert calls_of(answer_of(served, tools=[broken], tool_choice="required", **fields)) == [("paint", "{}")]
 
 
-@under("kimi", "deepseek-v3")
+@under("kimi", "deepseek-v3", *MARKUP)
 @pytest.mark.parametrize("stream", [False, True])
 def test_what_is_demanded_of_an_answer_begins_after_the_thinking(served, stream):
     def answer(**fields):
@@ -127,6 +129,49 @@ def test_what_is_demanded_of_an_answer_begins_after_the_thinking(served, stream)
     assert answer(extra_body={"guided_choice": ["yes", "no"]}, stop=words[:2]).message.content in ("yes", "no")
     [(_, arguments)] = calls_of(answer(tools=[SWITCH], tool_choice=SWITCH))
     assert isinstance(json.loads(arguments)["on"], bool)
+
+
+@under(*MARKUP)
+@pytest.mark.parametrize(("stream", "parallel"), [(False, True), (True, True), (True, False)])
+def test_arguments_in_markup_have_their_types_and_may_quote_a_call(served, stream, parallel):
+    properties = {"zip": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": ["string", "null"]}}
+    quote = written_calls(served.form, [("plan", '{"days": 9}')])
+    values = [{"zip": "10115", "days": 2, "note": f'Say "{quote}"'}, {"note": None, "other": [1, "東"]}]
+    calls = [("plan", json.dumps(each, ensure_ascii=False)) for each in values]
+    fields = {"tools": [tool("plan", parameters={"properties": properties})], "parallel_tool_calls": parallel}
+    choice = answer_of(served, stream, **dictated(served, "Look." + written_calls(served.form, calls), **fields))
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Look.")
+    assert calls_of(choice) == calls[: 1 + parallel]
+
+
+@under(*MARKUP)
+def test_any_part_of_an_answer_in_markup_comes_back_as_history(served):
+    text = "Look." + written_calls(served.form, [("get_weather", '{"city": "Oslo"}')] * 2)
+    for at, end in enumerate([text.index("slo"), text.index("ty"), text.rindex("weather"), text.rindex("slo"), None]):
+        message = answer_of(served, at % 2, **dictated(served, text[:end])).message
+        results = [result(call.id, "Rain") for call in message.tool_calls]
+        history = [*user("12"), message.model_dump(), *results]
+        assert served.chat(history, tools=[WEATHER], max_tokens=1).usage.completion_tokens == 1
+        assert served.prompt_of(history).count("Rain") == len(results) == 1 + (at > 2)
+    assert text in served.prompt_of(history)
+
+
+@under(*MARKUP)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_forced_call_in_markup_fits_its_schema(served, strict):
+    properties = {
+        "to": {"type": "string", "pattern": r"^(?!-)[a-z-]{1,4}@[a-z]{2}\.org$"},
+        "zip": {"type": "string", "pattern": "^[0-9]{5}$"},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "minItems": 1, "maxItems": 2},
+        "unit": {"enum": ["C", "F", None]},
+    }
+    parameters = {"properties": properties, "required": list(properties), "$defs": {"day": {"enum": [1, "Mon"]}}}
+    fields = {"tools": [tool("mail", parameters=parameters, strict=strict)], "tool_choice": "required"}
+    fields |= {"reasoning_effort": "none", "parallel_tool_calls": False, "max_tokens": 600, "temperature": 2}
+    choice = answer_of(served, strict, seed=1, **fields)
+    [(name, arguments)] = calls_of(choice)
+    assert (choice.finish_reason, name) == ("tool_calls", "mail")
+    jsonschema.validate(json.loads(arguments), parameters)
 
 
 @under("kimi")
