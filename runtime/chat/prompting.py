@@ -71,7 +71,8 @@ class Prompter:
             return Prompt(ids)
         tail = self._codec.decode(ids[-TAIL_TOKENS:]).rstrip()
         if tail.endswith(tags.open) and body.thinks is False:  # the template has no switch
-            return Prompt([*ids, *self._codec.encode(f"{tags.close}\n\n", add_special_tokens=False)], closed=True)
+            gap = "" if self._codec.template_has(tags.open + tags.close) else "\n\n"
+            return Prompt([*ids, *self._codec.encode(tags.close + gap, add_special_tokens=False)], closed=True)
         return Prompt(ids, opened=tail.endswith(tags.open), closed=tail.endswith(tags.close))
 
     def _check(self, turns: list[Turn]) -> None:

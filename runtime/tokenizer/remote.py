@@ -7,6 +7,7 @@ break first. So this calls only the small methods underneath, which every one of
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from latentserve.errors import RequestError
 from latentserve.runtime.chat.markers import MARKERS
 
 from .detokenizer import ByteDetokenizer, Detokenizer, WindowDetokenizer, spelled_bytes
+from .template import run_timed
 
 PROBE = "é 語"  # byte-level tokens of it join to its UTF-8; no other kind does
 
@@ -40,6 +42,16 @@ class RemoteTokenizer:
         self.chat_template = theirs.chat_template or getattr(theirs, "default_chat_template", None)
         # ChatGLM3 reads role tokens in a text as plain text, so its chats cannot come from a template.
         self.builds_chats = hasattr(theirs, "build_chat_input") and hasattr(theirs, "get_command")
+
+    def declared_tools(self, tools: Any) -> dict[str, str]:
+        """Kimi-K2.5's tokenizer gives its template the tools in TypeScript. Where that fails, the template has JSON."""
+        declare = getattr(sys.modules.get(type(self._theirs).__module__), "encode_tools_to_typescript_style", None)
+        try:
+            return {"tools_ts_str": run_timed(declare, tools)} if declare and tools else {}
+        except TimeoutError:
+            raise
+        except Exception:
+            return {}
 
     def get_added_tokens_decoder(self) -> dict[int, Any]:
         return self._added

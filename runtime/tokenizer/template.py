@@ -1,12 +1,16 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
+import contextlib
 import itertools
 import json
 import re
+import sys
 import time
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import jinja2
@@ -29,6 +33,31 @@ _steps = itertools.count()
 def _step() -> None:
     if not next(_steps) % STEPS_BETWEEN_CHECKS and time.thread_time() > _deadline.get():
         raise TimeoutError(f"it may take {CPU_SECONDS} s of CPU time, and needs more for this request")
+
+
+@contextlib.contextmanager
+def _timed() -> Iterator[None]:
+    earlier = _deadline.set(time.thread_time() + CPU_SECONDS)
+    try:
+        yield
+    finally:
+        _deadline.reset(earlier)
+
+
+def run_timed(function: Callable[..., str], *args: Any, **options: Any) -> str:
+    """A checkpoint's own code gets a template's time, which is checked whenever a function of its file is called."""
+
+    def check(frame: FrameType, event: str, arg: Any) -> None:
+        if frame.f_code.co_filename == function.__code__.co_filename:
+            _step()
+
+    earlier = sys.gettrace()
+    with _timed():
+        sys.settrace(check)  # for this thread alone
+        try:
+            return function(*args, **options)
+        finally:
+            sys.settrace(earlier)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -108,8 +137,5 @@ class ChatTemplate:
         return None
 
     def render(self, variables: dict[str, Any]) -> str:
-        earlier = _deadline.set(time.thread_time() + CPU_SECONDS)
-        try:
+        with _timed():
             return self._compiled.render({"add_generation_prompt": True, "tools": None, "documents": None} | variables)
-        finally:
-            _deadline.reset(earlier)

@@ -133,7 +133,9 @@ class TextCodec:
     def render_chat(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
         self._require_tokenizer("messages")
         with _running_template():
-            return self._template.render(self._specials | (variables or {}) | {"messages": messages})
+            variables = self._specials | (variables or {}) | {"messages": messages}
+            declared = self._remote.declared_tools(variables.get("tools")) if self._remote else {}
+            return self._template.render(variables | declared)
 
     @property
     def template_variables(self) -> set[str]:

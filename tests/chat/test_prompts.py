@@ -182,6 +182,13 @@ def test_every_switch_for_thinking(models):
     assert not outranked.answer.opened
 
 
+def test_thinking_without_a_switch_is_closed_as_the_template_closes_it(tmp_path):
+    template = (
+        "{% for m in messages %}{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}{% endfor %}<think>"
+    )
+    assert prompt_of(model_with(tmp_path, template), user("a"), reasoning_effort="none") == "a<think></think>"
+
+
 def test_the_template_gets_the_effort_and_documents(tmp_path):
     model = model_with(tmp_path, "{{ messages[0].content }} {{ reasoning_effort }} {{ documents[0].text }}")
     assert prompt_of(model, user("a"), reasoning_effort="max", documents=[{"text": "b"}]) == "a max b"

@@ -12,6 +12,11 @@ if "REMOTE_CODE_MARK" in os.environ:
     Path(os.environ["REMOTE_CODE_MARK"]).touch()
 
 
+def encode_tools_to_typescript_style(tools):
+    """As Kimi-K2.5's, it fails on some schemas."""
+    return "".join(f"type {each['function']['name']} = {each['function']['parameters']['type']};" for each in tools)
+
+
 class Base(PreTrainedTokenizer):
     """Takes the longest piece at each place. The file has one piece of bytes a line, in hex."""
 

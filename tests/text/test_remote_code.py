@@ -110,6 +110,13 @@ def test_a_tokenizer_that_fails_refuses_that_request(codec):
         codec.encode_chat([{"role": "critic", "content": ""}])
 
 
+def test_the_tokenizers_own_declaration_of_tools_reaches_the_template(codec):
+    codec = codec("Spelled", chat_template="{{ tools_ts_str or tools | length }}")
+    tools = [{"function": {"name": "f", "parameters": {"type": "object"}}}]
+    assert codec.render_chat(CHAT, {"tools": tools}) == "type f = object;"
+    assert codec.render_chat(CHAT, {"tools": [*tools, {"function": {"name": "g"}}]}) == "2"
+
+
 def test_a_fast_class_is_preferred(codec):
     assert codec("Raw", auto_map=["tokenization_own.Raw", "tokenization_own.Fast"]).encode("abb") == [2, 1]
 
