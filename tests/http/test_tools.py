@@ -59,7 +59,8 @@ def test_a_turn_with_calls_and_the_prompt_of_the_next(served, form, stream):
     ]
     before, after = served.prompt_of(history, tools=[WEATHER]).split("[user]Weather?")
     assert written_calls(form, CALLS[:1]) in after and "Rain" in after
-    assert json.dumps(WEATHER["function"]["parameters"]) in before and "The weather in a city" in before
+    schema = json.dumps(WEATHER["function"]["parameters"], sort_keys=form == "kimi")
+    assert schema in before and "The weather in a city" in before
     if form.startswith("deepseek"):
         assert written_calls(form, [("NAME", "ARGUMENTS")]) in before
     assert (
