@@ -51,7 +51,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     kv_dtype: Annotated[
         Literal["auto", "fp8"], Meta(description="the KV cache's type; fp8 nearly doubles its tokens")
     ] = "auto"
-    trust_remote_code: Annotated[bool, Meta(description="run the checkpoint's own tokenizer code")] = False
+    trust_remote_code: Annotated[bool, Meta(description="run the checkpoint's own code for tokens and chats")] = False
     share_gpu: Annotated[bool, Meta(description="let several ranks share a GPU: for testing, and slow")] = False
     endpoint: Annotated[str | None, Meta(description="where clients connect: tcp://HOST:PORT or ipc://PATH")] = None
     max_model_len: Annotated[

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from latentserve import demo
 from latentserve.errors import EngineError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
-CODE_FILES = ["*.py", "*.tiktoken", "*.txt"]  # a remote-code tokenizer, and vocabularies that only it reads
+ENCODER_FILE = "encoding/encoding_dsv32.py"  # DeepSeek-V3.2's, in place of a chat template
+CODE_FILES = ["*.py", "*.tiktoken", "*.txt", ENCODER_FILE]  # remote code, and vocabularies that only it reads
 WEIGHT_FILES = ["model*.safetensors"]
 QUIET_SECONDS = 2  # a download that is over by then shows no progress bar
 ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
@@ -58,14 +60,10 @@ def _download(model: str, patterns: list[str], hub: HubOptions) -> Path:
             return time.monotonic() > shown_from and super().display(*args, **options)
 
     try:
-        folder = snapshot_download(
-            model,
-            revision=hub.revision,
-            cache_dir=hub.cache_dir,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=Bar,
-        )
+        download = partial(snapshot_download, model, revision=hub.revision, cache_dir=hub.cache_dir, tqdm_class=Bar)
+        folder = download(allow_patterns=patterns, ignore_patterns=["*/*"])  # a star matches slashes too
+        if nested := [pattern for pattern in patterns if "/" in pattern]:
+            download(allow_patterns=nested, ignore_patterns=[])
         return Path(folder)
     except Exception as error:
         raise EngineError(_why_not(model, hub, error)) from error

@@ -13,6 +13,7 @@ from .markers import (
     CALL_FORMATS,
     DEEPSEEK,
     DEEPSEEK_FENCED,
+    DSML,
     GIGACHAT,
     GLM,
     GLM_IN_LINES,
@@ -49,6 +50,8 @@ class Habits:
         has = self._codec.template_has
         if has("<|role_sep|>") and has("function call"):
             return GIGACHAT
+        if has(DSML.token) and has("function_calls"):  # V4 calls the block otherwise
+            return DSML
         if has(GLM.call.open) and has("<arg_key>") and has("<arg_value>"):
             return GLM_IN_LINES if has("</arg_key>\n<arg_value>") else GLM
         # Other formats stand between Hermes's tags too, with arguments that are not JSON.

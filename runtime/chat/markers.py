@@ -144,12 +144,29 @@ GLM = CallFormat(
 GLM_IN_LINES = GLM._replace(  # before GLM-4.7
     spelling=Spelling("{name}\n", between="\n"), elements=_GLM_ELEMENTS._replace(after_key="\n", after_value="\n")
 )
-CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES, GLM)}
+DSML = CallFormat(
+    name="DSML",
+    section=Tags("<｜DSML｜function_calls>", "</｜DSML｜function_calls>"),
+    call=Tags("<｜DSML｜invoke", "</｜DSML｜invoke>"),
+    head=re.compile(rf'\s++name="{_NAME}"\s*>\s*'),
+    spelling=Spelling(' name="{name}">\n', between="\n"),
+    elements=Elements(
+        key=Tags('<｜DSML｜parameter name="', '"'),
+        text_open=' string="true">',
+        json_open=' string="false">',
+        value_close="</｜DSML｜parameter>",
+        quoting=('<｜DSML｜parameter name="',),
+        after_value="\n",
+    ),
+    margin="\n",
+    token="｜DSML｜",
+)
+CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES, GLM, DSML)}
 
 # These stay in a model's text even where its tokenizer calls them special: without them it cannot be taken apart.
 MARKERS = frozenset(
     {_SEPARATOR, _KIMI_SEPARATOR, _GIGACHAT_ROLE_END, *_GLM_ELEMENTS.key, "<arg_value>", "</arg_value>"}.union(
-        *THINKING, *((*each.call, *(each.section or ())) for each in CALL_FORMATS.values())
+        *THINKING, *((*each.call, *(each.section or ()), each.token) for each in CALL_FORMATS.values())
     )
     - {""}
 )

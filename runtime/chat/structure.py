@@ -104,7 +104,8 @@ def _arguments_rules(functions: list[Function], calls: CallFormat, follows: bool
     grammar = ElementGrammar(calls.elements)
     strict_first = sorted(enumerate(functions), key=lambda each: not each[1].strict)  # only the others can give way
     bodies = {at: grammar.arguments(function, follows) for at, function in strict_first}
-    return [bodies[at] or '""' for at in range(len(functions))], grammar.rules
+    blank = f" {literal(calls.margin)}?" if calls.margin else ""  # DSML has an empty line for no arguments
+    return [(bodies[at] or '""') + blank for at in range(len(functions))], grammar.rules
 
 
 def _call_rule(name: str, arguments: str, spelling: Spelling) -> str:
@@ -167,5 +168,7 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
         return "\n".join(rules)
     more = f"({between} {opening} rest)*" if several and not calls.listed else ""
     begin, end = map(literal, calls.section or ("", ""))
+    if margin := literal(calls.margin):
+        begin, end = f"{literal(calls.margin * 2)}? {begin} {margin}", f"{margin} {end}"
     instead = "" if forced or demand is None else f"| {json_rule(narrowed(_schema_of(demand)))}"
     return "\n".join([*rules, f"start: {begin} {opening} rest {more} {end} {instead}"])

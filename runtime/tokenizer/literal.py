@@ -47,7 +47,8 @@ class Literals:
         self._tokenizer = tokenizer if isinstance(tokenizer, RemoteTokenizer) else _removing_marks(tokenizer)
         added = tokenizer.get_added_tokens_decoder().values()
         # DeepSeek's role tokens are not called special.
-        words = {each.content for each in added if (each.special or each.content[:1] in "<[") and len(each.content) > 1}
+        words = {each.content for each in added if each.special or each.content[:1] in "<[" or each.content in MARKERS}
+        words = {word for word in words if len(word) > 1}
         self._all = re.compile(f"(?={_any_of(words)})(?s:.)")
         self._no_markers = re.compile(f"(?={_any_of(words - MARKERS)})(?s:.)")
 

@@ -91,20 +91,37 @@ def narrowed(schema: Any, strict: bool = True) -> Any:
 
 
 def whole_match(pattern: str) -> str:
-    """A regex for the texts in which `pattern` is found. Anchors inside a group stay, and llguidance refuses them."""
-    branches: list[list[str]] = [[]]
+    """A regex without anchors for the texts in which `pattern` is found. One that is at no branch's edge stays."""
+    return _padded(_PIECE.findall(pattern), "(?s:.*)", "(?s:.*)", levels=8)
+
+
+def _padded(pieces: list[str], before: str | None, after: str | None, levels: int) -> str:
+    """`before` and `after` go where a branch has no anchor. None: that side is not the pattern's edge."""
+    branches: list[list[list[str]]] = [[]]  # of atoms: a piece, or a whole group
     depth = 0
-    for piece in _PIECE.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
-        if piece == "|" and not depth:
+    for piece in pieces:
+        if depth:
+            branches[-1][-1].append(piece)
+        elif piece == "|":
             branches.append([])
         else:
-            branches[-1].append(piece)
+            branches[-1].append([piece])
+        depth += (piece == "(") - (piece == ")")
     regexes = []
-    for pieces in branches:
-        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        inside = "".join(pieces[starts : len(pieces) - ends])
-        regexes.append(f"{'' if starts else '(?s:.*)'}(?:{inside}){'' if ends else '(?s:.*)'}")
+    for atoms in branches:
+        starts, ends = before is not None and atoms[:1] == [["^"]], after is not None and atoms[-1:] == [["$"]]
+        atoms = atoms[starts : len(atoms) - ends] or [[]]
+        texts = []
+        for at, atom in enumerate(atoms):
+            is_repeated = at + 1 < len(atoms) and atoms[at + 1][0] in "*+?{"
+            left = None if at else "" if starts else before
+            right = None if at + 1 < len(atoms) else "" if ends else after
+            inside = atom[3:-1] if atom[1:3] == ["?", ":"] else atom[1:-1]
+            if levels and atom[-1:] == [")"] and inside[:1] != ["?"] and not is_repeated:
+                texts.append(f"(?:{_padded(inside, left, right, levels - 1)})")
+            else:
+                texts.append("".join([left or "", *atom, right or ""]))
+        regexes.append("".join(texts))
     return "|".join(regexes)
 
 

@@ -9,10 +9,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from latentserve.errors import ContextLengthError, EngineError, RequestError
-from latentserve.models.loading.files import read_text
+from latentserve.models.loading.files import ENCODER_FILE, read_text
 from latentserve.runtime.settings import Settings
 
 from .detokenizer import Detokenizer, detokenizer_factory, is_byte_level, piece_bytes, special_ids, spelled_bytes
+from .encoder import MISSING, MODEL_TYPE, UNTRUSTED, ChatEncoder
 from .literal import MARK, Literals
 from .loading import SpecialTokens, StopTokens, TokenizerConfig, load_tokenizer, read_checked
 from .remote import RemoteTokenizer
@@ -22,6 +23,7 @@ from .template import ChatTemplate
 LONG_TEXT = 1 << 19  # characters
 SLICE = 1 << 16
 MOST_TOKENS = 1 << 19  # or twice the context, if that is more
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 @contextlib.contextmanager
@@ -78,8 +80,19 @@ class TextCodec:
 
         # Models spread their stop tokens over three files.
         files = [(model_folder or folder) / name for name in ("config.json", "generation_config.json")]
-        ids = [token for path in files for token in read_checked(path, StopTokens, overrides)[1].ids]
+        configs = [read_checked(path, StopTokens, overrides)[1] for path in files]
+        ids = [token for each in configs for token in each.ids]
         self.eos_ids = {token for token in [*ids, self._special_id("eos_token")] if token is not None}
+
+        self._encoder: ChatEncoder | str | None = None  # or why it cannot be used
+        has_code = (folder / ENCODER_FILE).exists()
+        needs_code = self._tokenizer and (has_code or configs[0].model_type == MODEL_TYPE)
+        if needs_code and not (self._given_template or self._config.chat_template or (folder / TEMPLATE_FILE).exists()):
+            if has_code and trust_remote_code:
+                self._encoder = ChatEncoder(folder / ENCODER_FILE)
+            else:
+                self._encoder = MISSING if trust_remote_code else UNTRUSTED
+                notify(f"chats are refused: {self._encoder}")
 
     @classmethod
     def of(cls, settings: Settings, notify: Callable[[str], None]) -> "TextCodec":
@@ -141,11 +154,11 @@ class TextCodec:
     def template_variables(self) -> set[str]:
         """What the template reads, but for the special tokens."""
         with _running_template():
-            return set() if self._chat_builder else self._template.variables - self._specials.keys()
+            return set() if self._chat_builder else set(self._template.variables) - self._specials.keys()
 
     def template_has(self, text: str) -> bool:
         with _running_template():
-            return text in (self._given_template.source if self._given_template else self._own_source or "")
+            return text in (self._template.source if self._given_template or self._encoder else self._own_source or "")
 
     def has_token(self, spelling: str) -> bool:
         return spelling in self.added_tokens.values()
@@ -216,16 +229,18 @@ class TextCodec:
     @cached_property
     def _own_source(self) -> str | None:
         """The checkpoint's template."""
-        path = self._folder / "chat_template.jinja"
+        path = self._folder / TEMPLATE_FILE
         source = read_text(path) if path.exists() else self._config.chat_template
         if isinstance(source, list):
             source = {entry.name: entry.template for entry in source}.get("default")
         return source or (self._remote.chat_template if self._remote else None)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        if self._given_template:
-            return self._given_template
+    def _template(self) -> ChatTemplate | ChatEncoder:
+        if isinstance(self._encoder, str):
+            raise RequestError(self._encoder, field="messages")
+        if given := self._given_template or self._encoder:
+            return given
         if not self._own_source:
             raise RequestError(
                 "this model has no chat template; send a prompt, or serve with --chat-template", field="messages"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
@@ -20,10 +21,24 @@ def with_tokens(folder, tokens):
     return folder
 
 
+def with_encoder(folder, tokens=()):
+    """A copy of the demo model with code in place of its chat template."""
+    with_tokens(folder, [*tokens, "｜DSML｜"])
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": None}))
+    (folder / "encoding").mkdir()
+    shutil.copy(Path(__file__).with_name("encoder_code.py"), folder / "encoding/encoding_dsv32.py")
+    return folder
+
+
 def model_with(folder, template, checkpoint=CHECKPOINT, **defaults):
     (folder / "chat.jinja").write_text(template)
-    codec = TextCodec(checkpoint, print, chat_template=str(folder / "chat.jinja"))
-    model = ChatModel(codec, vocab_size=512, max_queue=4096, defaults=defaults)
+    return model_of(checkpoint, defaults, chat_template=str(folder / "chat.jinja"))
+
+
+def model_of(checkpoint, defaults=None, **options):
+    model = ChatModel(TextCodec(checkpoint, print, **options), vocab_size=512, max_queue=4096, defaults=defaults or {})
     model.context = 100_000
     return model
 

@@ -67,7 +67,7 @@ _GLM = (
     "{% endfor %}[assistant]{{ '</think>' if enable_thinking is false else '<think>' }}"
 )
 MARKUP_TEMPLATES = {"glm": _GLM.replace("¶", ""), "glm-4.5": _GLM.replace("¶", "\n")}
-MARKUP_NAMES = {"glm": "GLM", "glm-4.5": "GLM"}
+MARKUP_NAMES = {"glm": "GLM", "glm-4.5": "GLM", "dsml": "DSML"}  # the last has code in place of a template
 
 
 def _written_in_markup(form, calls):
@@ -82,8 +82,23 @@ def _written_in_markup(form, calls):
     return end.join(bodies)
 
 
+def _written_in_dsml(calls):
+    text = "<｜DSML｜function_calls>\n"
+    for name, arguments in calls:
+        text += f'<｜DSML｜invoke name="{name}">\n'
+        for key, value in json.loads(arguments).items():
+            flag, inside = (
+                ("true", value) if isinstance(value, str) else ("false", json.dumps(value, ensure_ascii=False))
+            )
+            text += f'<｜DSML｜parameter name="{key}" string="{flag}">{inside}</｜DSML｜parameter>\n'
+        text += "\n" * (arguments == "{}") + "</｜DSML｜invoke>\n"
+    return text + "</｜DSML｜function_calls>"
+
+
 def written_calls(form, calls):
     """`calls`, pairs of a name and arguments in JSON, as a model of that form writes them."""
+    if form == "dsml":
+        return _written_in_dsml(calls)
     if form in MARKUP_NAMES:
         return _written_in_markup(form, calls)
     bodies = [f'{{"name": {json.dumps(name)}, "arguments": {arguments}}}' for name, arguments in calls]

@@ -18,7 +18,7 @@ from latentserve.runtime.chat.value_types import SchemaTypes
 from latentserve.runtime.tokenizer.grammars import NO_FORCING
 from tests.http.harness import user
 
-from .harness import calling, job_of, model_with, prompt_of, result, tool
+from .harness import calling, job_of, model_of, model_with, prompt_of, result, tool, with_encoder
 from .templates import MARKUP_NAMES, MARKUP_TEMPLATES, written_calls, written_thinking
 from .test_parser import NAMES, PIECES, awkward, form_of, read, read_every_way, some
 
@@ -32,7 +32,8 @@ TYPES = {name: SchemaTypes(SCHEMA).of_arguments() for name in NAMES}
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return {form: model_with(tmp_path_factory.mktemp("chat"), text) for form, text in MARKUP_TEMPLATES.items()}
+    models = {form: model_with(tmp_path_factory.mktemp("chat"), text) for form, text in MARKUP_TEMPLATES.items()}
+    return models | {"dsml": model_of(with_encoder(tmp_path_factory.mktemp("chat") / "model"), trust_remote_code=True)}
 
 
 def dumps(value):
@@ -52,7 +53,8 @@ def tags_of(form):
 def calls_in(form):
     """A raw string holds any tag alone and whole calls; a string in JSON also holds halves of calls."""
     whole = [written(form, "g"), written(form, "g", s="a", j=[1]), written(form, "g", s=written(form, s="b")) * 2]
-    alone = [f"{tag}." for tag in sorted({*MARKERS, *tags_of(form)})]
+    quoting = CALL_FORMATS[MARKUP_NAMES[form]].elements.quoting
+    alone = [f"{tag}." for tag in sorted({*MARKERS, *tags_of(form)} - {*quoting})]
     raw = st.lists(st.sampled_from([*PIECES, *alone, *whole, "1", "null"]), max_size=6).map("".join)
     halves = st.lists(st.sampled_from([*written(form, s="@").split("@"), *PIECES]), max_size=4).map("".join)
     other = st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.lists(halves, max_size=2)
@@ -91,6 +93,7 @@ def test_calls_that_are_rendered_as_history_parse_back(models, form, data):
     model, calls = models[form], data.draw(calls_in(form))
     tools = [tool(name, parameters=SCHEMA) for name in NAMES]
     history = [*user("Go."), calling(*((f"call_{at}", *call) for at, call in enumerate(calls)))]
+    history += [result(f"call_{at}", "done") for at in range(len(calls))]
     shown = prompt_of(model, history, tools=tools, reasoning_effort="none").partition("Go.")[2]
     parser = AnswerParser(job_of(model, user("Go."), tools=tools, reasoning_effort="none").answer)
     detokenizer = model.codec.new_detokenizer()
@@ -122,6 +125,11 @@ def test_calls_that_are_rendered_as_history_parse_back(models, form, data):
 def test_the_schema_says_what_glms_text_means(schema, text, value):
     types = SchemaTypes({"properties": {"a": schema}, "$defs": {"word": {"type": "string"}}}).of_arguments()
     assert read_every_way("glm", written("glm", a=text), types={"f": types})[2] == [("f", dumps({"a": value}))]
+
+
+def test_dsml_states_the_types_itself():
+    arguments = {"j": "12", "s": 12, "t": None}
+    assert read_every_way("dsml", written("dsml", **arguments), types=TYPES)[2] == [("f", dumps(arguments))]
 
 
 @forms
@@ -178,6 +186,8 @@ VALUES = [  # a schema, values that it allows, and values that it does not
     ({"$ref": "#/$defs/tree"}, [[], [[], [[]]]], [[1], "a"]),
     ({"enum": ["", "a", "1", None]}, ["", "a", "1", None], ["b", 2]),
     ({"type": "string", "pattern": "^a/|b$", "maxLength": 4}, ["a/x", "xb"], ["xa/", "bx"]),
+    ({"type": "string", "pattern": "(^|-)(ab)+(c|$)", "maxLength": 6}, ["ab", "x-abcx"], ["xab", "abx"]),
+    ({"type": "string", "pattern": "^(?!-)[a-z-]{1,3}$"}, ["a-"], ["-a", "abcd"]),
     ({"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}, ["no", "12", None], ["nothing"]),
     ({"type": ["string", "integer"], "minimum": 50, "maxLength": 3}, [50, '5"', "a"], [49]),
     ({"oneOf": [{"const": "a"}, {"const": "b"}, {"type": "boolean"}]}, ["b", True], ["c"]),

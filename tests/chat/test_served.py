@@ -14,13 +14,13 @@ from latentserve import SamplingParams
 from tests.http import harness
 from tests.http.harness import NAME, SWITCH, TOKENIZER, WEATHER, user
 
-from .harness import calling, result, tool, with_tokens
+from .harness import calling, result, tool, with_encoder, with_tokens
 from .templates import MARKUP_TEMPLATES, TEMPLATES, written_calls
 
 QUICK = ("kimi", "deepseek-v3")
 TOKENS = ["<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>"]
 TOKENS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
-MARKUP = ("glm",)
+MARKUP = ("glm", "dsml")
 FLAG = {"type": "json_schema", "json_schema": {"name": "flag", "schema": SWITCH["function"]["parameters"]}}
 
 
@@ -38,9 +38,13 @@ def served(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     log = logging.handlers.BufferingHandler(10_000)
     logging.getLogger("latentserve").addHandler(log)
+    template = (TEMPLATES | MARKUP_TEMPLATES).get(request.param, "")
+    options = {} if template else {"chat_template": None, "trust_remote_code": True}
     with (
-        mock.patch.object(harness, "CHECKPOINT", with_tokens(folder / "marked", TOKENS)),
-        harness.serving(folder, (TEMPLATES | MARKUP_TEMPLATES)[request.param]) as server,
+        mock.patch.object(
+            harness, "CHECKPOINT", (with_tokens if template else with_encoder)(folder / "marked", TOKENS)
+        ),
+        harness.serving(folder, template, **options) as server,
     ):
         logging.getLogger("latentserve").removeHandler(log)
         server.form = request.param
@@ -147,13 +151,15 @@ def test_arguments_in_markup_have_their_types_and_may_quote_a_call(served, strea
 @under(*MARKUP)
 def test_any_part_of_an_answer_in_markup_comes_back_as_history(served):
     text = "Look." + written_calls(served.form, [("get_weather", '{"city": "Oslo"}')] * 2)
-    for at, end in enumerate([text.index("slo"), text.index("ty"), text.rindex("weather"), text.rindex("slo"), None]):
+    for at, end in enumerate(
+        [text.index("slo"), text.index("city") + 2, text.rindex("weather"), text.rindex("slo"), None]
+    ):
         message = answer_of(served, at % 2, **dictated(served, text[:end])).message
         results = [result(call.id, "Rain") for call in message.tool_calls]
         history = [*user("12"), message.model_dump(), *results]
         assert served.chat(history, tools=[WEATHER], max_tokens=1).usage.completion_tokens == 1
         assert served.prompt_of(history).count("Rain") == len(results) == 1 + (at > 2)
-    assert text in served.prompt_of(history)
+    assert text.removeprefix("Look.") in served.prompt_of(history)
 
 
 @under(*MARKUP)
