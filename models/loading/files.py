@@ -63,7 +63,7 @@ def _download(model: str, patterns: list[str], hub: HubOptions) -> Path:
         download = partial(snapshot_download, model, revision=hub.revision, cache_dir=hub.cache_dir, tqdm_class=Bar)
         folder = download(allow_patterns=patterns, ignore_patterns=["*/*"])  # a star matches slashes too
         if nested := [pattern for pattern in patterns if "/" in pattern]:
-            download(allow_patterns=nested, ignore_patterns=[])
+            download(allow_patterns=[*nested, "config.json"], ignore_patterns=[])  # it warns if nothing matches
         return Path(folder)
     except Exception as error:
         raise EngineError(_why_not(model, hub, error)) from error
