@@ -183,6 +183,7 @@ class TokenizerServer:
                         break
                 self._flush(frontend)
         else:
+            readable(scheduler)  # takes the signal of its connecting, on which the loop would otherwise spin
             self._outbox.retry()
             self._outbox.gone.clear()
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 def log_drafts(folder):
     """Append a JSON line to `folder`/drafts-RANK.log for each draft, with the logits that it was drawn from."""
-    from latentserve.runtime.worker import drafter
+    from latentserve.runtime.worker import drafter, sampler
 
-    sample, append_drafts, drawn_from = drafter.sample, drafter.append_drafts, []
+    sample, append_drafts, drawn_from = sampler.sample, drafter.append_drafts, []
 
-    def sample_and_keep(logits, rows, positions, settings, out):
+    def sample_and_keep(logits, rows, positions, settings, *rest):
         drawn_from[:] = logits, positions, settings.int_params[:, 1]
-        sample(logits, rows, positions, settings, out)
+        sample(logits, rows, positions, settings, *rest)
 
     def append_and_log(drawn, rows, depth, progress):
         logits, positions, seeds = drawn_from
@@ -30,7 +30,7 @@ def log_drafts(folder):
                     print(json.dumps(entry), file=file)
         return append_drafts(drawn, rows, depth, progress)
 
-    drafter.sample, drafter.append_drafts = sample_and_keep, append_and_log
+    sampler.sample, drafter.append_drafts = sample_and_keep, append_and_log
 
 
 def plan_for_graphs(rows):
