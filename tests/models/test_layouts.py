@@ -9,7 +9,7 @@ from .harness import case, random_tokens, sampled, start_rig
 
 STEP_TOKENS = 64
 LAYOUTS = [(1, 1, 1), (2, 1, 1), (2, 1, 2), (3, 1, 1), (1, 2, 1), (1, 2, 2), (2, 2, 2), (2, 2, 4)]
-QUICK = {"v2": [(1, 1, 1), (2, 1, 2), (1, 2, 1), (2, 2, 4)], "v3": [(2, 1, 1), (3, 1, 1), (1, 2, 2), (2, 2, 2)]}
+QUICK = {"v2": [(1, 1, 1), (2, 1, 2), (1, 2, 1)], "v3": [(2, 1, 1), (3, 1, 1), (1, 2, 2), (2, 2, 2)]}
 # Every family runs in the three basic layouts; these always, and the others in the full suite.
 BASIC = [(1, 1, 1), (2, 1, 1), (1, 2, 2)]
 FAMILIES = {
@@ -18,18 +18,18 @@ FAMILIES = {
     "longcat": [(1, 1, 1)],
     "deepseek-moe": [(1, 1, 1)],
     "chatglm3": [],
-    "glm4": [(1, 2, 2)],
+    "glm4": [(1, 1, 1)],
     "command-r": [],
     "command-r-plus": [(2, 1, 1)],
-    "dbrx": [(2, 1, 1)],
+    "dbrx": [(1, 1, 1)],
     "glm-4.7-flash": [],
     "kimi-k2.5": [],
     "mistral-small-4": [],
 }
 CASES = [
     *(case(kind, *layout, full=layout not in FAMILIES[kind]) for kind in FAMILIES for layout in BASIC),
-    case("longcat", 2, 2, 2),  # identity experts count once
-    case("longcat", 2, 1, 2, full=True),
+    case("longcat", 2, 1, 2),  # identity experts count once
+    case("longcat", 2, 2, 2, full=True),
     case("glm4", 3, 1, 1, full=True),  # two ranks read one KV head of the fused matrix and its bias
     case("command-r-plus", 4, 1, 1, full=True),  # and of the key norm
     case("command-r-plus", 2, 2, 1, full=True),

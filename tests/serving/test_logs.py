@@ -125,6 +125,7 @@ def test_a_refusal_to_start_is_json_too():
     assert result.returncode == 1 and error["level"] == "ERROR" and error["message"].startswith("--tp 7")
 
 
+@pytest.mark.full
 def test_on_a_terminal_lines_pass_above_the_bar_and_none_interrupts_an_answer():
     ours, theirs = os.openpty()
     command = [*COMMAND, "chat", "demo", "--device", "cpu"]
@@ -172,6 +173,7 @@ Engine("demo", device="cpu").close()
 """
 
 
+@pytest.mark.full
 def test_an_engine_is_quiet_but_for_warnings_and_gives_way_to_the_programs_handlers():
     with injected(make_noise):
         result = run(sys.executable, "-c", PROGRAM, env=inheriting())

@@ -222,6 +222,7 @@ def test_one_rank_end_to_end(tmp_path, model, layout, row):
     )
 
 
+@pytest.mark.full
 def test_bench_prints_medians_and_writes_every_run(tmp_path):
     rows, path = ["first_token_1k_ms", "prefill_4k_tok_s"], tmp_path / "out.json"
     result = latentserve("bench", "demo", "--device", "cpu", "--json", path, "--runs", 3, "--rows", *rows)
