@@ -262,7 +262,7 @@ def test_host_rows_stand_beside_their_targets(tmp_path, rows):
         value, target = report["results"][name], report["targets"][name]
         met = value >= target if TARGETS[name].higher_is_better else value < target
         assert re.fullmatch(rf"{name} +[\d,.]+ .* {'met' if met else 'MISSED'}: \w+ {target:,g}", line)
-        assert len(line) <= 80 and (value > 0 or name in ("idle_cpu_percent", "dp_eager_percent"))
+        assert len(line) <= 80 and (value > 0 or name in ("idle_cpu_percent", "dp_eager_percent", "mask_stall_percent"))
 
 
 @pytest.mark.full
