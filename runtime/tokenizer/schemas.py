@@ -7,7 +7,8 @@ Json = dict[str, Any]
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _BY_FOUR = r"(0[48]|[2468][048]|[13579][26])"
-_DATE = rf"([1-9]\d{{3}}-({_DAY})|([1-9]\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_YEAR = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)"
+_DATE = rf"({_YEAR}-({_DAY})|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,48}[A-Za-z0-9])?"
@@ -36,6 +37,8 @@ NARROWER_FORMATS = {
 }
 _BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 FORMAT_PATTERNS = {
+    # llguidance's own forms of these allow dates and times that do not exist.
+    **{form: f"^({FORMAT_REGEXES[form]})$" for form in ("date", "time", "date-time")},
     "byte": _BASE64,
     "base64": _BASE64,
     "json-pointer": r"^(/([^/~]|~[01])*)*$",
@@ -74,7 +77,7 @@ def narrowed(schema: Any, strict: bool = True) -> Any:
             result[key] = {name: narrowed(each, strict) for name, each in value.items()}
 
     patterns = []
-    if isinstance(form := result.get("format"), str) and form not in FORMAT_REGEXES:
+    if isinstance(form := result.get("format"), str) and (form in FORMAT_PATTERNS or form not in FORMAT_REGEXES):
         del result["format"]  # one that is unknown is a mere annotation, says the standard
         if form in NARROWER_FORMATS:
             result["format"] = NARROWER_FORMATS[form]

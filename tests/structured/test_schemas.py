@@ -1,5 +1,7 @@
 """A narrowed schema compiles, and allows only what the original does. Python's `re` is the reference."""
 
+import contextlib
+import datetime
 import itertools
 import json
 import re
@@ -55,6 +57,21 @@ def test_other_lookaround_is_kept_for_the_refusal_or_dropped_if_lenient(pattern)
 def test_formats_that_llguidance_lacks(fits, form, good, bad):
     schema = {"type": "array", "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"type": "string", "format": form}}}
     assert fits(schema, [[good], [bad]]) == [[good]]
+
+
+@pytest.mark.parametrize(("form", "rest"), [("date", ""), ("date-time", "T23:59:59.5+01:00")])
+def test_a_date_is_one_that_the_calendar_has(fits, form, rest):
+    years = ["0000", "0001", "0004", "0100", "0400", "1900", "2000", "2024", "2026", "9999", "202\u0664"]
+    dates = [f"{year}-{month:02}-{day:02}" for year in years for month in range(14) for day in (0, 1, *range(28, 33))]
+    real = []
+    for date in dates:
+        with contextlib.suppress(ValueError):
+            real.append(datetime.date.fromisoformat(date).isoformat() + rest)
+    assert real and fits({"type": "string", "format": form}, [date + rest for date in dates]) == real
+
+
+def test_a_time_has_no_sixtieth_second(fits):
+    assert fits({"type": "string", "format": "time"}, ["10:20:59Z", "10:20:60Z", "24:00:00Z"]) == ["10:20:59Z"]
 
 
 def test_only_keywords_are_rewritten():
