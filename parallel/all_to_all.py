@@ -18,6 +18,11 @@ from .layout import Layout
 ALIGN = 16  # bytes; each field starts on a multiple of it
 
 
+def packed_bytes(fields: Sequence[Tensor]) -> int:
+    """Of one token."""
+    return _pack([field[:1] for field in fields]).shape[1]
+
+
 def _pack(fields: Sequence[Tensor]) -> Tensor:
     """[tokens, bytes], for one collective instead of one for each field."""
     parts = [field.reshape(-1).view(torch.uint8).view(field.shape[0], -1) for field in fields]

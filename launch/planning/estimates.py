@@ -1,6 +1,7 @@
 """From a rank's exact sizes to estimates: room for the KV cache, and the bytes and time of a decode step."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from latentserve.kernels.selection import SCORE_BYTES
@@ -49,6 +50,7 @@ class Estimate(NamedTuple):
     holds_workload: bool
     read_bytes: int  # in a step, by the busiest rank from its memory
     sent_bytes: int  # and to other ranks
+    collectives: int
     step_seconds: float
 
 
@@ -62,28 +64,42 @@ def working_bytes(model: ModelSizes, layout: Layout) -> int:
     return int(1.5 * GIB) + 3 * 512 * model.config.vocab_size * 4 + activations
 
 
-def _experts_read(sizes: RankSizes, held: int, groups: int, tokens: int) -> float:
+def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -> float:
     """The share of its routed experts that the busiest group reads, if routing is uniform."""
-    chosen = 1 - (1 - sizes.expert_chance) ** tokens
-    spread = math.sqrt(chosen * (1 - chosen) / max(held, 1))
-    return min(1.0, chosen + spread * math.sqrt(2 * math.log(groups)))
+    if not experts:
+        return 0.0
+    chance = sizes.expert_chance * experts / (experts + layout.redundant_experts)  # copies share an expert's tokens
+    chosen = 1 - (1 - chance) ** tokens
+    spread = math.sqrt(chosen * (1 - chosen) / len(layout.experts(experts)))
+    return min(1.0, chosen + spread * math.sqrt(2 * math.log(layout.ep)))
 
 
-def _exchanges(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> list[tuple[int, int, float]]:
-    """(ranks, collectives, bytes that a rank sends), in rings: for a replica's group and for all ranks."""
+class Traffic(NamedTuple):
+    """A step's, in one group of ranks."""
+
+    ranks: int
+    collectives: int
+    sent_bytes: float  # by a rank, in rings
+
+
+def _traffic(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> list[Traffic]:
+    """In a replica and over all ranks, for a step in a CUDA graph."""
     tp = layout.tp
     world = layout.world
-    halves = 2 if layout.dp > 1 else 1  # an all-gather and a reduce-scatter, or one all-reduce
-    states = (rows + -rows % tp if layout.dp > 1 else rows) * model.config.hidden_size * model.element_bytes
+    halves = 2 if layout.sequence_parallel else 1  # an all-gather and a reduce-scatter, or one all-reduce
+    tokens = rows + -rows % tp if layout.sequence_parallel else rows
+    state = model.config.hidden_size * model.element_bytes
+
     blocks = sizes.attentions + 1  # the embedding and the head make one more
     drawn = drawn_by_a_rank(rows, tp, queries=1)
     logits = drawn * model.config.vocab_size * 4
     sampling = 1 if drawn == rows else 2
-    exchanges = [
-        (tp, blocks * halves + sampling, (2 * blocks * states + logits) * (tp - 1) / tp),
-        (world, sizes.attentions * halves, 2 * sizes.attentions * states * layout.dp * (world - 1) / world),
-    ]
-    return [exchange for exchange in exchanges if exchange[0] > 1]
+    in_replica = Traffic(tp, blocks * halves + sampling, (2 * blocks * tokens * state + logits) * (tp - 1) / tp)
+
+    per_token = 2 * sizes.sharded_mlps * state + sum(dispatched + state for dispatched in sizes.dispatches)
+    collectives = sizes.sharded_mlps * halves + 2 * len(sizes.dispatches)
+    over_all = Traffic(world, collectives, per_token * tokens * layout.dp * (world - 1) / world)
+    return [each for each in (in_replica, over_all) if each.ranks > 1]
 
 
 def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Workload) -> Estimate:
@@ -92,12 +108,12 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     rows = -(-workload.requests // layout.dp)
     working = working_bytes(model, layout) + (2 * SCORE_BYTES if sizes.top_k else 0)  # eager steps', and the graphs'
     kv_tokens = max(0, int(cluster.gpu_bytes - sizes.weights - working) // sizes.kv_per_token)
-    share = _experts_read(sizes, len(layout.experts(model.config.routed_experts)), layout.ep, workload.requests)
+    share = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
     read += rows * sizes.kv_read(workload.context)
     seconds = read / cluster.memory_rate
-    exchanges = _exchanges(model, sizes, layout, rows)
-    for ranks, collectives, sent in exchanges:
+    traffic = _traffic(model, sizes, layout, rows)
+    for ranks, collectives, sent in traffic:
         one_node = layout.world <= cluster.gpus_per_node or cluster.gpus_per_node % ranks == 0
         link = IN_A_NODE if one_node else BETWEEN_NODES
         seconds += collectives * link.seconds + sent / link.bytes_per_second
@@ -109,7 +125,8 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
         fits=kv_tokens >= workload.context,
         holds_workload=kv_tokens >= rows * workload.context,
         read_bytes=int(read),
-        sent_bytes=round(sum(sent for _, _, sent in exchanges)),
+        sent_bytes=round(sum(each.sent_bytes for each in traffic)),
+        collectives=sum(each.collectives for each in traffic),
         step_seconds=seconds,
     )
 
@@ -124,6 +141,16 @@ def best_of(estimates: list[Estimate]) -> Estimate | None:
     }
     close = (each for each, cost in costs.items() if cost <= min(costs.values()) * CLOSE)
     return max(close, key=lambda each: (each.layout.ep, -costs[each]), default=None)
+
+
+def variants_of(model: ModelSizes, layout: Layout) -> list[Layout]:
+    """The layout with each further flag that it can take. Every expert group gets one redundant expert."""
+    variants = [
+        replace(layout, moe_dispatch="all-to-all"),
+        replace(layout, dense_tp=1),
+        replace(layout, redundant_experts=layout.ep),
+    ]
+    return [each for each in variants if each.world > 1 and not model.config.problem_with(each)]
 
 
 def fewest_gpus(model: ModelSizes, cluster: Cluster, context: int = 4096, above: int = 0) -> Layout | None:

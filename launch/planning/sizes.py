@@ -15,6 +15,7 @@ from latentserve.models.layers.moe import MixtureOfExperts
 from latentserve.models.layers.pre_norm import Layer
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
+from latentserve.parallel.all_to_all import packed_bytes
 from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.parallel.layout import Layout
 
@@ -28,7 +29,9 @@ class RankSizes(NamedTuple):
     routed_experts: int  # of the weights: read only when a token chooses them
     embedding: int  # of the weights: only looked up. 0 where it is also the head
     kv_per_token: int
-    attentions: int  # a count; each has an MLP with it
+    attentions: int  # a count
+    sharded_mlps: int  # a count of gathers and reduces over all ranks
+    dispatches: list[int]  # for each layer with all-to-all: what travels to the experts of one token
     expert_chance: float  # that a token chooses a given expert
     selected_per_token: int  # of kv_per_token: sparse attention reads it of top_k tokens only
     top_k: int  # a count
@@ -40,6 +43,15 @@ class RankSizes(NamedTuple):
 
 def _routed_bytes(moe: MixtureOfExperts) -> int:
     return sum(tensor[: len(moe.experts.held)].nbytes for tensor in moe.experts.tensors())
+
+
+def _count(layer: Layer, scope: Scope) -> int:
+    return sum(sublayer.scope is scope for sublayer in layer.sublayers)
+
+
+def _sharded_mlps(layer: Layer) -> int:
+    """Experts on a shortcut share their gather and their reduce with the layer's dense MLPs."""
+    return min(_count(layer, Scope.WORLD), _count(layer, Scope.REPLICA))
 
 
 class ModelSizes:
@@ -79,11 +91,21 @@ class ModelSizes:
             routed_experts=sum(map(_routed_bytes, moe_layers)),
             embedding=0 if self.config.tie_word_embeddings else model.embedding.nbytes,
             kv_per_token=sum(map(self._bytes_per_token, paged)),
-            attentions=sum(sublayer.scope is Scope.REPLICA for sublayer in model.sublayers),
+            attentions=sum(_count(layer, Scope.REPLICA) for layer in model.layers),
+            sharded_mlps=sum(map(_sharded_mlps, model.layers)),
+            dispatches=[self._dispatched_bytes(moe) for moe in moe_layers if moe.scope is Scope.LOCAL],
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
             selected_per_token=sum(self._bytes_per_token(spec) for spec in paged if spec.top_k),
             top_k=max((spec.top_k for spec in paged), default=0),
         )
+
+    def _dispatched_bytes(self, moe: MixtureOfExperts) -> int:
+        picks = torch.empty(1, moe.router.rule.top_k, dtype=torch.int32, device=META)  # and as many weights, in fp32
+        token = torch.empty(1, self.config.hidden_size, dtype=self._dtype, device=META)
+        if not moe.act_quant:
+            return packed_bytes([picks, picks, token])
+        values, scales = moe.act_quant.allocate(token, *token.shape)
+        return packed_bytes([picks, picks, values, scales.T])
 
     def _bytes_per_token(self, spec: PagedSpec) -> int:
         entry = spec.allocate(spec.tokens_per_entry, self._dtype, META, self._fp8_cache)

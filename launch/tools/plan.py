@@ -26,15 +26,22 @@ from latentserve.launch.planning.estimates import (
     best_of,
     estimate,
     fewest_gpus,
+    variants_of,
 )
 from latentserve.launch.planning.sizes import ModelSizes
 from latentserve.models.loading.files import find_model
+from latentserve.parallel.layout import Layout
 
 from .lone_config import config_folder
 
 # Where there is no GPU to ask.
 USUAL_GPUS = 8
 USUAL_GIB = 80.0
+COLUMNS = ("tp", "dp", "ep", "weights\nGiB", "~KV tokens\nin all", "~read\nGB", "~sent\nMB", "calls", "~step\nms")
+VARIANTS = (
+    "The last rows add --moe-dispatch all-to-all, --dense-tp 1 or --redundant-experts. Routing is taken to be "
+    "uniform, so redundant experts show only their cost."
+)
 
 
 def plan(args: Namespace, options: dict[str, Any]) -> None:
@@ -50,6 +57,8 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
     if not estimates:
         raise EngineError(f"--gpus {gpus}: the model cannot be split over so many; its narrowest MLP is the limit")
     best = best_of(estimates)
+    base = best_of([each for each in estimates if each.layout.ep > 1]) or best  # two of the variants need groups
+    variants = [estimate(model, each, cluster, workload) for each in variants_of(model, base.layout)] if base else []
     nodes = cluster.nodes_for(gpus)
     command = None
     if best:
@@ -60,14 +69,20 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
 
     if args.json:
         facts = {"model": args.model, "gpus": gpus, "gpu_memory_gib": gib, "nodes": nodes, "options": options}
-        layouts = {"layouts": [_as_json(each) for each in estimates], "best": _as_json(best) if best else None}
+        layouts = {
+            "layouts": list(map(_as_json, estimates)),
+            "variants": list(map(_as_json, variants)),
+            "best": _as_json(best) if best else None,
+        }
         print(json.dumps(facts | {"workload": workload._asdict()} | layouts | {"command": command}, indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"{args.model} on {gpus} x {gib:.4g} GiB, decoding {workload.requests:,} requests of "
                   f"{workload.context:,} tokens")  # fmt: skip
-    console.print("", _table(estimates, best), "")
+    console.print("", _table(estimates, variants, best), "")
     console.print(_legend(cluster, nodes), style="dim")
+    if any(each.layout.ep > 1 for each in variants):
+        console.print(VARIANTS, style="dim")
     console.print(f"\n{_verdict(model, cluster, workload, gpus, best)}")
     if command:
         console.print(f"\n  {command}", style="bold", soft_wrap=True)
@@ -105,6 +120,9 @@ def _as_json(each: Estimate) -> dict[str, Any]:
         "tp": each.layout.tp,
         "dp": each.layout.dp,
         "ep": each.layout.ep,
+        "moe_dispatch": each.layout.moe_dispatch,
+        "dense_tp": each.layout.dense_tp,
+        "redundant_experts": each.layout.redundant_experts,
         "weight_bytes": each.weight_bytes,
         "kv_bytes_per_token": each.kv_bytes_per_token,
         "estimates": {
@@ -113,29 +131,43 @@ def _as_json(each: Estimate) -> dict[str, Any]:
             "kv_tokens_per_replica": each.kv_tokens,
             "read_bytes_per_step": each.read_bytes,
             "sent_bytes_per_step": each.sent_bytes,
+            "collectives_per_step": each.collectives,
             "step_ms": each.step_seconds * 1e3,
         },
     }
 
 
-def _table(estimates: list[Estimate], best: Estimate | None) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in ("tp", "dp", "ep", "weights\nGiB", "~KV tokens\nin all", "~read\nGB", "~sent\nMB", "~step\nms"):
-        table.add_column(title, justify="right")
+def _table(estimates: list[Estimate], variants: list[Estimate], best: Estimate | None) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in COLUMNS:
+        table.add_column(title, justify="right", no_wrap=True)
     table.add_column("")
     for each in estimates:
-        layout = each.layout
-        cells = [f"{layout.tp}", f"{layout.dp}", f"{layout.ep}", f"{each.weight_bytes / GIB:,.1f}"]
-        if not each.fits:
-            table.add_row(*cells, *"----", "does not fit", style="dim")
-            continue
-        cells += [f"{each.kv_tokens * layout.dp:,}", f"{each.read_bytes / 1e9:,.1f}", f"{each.sent_bytes / 1e6:,.0f}"]
-        remarks = ["best"] if each is best else []
-        if not each.holds_workload:
-            remarks.append("too little KV")
-        style = "bold green" if each is best else None
-        table.add_row(*cells, f"{each.step_seconds * 1e3:,.1f}", ", ".join(remarks), style=style)
+        _add_row(table, each, "best" if each is best else "", "bold green" if each is best else None)
+    if variants:
+        table.add_row()
+    for each in variants:
+        _add_row(table, each, _variant_name(each.layout))
     return table
+
+
+def _variant_name(layout: Layout) -> str:
+    if layout.redundant_experts:
+        return f"{layout.redundant_experts} redundant"
+    return "dense-tp 1" if layout.dense_tp else layout.moe_dispatch
+
+
+def _add_row(table: Table, each: Estimate, remark: str, style: str | None = None) -> None:
+    layout = each.layout
+    cells = [f"{layout.tp}", f"{layout.dp}", f"{layout.ep}", f"{each.weight_bytes / GIB:,.1f}"]
+    if each.fits:
+        cells += [f"{each.kv_tokens * layout.dp:,}", f"{each.read_bytes / 1e9:,.1f}", f"{each.sent_bytes / 1e6:,.0f}"]
+        cells += [f"{each.collectives}", f"{each.step_seconds * 1e3:,.1f}"]
+        problem = "" if each.holds_workload else "too little KV"
+    else:
+        cells += "-----"
+        problem = "does not fit"
+    table.add_row(*cells, "\n".join(filter(None, [remark, problem])), style=style if each.fits else "dim")
 
 
 def _legend(cluster: Cluster, nodes: int) -> str:
@@ -145,8 +177,9 @@ def _legend(cluster: Cluster, nodes: int) -> str:
         for where, link in links.items()
     )
     return (
-        "Weights and bytes are one rank's. ~ marks an estimate. Real steps are slower: this is only the time to "
-        f"move their bytes, at {cluster.memory_rate / 1e12:g} TB/s from memory, and an assumed {assumed}."
+        "Weights and bytes are one rank's, and calls are its collectives in a step. ~ marks an estimate. Real steps "
+        f"are slower: this is only the time to move their bytes, at {cluster.memory_rate / 1e12:g} TB/s from memory, "
+        f"and an assumed {assumed}."
     )
 
 

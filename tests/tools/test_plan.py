@@ -3,7 +3,11 @@
 import json
 import math
 import shlex
+from contextlib import nullcontext
+from dataclasses import asdict
+from itertools import starmap
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,12 +17,15 @@ from latentserve import EngineError
 from latentserve.launch.cli.arguments import parse
 from latentserve.launch.cli.flags import engine_options
 from latentserve.launch.options import Options, checked_options
+from latentserve.launch.planning.estimates import Cluster, Workload, estimate
 from latentserve.launch.planning.fit import check_fit
 from latentserve.launch.planning.sizes import ModelSizes
 from latentserve.launch.preflight import resolve_settings
 from latentserve.models.loading.checkpoint import INDEX
 from latentserve.parallel.layout import Layout
+from tests.drafts.probes import plan_for_graphs
 from tests.injection import injected
+from tests.models import harness
 from tests.models.harness import sampled, start_rig
 from tests.models.test_published import KIMI, LONGCAT, V2_LITE, V3
 from tests.serving.harness import start_engine
@@ -80,19 +87,54 @@ def test_a_real_worker_holds_what_the_plan_says(tmp_path, plan, tp, dp, ep, opti
     assert max(held) == [pytest.approx(planned["weight_bytes"], rel=0.001), planned["kv_bytes_per_token"]]
 
 
+def size_of(shape, dtype):
+    return math.prod(shape) * getattr(torch, dtype.removeprefix("torch.")).itemsize
+
+
 @pytest.mark.full
-@pytest.mark.parametrize(("kind", "tp", "dp"), [("v3", 2, 1), ("longcat", 2, 2)])
-def test_a_real_step_sends_what_the_plan_says(tmp_path, plan, kind, tp, dp):
+@pytest.mark.parametrize(
+    ("kind", "layout", "quantize"),
+    [
+        ("v3", Layout(2), None),
+        ("v3", Layout(2, dense_tp=1), None),
+        ("v3", Layout(1, 2, 2, moe_dispatch="all-to-all"), "fp8"),
+        ("longcat", Layout(2, 2), None),
+        ("longcat", Layout(1, 2, 2, dense_tp=1), None),
+        ("longcat", Layout(2, 1, 2, moe_dispatch="all-to-all"), None),
+    ],
+)
+def test_a_real_step_sends_what_the_plan_says(tmp_path, kind, layout, quantize):
     folder = write_tiny(kind, tmp_path / "model")
-    with start_rig(folder, tmp_path, tp, dp) as rig:
-        rig.run(*[([request + 1], sampled(3)) for request in range(4)])
+    options = {name: value for name, value in asdict(layout).items() if name != "rank"}
+    graphs = injected(plan_for_graphs, role="scheduler", rows=[2, 4])
+    with start_rig(folder, tmp_path, also=graphs, quantize=quantize, **options) as rig:
+        with mock.patch.object(harness, "assert_matches_reference") if quantize else nullcontext():  # it is fp32
+            rig.run(*[([request + 1], sampled(3)) for request in range(4)])
         [*_, step] = rig.steps()[0]
     sent = sum(
-        (1 + (name == "all_reduce")) * 4 * max(math.prod(shape) for shape, _ in tensors) * (ranks - 1) / ranks
+        (1 + (name == "all_reduce")) * max(starmap(size_of, tensors)) * (ranks - 1) / ranks
         for name, ranks, tensors in step.collectives
     )
-    planned = entry(plan(folder, "--gpus", tp * dp, "--dtype", "float32", "--batch", 4), tp, dp, 1)
-    assert step.live == [4 // dp] * dp and planned["estimates"]["sent_bytes_per_step"] == pytest.approx(sent, rel=0.01)
+    model = ModelSizes(folder, "float32", quantize=bool(quantize))
+    planned = estimate(model, layout, Cluster(80 * GIB), Workload(requests=4, context=4))
+    assert step.graph and step.live == [4 // layout.dp] * layout.dp
+    assert (planned.collectives, planned.sent_bytes) == (len(step.collectives), pytest.approx(sent, rel=0.01))
+
+
+def test_variants_of_the_best_layout(tmp_path, plan):
+    report = plan(config_only(tmp_path, V3 | FP8), "--gpus", 8, "--gpu-memory", 141)
+    best, (all_to_all, dense, redundant) = report["best"], report["variants"]
+    assert {(each["tp"], each["dp"], each["ep"]) for each in (best, *report["variants"])} == {(1, 8, 8)}
+    assert (all_to_all["moe_dispatch"], dense["dense_tp"], redundant["redundant_experts"]) == ("all-to-all", 1, 8)
+
+    def more(variant, figure):
+        return variant["estimates"][figure] - best["estimates"][figure]
+
+    # 58 layers have experts and 3 are dense. A rank sends 7/8 of 128 tokens, with scales and 8 picks, in 8 bits.
+    assert more(all_to_all, "sent_bytes_per_step") == 58 * 112 * (7168 + 4 * 56 + 2 * 4 * 8 - 2 * 7168)
+    assert more(dense, "collectives_per_step") == -3 * 2
+    assert redundant["weight_bytes"] - best["weight_bytes"] == pytest.approx(58 * 3 * 2048 * 7168, rel=0.001)
+    assert plan(tmp_path, "--gpus", 1, "--gpu-memory", 1000)["variants"] == []
 
 
 @pytest.mark.parametrize(("batch", "floor_ms"), [(1, 1.63), (16, 8.45), (128, 11.7)])
