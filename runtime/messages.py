@@ -85,7 +85,7 @@ class Command(_Message):
 class Progress(_Message):
     id: int
     tokens: Sequence[int]
-    logprobs: Sequence[float]
+    logprobs: Sequence[float]  # of `tokens`, if the request asks for them
     cached_tokens: int
     finish_reason: FinishReason | None = None
     top_logprobs: list[TopLogprobs] | None = None

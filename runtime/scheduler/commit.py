@@ -70,7 +70,8 @@ class Committer:
         counts = kept.reshape(-1, queries).sum(1)
         logprobs = sampled.logprobs[: len(tokens)][kept]
         usual = bool(np.isfinite(logprobs).all())
-        all_tokens, all_logprobs = tokens[kept].tolist(), logprobs.tolist()
+        all_tokens = tokens[kept].tolist()
+        all_logprobs = logprobs.tolist() if self._replica.reports_logprobs else []
         page_size = self._page_size
         updates: list[Progress] = []
         dropped = []  # the indices of rows that ran no more before this step, or do not after it
@@ -83,7 +84,8 @@ class Committer:
             length = len(request.tokens) + end - start
             if length < running.quick_length and usual and request.stop_tokens.isdisjoint(run):
                 request.tokens.fromlist(run)
-                updates.append(Progress(request.id, run, all_logprobs[start:end], request.cached_tokens))
+                reported = all_logprobs[start:end] if request.wants_logprobs else ()
+                updates.append(Progress(request.id, run, reported, request.cached_tokens))
                 if length > running.page_end:
                     self._replica.cache_prefix(running, length - 1)
                     running.page_end = length + -length % page_size
@@ -182,7 +184,7 @@ class Committer:
             tokens.append(token)
         self._totals.generated_tokens += len(tokens)
         indices = range(first, first + len(tokens))
-        logprobs = sampled.logprobs[indices.start : indices.stop].tolist()
+        logprobs = sampled.logprobs[indices.start : indices.stop].tolist() if request.wants_logprobs else []
         update = Progress(request.id, tokens, logprobs, request.cached_tokens, finish_reason)
         if top := request.params.logprobs:
             update.top_logprobs = [sampled.top(index, top) for index in indices]

@@ -86,7 +86,7 @@ class Replica:
         self._chunked: Running | None = None  # the one with part of its prompt still to schedule
         self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
-        self._top_logprobs: dict[int, int] = {}  # row: how many it wants
+        self._top_logprobs: dict[int, int] = {}  # by row that wants logprobs: how many of the likeliest tokens'
         self._masked_rows: set[int] = set()  # whose next sample needs a mask that the workers lack
         self.rewinds = True  # see `Hello`
         self.totals = Load(kv_tokens=pages * settings.page_size)
@@ -111,6 +111,10 @@ class Replica:
             kv_tokens_in_use=(self._pool.size - self._pool.available) * self._page_size,
             kv_tokens_cached=self._pool.cached * self._page_size,
         )
+
+    @property
+    def reports_logprobs(self) -> bool:
+        return bool(self._top_logprobs)
 
     # What placement asks.
 
@@ -355,7 +359,8 @@ class Replica:
         self._max_seq_lens[row] = request.final_length - 1
         if len(request.tokens) == request.prompt_length:  # a longer match after a preemption may be its own work
             request.cached_tokens = min(cached, request.cached_tokens) if request.preempted else cached
-        if top := max(request.params.logprobs or 0, request.params.prompt_logprobs or 0):
+        top = max(request.params.logprobs or 0, request.params.prompt_logprobs or 0)
+        if top or request.wants_logprobs:
             self._top_logprobs[row] = top
         return running
 

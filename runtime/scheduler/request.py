@@ -24,8 +24,8 @@ def _shared_set(tokens: tuple[int, ...]) -> frozenset[int]:
 class Request:
     """Lives from arrival to finish, across preemptions."""
 
-    __slots__ = (  # the first six are read for every token, and so lie together
-        *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens"),
+    __slots__ = (  # the first seven are read for every token, and so lie together
+        *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens", "wants_logprobs"),
         *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored", "uses_cache"),
         *("priority", "promoted_until", "uncached_tokens", "arrived", "queue_seconds"),
         *("mask", "masked", "mask_is_last", "mask_was_late", "embedded"),
@@ -36,6 +36,7 @@ class Request:
         assert params.max_tokens is not None
         self.id = submit.id + index
         self.params = params
+        self.wants_logprobs = params.logprobs is not None
         self.client = submit.client
         self.tokens = prompt  # then also confirmed samples. Its siblings share it until its first admission
         self.prompt_length = len(prompt)

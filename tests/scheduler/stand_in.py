@@ -68,7 +68,7 @@ def right_answer(prompt, params):
     return {
         "finish_reason": [reason],
         "tokens": tokens[len(prompt) :],
-        "logprobs": scores[split:],
+        "logprobs": scores[split:] if params.logprobs is not None else [],
         "top_logprobs": [best(state, params.logprobs) for state in states[split:] if params.logprobs],
         "prompt_logprobs": scores[:split] if params.prompt_logprobs is not None else [],
         "prompt_top_logprobs": [best(s, params.prompt_logprobs) for s in states[:split] if params.prompt_logprobs],
@@ -213,7 +213,7 @@ class Simulation:
     def submit(self, prompt, max_tokens, client=b"", masked=False, **fields):
         """Returns its first sample. `masked` may be the number of its masks, of which the last holds for good."""
         first = len(self._asked)
-        params = SamplingParams(**{"max_tokens": max_tokens, "seed": first} | fields)
+        params = SamplingParams(**{"max_tokens": max_tokens, "seed": first, "logprobs": 0} | fields)
         for index in range(params.n):
             seed = (params.seed + index * SAMPLE_SEED_STRIDE) % 2**64
             self._asked.append((prompt, msgspec.structs.replace(params, seed=seed)))

@@ -21,7 +21,7 @@ requests = st.fixed_dictionaries(
         "priority": st.sampled_from([0, 0, -1, 1]),
         "n": st.sampled_from([1, 1, 2]),
         "seed": st.sampled_from([0, 1, 2, UNLUCKY_SEED]),
-        "logprobs": st.sampled_from([None, None, 2]),
+        "logprobs": st.sampled_from([None, 0, 2]),
         "prompt_logprobs": st.sampled_from([None, None, None, 1]),
         "stop_token_ids": st.sampled_from([None, None, [0]]),
     }
