@@ -157,9 +157,9 @@ class Committer:
             return self._fail_on_nan(running, Progress(request.id, [], [], request.cached_tokens))
         is_first = len(request.tokens) == request.prompt_length
         if chunk.sample:
-            if not math.isfinite(sampled.logprobs[index]):
-                return self._fail_on_nan(running, Progress(request.id, [], [], request.cached_tokens))
             update = self._confirm(running, [int(tokens[index])], sampled, index)
+            if not _unless_empty(update):  # it met a NaN, and runs again
+                return update
         else:  # max_tokens is 0
             update = Progress(request.id, [], [], cached_tokens=request.cached_tokens, finish_reason="length")
             self._replica.remove(request)

@@ -76,3 +76,12 @@ def test_a_nan_takes_the_prefix_that_it_was_computed_from_out_of_the_cache(draft
     neighbour, unlucky = sim.submit([1] * 9, 60), sim.submit([1] * 9, 60, seed=UNLUCKY_SEED)
     assert sim.finish()[0].kv_tokens_cached == 8
     assert "NaN" in sim.updates[unlucky][-1].failure and sim.updates[neighbour][-1].finish_reason == "length"
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_a_nan_in_the_first_sample_leaves_the_prompt_its_logprobs(prefix_cache):
+    sim = Simulation(prefix_cache=prefix_cache)
+    unlucky = sim.submit([1, 2, 3, 4, 1, 2, 3, 4, 1], 5, seed=UNLUCKY_SEED, prompt_logprobs=1)
+    sim.finish()
+    [update] = sim.updates[unlucky]
+    assert "NaN" in update.failure and not update.tokens and len(update.prompt_logprobs) == 8

@@ -90,7 +90,7 @@ def test_a_matcher_that_fails_ends_only_its_request(engine):
 
 @pytest.mark.full
 def test_others_go_on_while_a_grammar_is_found_too_costly(engine):
-    known = SamplingParams(regex=PATTERN, max_tokens=100)
+    known = SamplingParams(regex="[A-Z]", max_tokens=100)  # short, so that many fit into the second that it takes
     engine.generate(PROMPT, known)
     with ThreadPoolExecutor() as pool:
         costly, served = pool.submit(engine.generate, PROMPT, SamplingParams(regex="a?" * 100_000)), 0
@@ -99,7 +99,7 @@ def test_others_go_on_while_a_grammar_is_found_too_costly(engine):
             served += 1
         with pytest.raises(RequestError, match=r"^regex: is too deeply nested or too large to compile"):
             costly.result()
-    assert served > 2
+    assert served > 4
 
 
 @pytest.mark.full
