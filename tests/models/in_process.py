@@ -33,7 +33,7 @@ class InProcess:
     @torch.no_grad()
     def generate(self, prompts, max_tokens):
         """Each prompt's greedy (tokens, logprobs)."""
-        params = SamplingParams(max_tokens=max_tokens, temperature=0, stop_token_ids=[])
+        params = SamplingParams(max_tokens=max_tokens, temperature=0, stop_token_ids=[], logprobs=0)
         for index, prompt in enumerate(prompts):
             self.scheduler.submit(Submit(index, prompt, params))
         results = [([], []) for _ in prompts]

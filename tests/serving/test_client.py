@@ -133,6 +133,7 @@ def test_3000_requests_on_one_client(client):
 
 
 def test_stats_count_tokens(client):
+    wait_for(lambda: not client.stats().stalled_seconds)  # a request that stopped can leave a step in flight
     before, params = client.stats(), replace(ENDLESS, max_tokens=3)
     assert [client.generate([401] * 40, params).cached_tokens for _ in range(2)] == [0, 32]
     after = client.stats()
