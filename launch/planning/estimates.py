@@ -74,7 +74,7 @@ def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -
     return min(1.0, chosen + spread * math.sqrt(2 * math.log(layout.ep)))
 
 
-class Traffic(NamedTuple):
+class GroupTraffic(NamedTuple):
     """A step's, in one group of ranks."""
 
     ranks: int
@@ -82,7 +82,7 @@ class Traffic(NamedTuple):
     sent_bytes: float  # by a rank, in rings
 
 
-def _traffic(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> list[Traffic]:
+def _traffic(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> list[GroupTraffic]:
     """In a replica and over all ranks, for a step in a CUDA graph."""
     tp = layout.tp
     world = layout.world
@@ -94,11 +94,11 @@ def _traffic(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> 
     drawn = drawn_by_a_rank(rows, tp, queries=1)
     logits = drawn * model.config.vocab_size * 4
     sampling = 1 if drawn == rows else 2
-    in_replica = Traffic(tp, blocks * halves + sampling, (2 * blocks * tokens * state + logits) * (tp - 1) / tp)
+    in_replica = GroupTraffic(tp, blocks * halves + sampling, (2 * blocks * tokens * state + logits) * (tp - 1) / tp)
 
     per_token = 2 * sizes.sharded_mlps * state + sum(dispatched + state for dispatched in sizes.dispatches)
     collectives = sizes.sharded_mlps * halves + 2 * len(sizes.dispatches)
-    over_all = Traffic(world, collectives, per_token * tokens * layout.dp * (world - 1) / world)
+    over_all = GroupTraffic(world, collectives, per_token * tokens * layout.dp * (world - 1) / world)
     return [each for each in (in_replica, over_all) if each.ranks > 1]
 
 

@@ -86,7 +86,7 @@ class Replica:
         self._chunked: Running | None = None  # the one with part of its prompt still to schedule
         self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
-        self._top_logprobs: dict[int, int] = {}  # by row that wants logprobs: how many of the likeliest tokens'
+        self._top_logprobs: dict[int, int] = {}  # for each row that wants any logprobs: how many top ones
         self._masked_rows: set[int] = set()  # whose next sample needs a mask that the workers lack
         self.rewinds = True  # see `Hello`
         self.totals = Load(kv_tokens=pages * settings.page_size)

@@ -108,7 +108,8 @@ def test_a_real_step_sends_what_the_plan_says(tmp_path, kind, layout, quantize):
     options = {name: value for name, value in asdict(layout).items() if name != "rank"}
     graphs = injected(plan_for_graphs, role="scheduler", rows=[2, 4])
     with start_rig(folder, tmp_path, also=graphs, quantize=quantize, **options) as rig:
-        with mock.patch.object(harness, "assert_matches_reference") if quantize else nullcontext():  # it is fp32
+        # The reference is not quantised.
+        with mock.patch.object(harness, "assert_matches_reference") if quantize else nullcontext():
             rig.run(*[([request + 1], sampled(3)) for request in range(4)])
         [*_, step] = rig.steps()[0]
     sent = sum(
