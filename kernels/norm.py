@@ -1,6 +1,6 @@
 """Residual add, RMSNorm or LayerNorm, and the quantisation of the next GEMM's input, in one pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -65,21 +65,44 @@ def add_norm_torch(
     return Normed(values=values, quantized=quantized, act_quant=act_quant, residual=total)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _add_norm(
-    x: Pointer, residual: Pointer, weight: Pointer, normed: Pointer, new_residual: Pointer, quantized: Pointer,
-    scales: Pointer, static: Pointer, tokens: Value,
-    X_STRIDE: constexpr, TERMS: constexpr, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr, SCALE: constexpr,
-    LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK: constexpr, PDL: constexpr,
+class AddNorm(NamedTuple):
+    """The arguments of `add_norm` after x, for a kernel that makes x itself and ends in `finish_norm`."""
+
+    residual: Tensor | None
+    norm: Norm
+    scale: float = 1.0
+    act_quant: ActQuant | None = None
+
+    def prepare(self, like: Tensor, tokens: int) -> tuple[Normed, dict[str, Any]]:
+        """The outputs, and the kernel's arguments by name."""
+        width = like.shape[-1]
+        act_quant = self.act_quant
+        quantized = act_quant.allocate(like, tokens, width) if act_quant else None
+        normed = Normed(like.new_empty(tokens, width), quantized, act_quant, residual=like.new_empty(tokens, width))
+        return normed, {
+            "residual": self.residual,
+            "weight": self.norm.weight,
+            "normed": normed.values,
+            "new_residual": normed.residual,
+            "quantized": quantized and quantized.values,
+            "scales": quantized and quantized.scales,
+            "static": act_quant and act_quant.static,
+            "EPS": self.norm.eps,
+            "CENTERED": self.norm.centered,
+            "SCALE": self.scale,
+            **quant_constants(act_quant),
+        }
+
+
+@triton.jit
+def finish_norm(
+    total: Value, gamma: Value, token: Value, tokens: Value, residual: Pointer, normed: Pointer, new_residual: Pointer,
+    quantized: Pointer, scales: Pointer, static: Pointer, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr,
+    SCALE: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK)
+    """`total` is a token's x in fp32, with zeros past WIDTH."""
+    column = tl.arange(0, total.shape[0])
     inside = column < WIDTH
-    gamma = tl.load(weight + column, inside, 0.0)
-    await_inputs(PDL)
-    total = tl.zeros([BLOCK], tl.float32)
-    for term in tl.static_range(TERMS):
-        total += tl.load(x + token * X_STRIDE + term * WIDTH + column, inside, 0.0).to(tl.float32)
     total *= SCALE
     if residual is not None:
         total += tl.load(residual + token * WIDTH + column, inside, 0.0).to(tl.float32)
@@ -96,23 +119,39 @@ def _add_norm(
         )
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _add_norm(
+    x: Pointer, tokens: Value, residual: Pointer, weight: Pointer, normed: Pointer, new_residual: Pointer,
+    quantized: Pointer, scales: Pointer, static: Pointer,
+    X_STRIDE: constexpr, TERMS: constexpr, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr, SCALE: constexpr,
+    LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gamma = tl.load(weight + column, inside, 0.0)
+    await_inputs(PDL)
+    total = tl.zeros([BLOCK], tl.float32)
+    for term in tl.static_range(TERMS):
+        total += tl.load(x + token * X_STRIDE + term * WIDTH + column, inside, 0.0).to(tl.float32)
+    finish_norm(
+        total, gamma, token, tokens, residual, normed, new_residual, quantized, scales, static,
+        WIDTH, EPS, CENTERED, SCALE, LIMIT, GROUP, POWER_OF_TWO,
+    )  # fmt: skip
+
+
 def add_norm_triton(
     x: Tensor | Terms, residual: Tensor | None, norm: Norm, scale: float = 1.0, act_quant: ActQuant | None = None
 ) -> Normed:
     terms = _terms_of(x)
     tokens, count, width = terms.shape
     block = block_for(width)
-    values = terms.new_empty(tokens, width)
-    total = terms.new_empty(tokens, width)
-    quantized = act_quant.allocate(terms, tokens, width) if act_quant else None
+    normed, arguments = AddNorm(residual, norm, scale, act_quant).prepare(terms, tokens)
     launch(
-        _add_norm, (tokens,), terms, residual, norm.weight, values, total, *(quantized or (None, None)),
-        act_quant.static if act_quant else None, tokens,
-        X_STRIDE=terms.stride(0), TERMS=count, WIDTH=width, EPS=norm.eps,
-        CENTERED=norm.centered, SCALE=scale, BLOCK=block, num_warps=min(16, max(1, block // 256)),
-        **quant_constants(act_quant),
+        _add_norm, (tokens,), terms, tokens, X_STRIDE=terms.stride(0), TERMS=count, WIDTH=width, BLOCK=block,
+        num_warps=min(16, max(1, block // 256)), **arguments,
     )  # fmt: skip
-    return Normed(values=values, quantized=quantized, act_quant=act_quant, residual=total)
+    return normed
 
 
 add_norm = by_device(add_norm_triton, add_norm_torch)

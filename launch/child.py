@@ -15,7 +15,7 @@ from latentserve.runtime.lifeline import Event, Fatal, Start, decode_event, send
 from latentserve.runtime.logs import relay
 from latentserve.runtime.settings import Settings
 
-from .machine import interface_variables
+from .machine import interface_variables, sharing_variables
 
 Role = Literal["tokenizer", "scheduler", "worker", "http"]
 
@@ -39,8 +39,7 @@ def _environment(settings: Settings, role: Role, rank: int) -> dict[str, str]:
     env |= {"RANK": str(rank), "LOCAL_RANK": str(settings.local_rank(rank)), "WORLD_SIZE": str(settings.workers)}
     node = settings.node
     if 0 < settings.gpus < settings.local_workers or (node and node.share_gpu):
-        # NCCL takes ranks with different host ids for different machines.
-        env |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
+        env |= sharing_variables(rank)
     return interface_variables(node.interface if node else "lo") | env
 
 

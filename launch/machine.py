@@ -39,6 +39,11 @@ def interface_variables(interface: str) -> dict[str, str]:
     return variables
 
 
+def sharing_variables(rank: int) -> dict[str, str]:
+    """For ranks that share a GPU. NCCL takes those with different host ids for different machines."""
+    return {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
+
+
 def _lines(file: str) -> list[bytes]:
     try:
         return Path(file).read_bytes().splitlines()

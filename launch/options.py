@@ -26,6 +26,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     redundant_experts: Annotated[
         int, Meta(ge=0, description="EPLB: extra physical experts in each layer, for copies of busy ones (default: 0)")
     ] = 0
+    collectives: Annotated[
+        Literal["auto", "nccl", "peer"],
+        Meta(description="peer is fused kernels over NVLink; auto takes them at the sizes where they beat NCCL"),
+    ] = "auto"
     device: Annotated[Literal["auto", "cuda", "cpu"], Meta(description="auto takes GPUs if there are any")] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],

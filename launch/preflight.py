@@ -53,6 +53,8 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
     layout = _choose_layout(options, config)
     if options.device == "cuda" and not gpus:
         raise EngineError("--device cuda: torch sees no GPU")
+    if options.collectives == "peer" and not gpus:
+        raise EngineError("--collectives peer needs GPUs")
     if options.deterministic and not gpus:
         raise EngineError("--deterministic needs a GPU: the CPU's products depend on the batch")
     if options.deterministic and layout.redundant_experts:
@@ -88,6 +90,8 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         hidden_size=config.hidden_size,
         layout=layout,
         one_rank=one_rank,
+        collectives=options.collectives,
+        step_timeout=options.step_timeout or (120 if gpus else 600),
         load_format=options.load_format,
         device="cuda" if gpus else "cpu",
         dtype=_choose_dtype(options, config, gpus),

@@ -123,7 +123,7 @@ class Supervisor:
         self._ready = self._wait_for(Ready, self._spawn_workers())
         self._announce()
         self._console.ready(settings, self._ready, listening.endpoint)
-        self._watchdog = Watchdog(self._options.step_timeout or (120 if settings.gpus else 600))
+        self._watchdog = Watchdog(settings.step_timeout)
         threading.Thread(target=self._watch, name="latentserve-supervisor", daemon=True).start()
         return listening.endpoint
 

@@ -47,6 +47,7 @@ class Exchange(NamedTuple):
     sent: list[int]  # tokens to each rank, and
     received: list[int]  # from it
     sent_tokens: Tensor | None = None  # in exact dispatch: which, rank after rank
+    owners: Tensor | None = None  # over peer memory, where `fields` are those that came: from which ranks
 
 
 class AllToAll:

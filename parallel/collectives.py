@@ -4,6 +4,7 @@ In plain TP the residual is replicated, so there is nothing to gather and the re
 sequence parallelism, which DP attention implies, each token lives on one rank: an all-gather and a reduce-scatter.
 Over the world those two are what SGLang calls `dp_gather` and `dp_scatter`.
 Every replica is padded to the same number of tokens, a multiple of tp; `gather_live` and `reduce_live` leave that out.
+`live` [dp] counts each replica's tokens before its padding, on the device, for collectives that can read it there.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.act_quant import ActQuant
-from latentserve.kernels.norm import Norm, Normed, Terms, add_norm
+from latentserve.kernels.norm import AddNorm, Normed, Terms, add_norm
 
 from .all_to_all import AllToAll
 from .communicator import ALONE, Communicator, TorchCommunicator
@@ -84,14 +84,14 @@ class Collectives:
         """Whether a sublayer of this scope sees more tokens than the residual has here."""
         return self.sequence_parallel and self.groups[scope].size > 1
 
-    def gather(self, x: Tensor, scope: Scope) -> Tensor:
+    def gather(self, x: Tensor, scope: Scope, live: Tensor) -> Tensor:
         return self.groups[scope].all_gather(x) if self.sequence_parallel else x
 
     def own_tokens(self, x: Tensor) -> Tensor:
         """Undo a gather in the replica."""
         return x.chunk(self.layout.tp)[self.layout.tp_rank] if self.gathers(Scope.REPLICA) else x
 
-    def reduce(self, partial: Tensor, scope: Scope) -> Tensor:
+    def reduce(self, partial: Tensor, scope: Scope, live: Tensor) -> Tensor:
         group = self.groups[scope]
         return group.reduce_scatter(partial) if self.sequence_parallel else group.all_reduce(partial)
 
@@ -101,28 +101,20 @@ class Collectives:
         share = tokens // tp
         return [min(max(count - rank * share, 0), share) for count in live for rank in range(tp)]
 
-    def gather_live(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor) -> None:
         """Pack all ranks' live tokens into the first rows of `out`."""
         self.world.all_gather_uneven(x[: counts[self.layout.rank]], counts, out[: sum(counts)])
 
-    def reduce_live(self, partial: Tensor, counts: list[int], out: Tensor) -> None:
+    def reduce_live(self, partial: Tensor, live: Tensor, counts: list[int], out: Tensor) -> None:
         """Sum packed tokens over all ranks, into the first rows of their own rank's `out`."""
         self.world.reduce_scatter_uneven(partial[: sum(counts)], counts, out[: counts[self.layout.rank]])
 
-    def reduce_add_norm(
-        self,
-        partial: Tensor | Terms,
-        scope: Scope,
-        residual: Tensor | None,
-        norm: Norm,
-        scale: float,
-        act_quant: ActQuant | None,
-    ) -> Normed:
+    def reduce_add_norm(self, partial: Tensor | Terms, scope: Scope, live: Tensor, then: AddNorm) -> Normed:
         """All that happens between two sublayers, as one call, so that one kernel can do it."""
         if self.groups[scope].size > 1:
             assert isinstance(partial, Tensor), "terms are summed before they cross a link"
-            partial = self.reduce(partial, scope)
-        return add_norm(partial, residual, norm, scale, act_quant)
+            partial = self.reduce(partial, scope, live)
+        return add_norm(partial, *then)
 
     def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         """For a step in which each replica has `tokens`, of which `live` [dp] are real."""
@@ -139,6 +131,15 @@ class Collectives:
             padded = F.pad(mine, (0, spare_columns, 0, group.size * len(out) - len(mine)))
             parts = group.all_to_all(padded).unflatten(0, (group.size, -1))
         torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1, out=out)
+
+    def line_up(self) -> None:
+        """After host work that some ranks may take far longer over, for collectives whose patience is short."""
+
+    def check_present(self) -> None:
+        """Raises `EngineError` if a collective has given up waiting for a rank. NCCL never gives up."""
+
+    def watch(self) -> None:
+        """For a thread: `check_present`, for as long as it can fail. The step may be stuck in a later NCCL call."""
 
     def least(self, value: int, device: torch.device) -> int:
         """The smallest `value` of any rank. It waits for the device, so it is not for steps."""

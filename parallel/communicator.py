@@ -66,66 +66,66 @@ class TorchCommunicator(Communicator):
     """NCCL or gloo."""
 
     def __init__(self, group: dist.ProcessGroup, *, batch_invariant: bool) -> None:
-        self._group = group
+        self.group = group
         self.size = group.size()
         # NCCL's order of adding varies with a tensor's size and a token's index in it. Two terms have no order.
         self._sums_in_rank_order = batch_invariant and self.size > 2
 
     def all_gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(self.size * x.shape[0], *x.shape[1:])
-        _all_gather_into(out, x, group=self._group)
+        _all_gather_into(out, x, group=self.group)
         return out
 
     def start_all_gather(self, x: Tensor) -> Arriving:
         out = x.new_empty(self.size * x.shape[0], *x.shape[1:])
-        return _after(_all_gather_into(out, x, group=self._group, async_op=True), out)
+        return _after(_all_gather_into(out, x, group=self.group, async_op=True), out)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self._sums_in_rank_order:
             padded = F.pad(x.flatten(), (0, -x.numel() % self.size))
             return self.all_gather(self.reduce_scatter(padded))[: x.numel()].view(x.shape)
-        dist.all_reduce(x, group=self._group)
+        dist.all_reduce(x, group=self.group)
         return x
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         if self._sums_in_rank_order:
             return functools.reduce(torch.add, self.all_to_all(x).chunk(self.size))
         out = x.new_empty(x.shape[0] // self.size, *x.shape[1:])
-        _reduce_scatter_into(out, x, group=self._group)
+        _reduce_scatter_into(out, x, group=self.group)
         return out
 
     def all_gather_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
         """A broadcast from each rank: NCCL runs them as one, and gloo has no such call."""
         parts = out.split(counts)
         if len(set(counts)) == 1:
-            _all_gather_into(out, x, group=self._group)
+            _all_gather_into(out, x, group=self.group)
         elif x.is_cuda:
-            dist.all_gather(list(parts), x, group=self._group)
+            dist.all_gather(list(parts), x, group=self.group)
         else:
-            parts[self._group.rank()].copy_(x)
+            parts[self.group.rank()].copy_(x)
             for rank in filter(counts.__getitem__, range(self.size)):
-                dist.broadcast(parts[rank], group=self._group, group_src=rank)
+                dist.broadcast(parts[rank], group=self.group, group_src=rank)
 
     def reduce_scatter_uneven(self, x: Tensor, counts: list[int], out: Tensor) -> None:
         parts = x.split(counts)
         if len(set(counts)) == 1:
-            _reduce_scatter_into(out, x, group=self._group)
+            _reduce_scatter_into(out, x, group=self.group)
         elif x.is_cuda:
-            dist.reduce_scatter(out, list(parts), group=self._group)
+            dist.reduce_scatter(out, list(parts), group=self.group)
         else:
             for rank in filter(counts.__getitem__, range(self.size)):
-                dist.reduce(parts[rank], group=self._group, group_dst=rank)
-            out.copy_(parts[self._group.rank()])
+                dist.reduce(parts[rank], group=self.group, group_dst=rank)
+            out.copy_(parts[self.group.rank()])
 
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
         if received is None:
             out = torch.empty_like(x)
-            dist.all_to_all_single(out, x, group=self._group)
+            dist.all_to_all_single(out, x, group=self.group)
         else:
             out = x.new_empty(sum(received), *x.shape[1:])
-            dist.all_to_all_single(out, x, received, sent, group=self._group)
+            dist.all_to_all_single(out, x, received, sent, group=self.group)
         return out
 
     def start_all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Arriving:
         out = x.new_empty(sum(received), *x.shape[1:])
-        return _after(dist.all_to_all_single(out, x, received, sent, group=self._group, async_op=True), out)
+        return _after(dist.all_to_all_single(out, x, received, sent, group=self.group, async_op=True), out)

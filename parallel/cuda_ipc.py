@@ -17,6 +17,7 @@ from latentserve.errors import EngineError
 
 HANDLE_BYTES = 64
 LAZY_ENABLE_PEER_ACCESS = 1  # a worker on another GPU reads over NVLink or PCIe
+NATIVE_ATOMIC_SUPPORTED = 3
 
 
 class _Handle(ctypes.Structure):
@@ -49,6 +50,13 @@ def _idle(device: torch.device) -> Iterator[None]:
 def _copy(target: int, source: int, size: int, device: torch.device) -> None:
     stream = c_void_p(torch.cuda.current_stream(device).cuda_stream)
     _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), stream)
+
+
+def has_atomics(source: int, target: int) -> bool:
+    """Whether one GPU can run atomic operations on another's memory, as NVLink lets it and PCIe does not."""
+    value = ctypes.c_int()
+    _call("cuDeviceGetP2PAttribute", byref(value), NATIVE_ATOMIC_SUPPORTED, source, target)
+    return bool(value.value)
 
 
 class SharedBuffer:

@@ -87,14 +87,14 @@ class OneRankCollectives(Collectives):
         replica = _Echo(layout.tp, self.traffic) if layout.tp > 1 else ALONE
         super().__init__(layout, world, world if layout.dp == 1 else replica)
 
-    def gather(self, x: Tensor, scope: Scope) -> Tensor:
+    def gather(self, x: Tensor, scope: Scope, live: Tensor) -> Tensor:
         """With its columns' signs flipped at random, a token keeps its norm and is routed anew."""
         if not self.gathers(scope):
             return x
         signs = _signs(self.groups[scope].size, x.shape[1], x.dtype, x.device)
         return self.traffic.count((x * signs).flatten(0, 1))
 
-    def gather_live(self, x: Tensor, counts: list[int], out: Tensor) -> None:
+    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor) -> None:
         """Rank 0 has the most tokens."""
         signs = _signs(len(counts), x.shape[1], x.dtype, x.device)
         out = self.traffic.count(out[: sum(counts)])

@@ -62,6 +62,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     hidden_size: int = 0
     layout: Layout  # rank 0's
     one_rank: bool = False  # for a benchmark: rank 0 runs alone, and stubs stand in for its collectives
+    collectives: Literal["auto", "nccl", "peer"] = "nccl"
+    step_timeout: float = 600
     load_format: Literal["auto", "dummy"] = "auto"
     device: str
     dtype: str

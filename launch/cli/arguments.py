@@ -26,7 +26,7 @@ def parse(words: list[str]) -> Namespace:
 
 def _split_command(words: list[str], names: Collection[str]) -> tuple[str, list[str]]:
     """The command's name, and the words after it. argparse has no sub-commands beside a positional, `bench`'s MODEL."""
-    if len(words) > 1 and " ".join(words[:2]) in ("bench host", "bench kernels"):
+    if len(words) > 1 and " ".join(words[:2]) in ("bench host", "bench kernels", "bench collectives"):
         return " ".join(words[:2]), words[2:]
     for at, word in enumerate(words if words[:1] == ["bench"] else []):
         name, _, address = word.partition("=")

@@ -143,6 +143,7 @@ def _add_benchmarks(commands: Any) -> list[Command]:
         "bench v3-fp8 --tp 8 --one-rank",
         "bench --endpoint ADDRESS --help",
         "bench host --help",
+        "bench collectives --tp 8",
         "bench kernels",
     )  # fmt: skip
     bench.add(
@@ -218,7 +219,22 @@ def _add_benchmarks(commands: Any) -> list[Command]:
         "bench kernels",
     )  # fmt: skip
     kernels.add("--json", default="bench-kernels.json", metavar="FILE", help="where to write the results")
-    return [bench, load, host, kernels]
+
+    collectives = Command(
+        commands, "bench collectives", "tools.bench.collectives:bench_collectives",
+        "check and time the peer kernels and NCCL on this node's GPUs",
+        "bench collectives --tp 8",
+        "bench collectives --tp 8 --streams",
+    )  # fmt: skip
+    collectives.add("--tp", type=count, metavar="N", help="ranks (default: one for each GPU)")
+    collectives.add("--hidden-size", type=count, default=7168, metavar="N", help="a token's width (default: 7168)")
+    collectives.add(
+        "--max-tokens", type=count, default=1024, metavar="N", help="the largest size to time (default: 1024 a rank)"
+    )
+    collectives.add("--share-gpu", action="store_true", help="let processes share a GPU: it checks, but is slow")
+    collectives.add("--streams", action="store_true", help="time one all-reduce, with CUDA streams of one GPU as ranks")
+    collectives.add("--json", metavar="FILE", help="also write the results here")
+    return [bench, load, host, kernels, collectives]
 
 
 def all_commands() -> tuple[Parser, dict[str, Command]]:

@@ -89,11 +89,11 @@ NEEDLESS = {
         --schedule-policy=fcfs|lpm --schedule-conservativeness= --scheduler-recv-interval=
         --num-continuous-decode-steps= --schedule-low-priority-values-first
     """,
-    "there is one set of kernels and collectives": """
+    "there is one set of kernels; see --collectives": """
         --attention-backend= --attention-config= --prefill-attention-backend= --decode-attention-backend=
         --sampling-backend= --moe-backend= --moe-runner-backend= --linear-backend= --fp8-gemm-backend=
         --kernel-config= --enable-flashinfer-autotune --disable-flashinfer-autotune --enable-symm-mem
-        --enable-nccl-nvls --disable-custom-all-reduce --enable-flashinfer-allreduce-fusion --enable-p2p-check
+        --enable-nccl-nvls --enable-flashinfer-allreduce-fusion --enable-p2p-check
         --enforce-disable-flashinfer-allreduce-fusion --flashinfer-allreduce-fusion-backend= --enable-dp-lm-head
         --disable-shared-experts-fusion --deepep-mode= --enable-ep-weight-filter --model-impl=auto|vllm|sglang
         --dsa-prefill-backend= --dsa-decode-backend= --dsa-topk-backend= --enable-aiter-allreduce-fusion

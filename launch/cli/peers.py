@@ -66,19 +66,19 @@ def refusal(command: Command, names: list[str]) -> str:
     lines = [f"unrecognized arguments: {' '.join(names)}"]
     for name in names:
         near = difflib.get_close_matches(name, [*command.flags, *command.aliases], n=1, cutoff=0.85)
-        advice = advice_for(name) if "--tp" in command.flags else None
+        advice = advice_for(name) if "--dp" in command.flags else None
         if advice:
             lines.append(f"{name}: {advice}")
         elif near:
             lines.append(f"{name}: did you mean {near[0]}?")
-        elif "--tp" in command.flags:
+        elif "--dp" in command.flags:
             lines.append(f"{name}: nothing here corresponds to it; leave it out")
     return " | ".join(lines)
 
 
 def add_peer_flags(command: Command) -> None:
     """Those that have a meaning for the flags that `command` has."""
-    if "--tp" in command.flags:
+    if "--dp" in command.flags:
         _add_translated(command)
         _add_needless(command)
         command.aliases |= {f"-O{level}": f"--optimization-level={level}" for level in range(4)}
@@ -104,6 +104,7 @@ def _add_translated(command: Command) -> None:
     add("--mem-fraction-static", action=_StaticFraction, type=float)
     add("--moe-a2a-backend", dest="moe_dispatch", type=_dispatch)
     add("--all2all-backend", dest="moe_dispatch", type=_dispatch)
+    add("--disable-custom-all-reduce", dest="collectives", action="store_const", const="nccl")
     add("--enable-prefix-caching", action="store_false", dest="no_prefix_cache")
     add("--no-enforce-eager", action="store_false", dest="no_cuda_graphs")
     add("--cuda-graph-backend-decode", dest="no_cuda_graphs", type=lambda backend: backend == "disabled")

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from latentserve._blocking import BlockingMethods
 from latentserve.async_client import AsyncClient
 from latentserve.client import Client
-from latentserve.errors import RequestError
+from latentserve.errors import EngineError, RequestError
 from latentserve.launch.options import Options
 from latentserve.launch.trainer_tensors import BUCKET_BYTES, Tensors, in_buckets, whole_tensors
 from latentserve.launch.weight_sender import announcements
@@ -52,6 +52,8 @@ class TorchrunEngine(BlockingMethods):
     """
 
     def __init__(self, model: str, options: Options, group: dist.ProcessGroup | None) -> None:
+        if options.collectives == "peer":  # torch's symmetric memory knows only the job's own process groups
+            raise EngineError("collectives: an engine inside a torchrun job has only NCCL's")
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         member = member_of_job(options, group, chosen or None)
         self.rank = member.index

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.act_quant import ActQuant
-from latentserve.kernels.norm import Norm, Normed, Terms
+from latentserve.kernels.norm import AddNorm, Norm, Normed, Terms
 from latentserve.parallel.collectives import Scope
 
 from ..batch import Batch
@@ -70,7 +70,8 @@ class Residual:
         assert self._pending, "nothing was added since the last norm"
         values, scope, scale = self._pending
         act_quant = consumer.act_quant if consumer and not self._collectives.gathers(consumer.scope) else None
-        normed = self._collectives.reduce_add_norm(values, scope, self._total, norm, scale, act_quant)
+        then = AddNorm(self._total, norm, scale, act_quant)
+        normed = self._collectives.reduce_add_norm(values, scope, self._batch.live, then)
         self._total = normed.residual
         self._pending = None
         return normed
@@ -92,7 +93,7 @@ class Residual:
 
     def hidden_states(self, norm: Norm) -> Tensor:
         """The end of a pass: the final norm, for all of the replica's tokens."""
-        return self._collectives.gather(self.norm(norm).values, Scope.REPLICA)
+        return self._collectives.gather(self.norm(norm).values, Scope.REPLICA, self._batch.live)
 
     def fork(self, norm: Norm, mlp: Sublayer, beside: Sublayer) -> Shortcut:
         """`apply`, and `beside` of the same input for a later `join`. One padded gather serves both."""
@@ -122,7 +123,9 @@ class Residual:
             return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope), done=side.record_event(), source=x)
 
     def _gathered(self, x: Normed, scope: Scope) -> Normed:
-        return Normed(self._collectives.gather(x.values, scope)) if self._collectives.gathers(scope) else x
+        if not self._collectives.gathers(scope):
+            return x
+        return Normed(self._collectives.gather(x.values, scope, self._batch.live))
 
     def _reduced(self, term: Partial) -> Partial:
-        return Partial(self._collectives.reduce(term.tensor(), term.scope), Scope.LOCAL)
+        return Partial(self._collectives.reduce(term.tensor(), term.scope, self._batch.live), Scope.LOCAL)

@@ -48,6 +48,7 @@ class Controls:
         except RequestError as error:
             outcome.refusal = str(error)
             outcome.code = error.code
+        self._worker.model.collectives.line_up()
         outcome.asleep = self._sleeper.asleep
         outcome.weights = self._updates.state(outcome.asleep)
         return outcome

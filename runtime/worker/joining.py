@@ -10,6 +10,7 @@ import torch
 
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.one_rank import OneRankCollectives
+from latentserve.parallel.peer_trial import choose_collectives
 from latentserve.runtime.settings import Settings
 
 
@@ -47,4 +48,14 @@ def join_ranks(settings: Settings, rank: int) -> tuple[torch.device, Collectives
     layout = settings.layout.of_rank(rank)
     if settings.one_rank:
         return device, OneRankCollectives(layout)
-    return device, Collectives.connect(layout, device, settings.rendezvous, batch_invariant=settings.deterministic)
+    collectives = Collectives.connect(layout, device, settings.rendezvous, batch_invariant=settings.deterministic)
+    if device.type != "cuda" or layout.world == 1 or settings.collectives == "nccl":
+        return device, collectives
+    return device, choose_collectives(
+        collectives,
+        torch.empty(0, settings.hidden_size, dtype=getattr(torch, settings.dtype), device=device),
+        insist=settings.collectives == "peer",
+        batch_invariant=settings.deterministic,
+        most_tokens=settings.max_step_tokens,
+        patience=settings.step_timeout / 4,  # so that its report comes before the watchdog's
+    )

@@ -57,7 +57,7 @@ def run_steps(
     context: zmq.Context,
     guard: Callable[[Callable[[], object]], object],
 ) -> None:
-    """Until `context` is terminated. `guard` runs the second thread's work and reports its failure."""
+    """Until `context` is terminated. `guard` runs another thread's work and reports its failure."""
     pending = queue.SimpleQueue[PendingResult | Outcome | None]()
 
     def connect() -> Any:
@@ -72,7 +72,8 @@ def run_steps(
             while (answer := pending.get()) is not None:
                 results.send(msgspec.msgpack.encode(answer if isinstance(answer, Outcome) else answer.wait()))
 
-    threading.Thread(target=guard, args=(send_results,), daemon=True).start()
+    for work in (send_results, worker.model.collectives.watch):
+        threading.Thread(target=guard, args=(work,), daemon=True).start()
     decode = msgspec.msgpack.Decoder(Plan | Masks | Command).decode
     postponed = deque[Command]()
 

@@ -32,27 +32,29 @@ class PackedMlps:
         self._buckets = packed_buckets(settings)
         # Graphs read and write fixed memory.
         self.tokens = model.embedding.new_zeros(max(self._buckets, default=0), model.config.hidden_size)
-        self._live = torch.zeros(1, dtype=torch.int32, device=self._device)
+        self._total = torch.zeros(1, dtype=torch.int32, device=self._device)
+        self._live = self._total[:0]
         self._counts: list[int] = []
         self._graphs = Graphs(self._device)
         self._outputs: dict[tuple[Sublayer, int], Tensor] = {}  # of the graphs; each is valid until the next one runs
 
-    def begin(self, counts: list[int]) -> None:
-        """Before a pass in which the ranks have these numbers of live tokens."""
+    def begin(self, live: Tensor, counts: list[int]) -> None:
+        """Before a pass with these numbers of live tokens: by replica on the device, and by rank on the host."""
+        self._live = live
         self._counts = counts
-        self._live.fill_(sum(counts))
+        self._total.fill_(sum(counts))
 
     def run(self, sublayer: Sublayer, x: Tensor, out: Tensor) -> None:
         """Set the live tokens of `out` to the sublayer's whole result for those of `x`."""
         counts = self._counts
         key = sublayer, packed_tokens(sum(counts))
-        self._collectives.gather_live(x, counts, self.tokens)
+        self._collectives.gather_live(x, self._live, counts, self.tokens)
         if key in self._outputs:
             self._graphs.replay(key)
             partial_sum = self._outputs[key]
         else:
             partial_sum = self._launch(*key)
-        self._collectives.reduce_live(partial_sum, counts, out)
+        self._collectives.reduce_live(partial_sum, self._live, counts, out)
 
     def capture(self) -> None:
         """Largest first, so that the others fit into its memory."""
@@ -66,8 +68,8 @@ class PackedMlps:
 
     def _launch(self, sublayer: Sublayer, tokens: int) -> Tensor:
         batch = Batch(
-            tokens=StepTokens.empty(self._live, 0),
-            live=self._live,
+            tokens=StepTokens.empty(self._total, 0),
+            live=self._total,
             caches={},
             attention={},
             collectives=self._collectives,

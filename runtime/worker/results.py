@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.sampling import KEPT, LOGPROB, TOKEN
+from latentserve.parallel.collectives import Collectives
 from latentserve.runtime.messages import Result, Scores
 
 
 @dataclass(frozen=True, kw_only=True)
 class PendingResult:
     step: int
-    replica: int
+    collectives: Collectives
     arrived: torch.cuda.Event | None
     # On the host once `arrived` has passed: "samples", fields of `Scores` as "sampled.FIELD" and "scored.FIELD",
     # and for routing replay "slots" and "routed_experts".
@@ -23,6 +24,7 @@ class PendingResult:
         if self.arrived:
             torch.cuda.set_device(self.arrived.device)  # or this thread would open a context on GPU 0
             self.arrived.synchronize()
+        self.collectives.check_present()
         arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
         samples = arrays["samples"]
         arrays["sampled.logprobs"] = samples[:, LOGPROB]
@@ -32,6 +34,5 @@ class PendingResult:
         )
         tokens = np.where(samples[:, KEPT], samples[:, TOKEN], -1)
         routing = {name: arrays[name].tobytes() for name in ("slots", "routed_experts") if name in arrays}
-        return Result(
-            step=self.step, replica=self.replica, tokens=tokens.tobytes(), sampled=sampled, scored=scored, **routing
-        )
+        replica = self.collectives.layout.replica
+        return Result(self.step, replica, tokens=tokens.tobytes(), sampled=sampled, scored=scored, **routing)

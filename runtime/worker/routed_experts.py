@@ -52,7 +52,7 @@ class RoutingRecorder:
         layout = self._collectives.layout
         live = header.live[layout.replica]
         if layout.moe_dispatch == "all-to-all":  # each rank has routed its own share
-            table = self._collectives.gather(self._table[: header.num_tokens // layout.tp], Scope.REPLICA)
+            table = self._collectives.groups[Scope.REPLICA].all_gather(self._table[: header.num_tokens // layout.tp])
         elif header.packed:
             table = self._table[sum(header.live[: layout.replica]) :]
         else:

@@ -89,6 +89,7 @@ def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None],
 def warm_up(worker: Worker, settings: Settings) -> None:
     with worker.model.abridged():
         for plan in warmup_plans(settings, worker.kv_cache.prefix_pass_tokens):
+            worker.model.collectives.line_up()
             worker.run(plan).wait()
 
 

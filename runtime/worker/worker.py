@@ -81,9 +81,7 @@ class Worker:
             if self._recorder:
                 results |= self._recorder.results(header)
             tensors, arrived = download(results, self._device)
-        return PendingResult(
-            step=header.step, replica=self.model.collectives.layout.replica, arrived=arrived, tensors=tensors
-        )
+        return PendingResult(step=header.step, collectives=self.model.collectives, arrived=arrived, tensors=tensors)
 
     def capture(self, plans: list[Plan], progress: Callable[[float], None]) -> None:
         """Record the CUDA graphs for steps of these plans' forms."""
@@ -151,7 +149,7 @@ class Worker:
         """What runs between a graph's pieces reads the step from here."""
         header = inputs.header
         if header.packed:
-            self._packed_mlps.begin(self.model.collectives.live_counts(header.live, header.num_tokens))
+            self._packed_mlps.begin(inputs.live, self.model.collectives.live_counts(header.live, header.num_tokens))
         cells = self.rows.progress.block_table.view(-1)
         self._prefix_passes = [PrefixPass(cells[which], tiles) for which, tiles in inputs.prefix_passes]
 

@@ -20,6 +20,16 @@ def check(engine, folder, count=3, tokens=6):
     return outputs
 
 
+def check_ragged_steps(engine, folder):
+    """A crowd; then a lone request, so that other replicas idle, with a mask and a second chunk after a prefix."""
+    check(engine, folder, count=3, tokens=3)
+    for request in (
+        (random_tokens(engine.stats().max_model_len - 5, 0), sampled(2)),
+        (random_tokens(3, 1), sampled(3, logprobs=0, allowed_token_ids=list(range(0, 200, 3)))),
+    ):
+        assert_matches_reference(folder, *request, engine.generate(*request))
+
+
 def write_skewed(kind, folder):
     """Its router sends nearly every token to two experts that start on the first rank alone."""
 

@@ -33,6 +33,28 @@ def events(folder, rank):
     return (Path(folder) / f"rank{rank}.log").read_text().splitlines()
 
 
+def peers_win_up_to(tokens):
+    """`--collectives auto` as on real GPUs: it checks and times the peer kernels, and finds them faster up to here."""
+    from latentserve.parallel import peer_memory
+    from latentserve.parallel.peer_trial import Trial
+
+    measure = Trial.microseconds
+
+    def microseconds(trial, operation, size):
+        assert min(measure(trial, operation, size)) > 0
+        return size, tokens + 0.5
+
+    peer_memory._obstacle = lambda *args, **options: None
+    Trial.microseconds = microseconds
+
+
+def poll_less():
+    """A peer kernel gives up after about a second, and the watchdog keeps its patience."""
+    from latentserve.kernels.peer import mailboxes
+
+    mailboxes.POLLS_A_SECOND //= 30
+
+
 def plant_faults(switch):
     """The file `switch` names the fault to commit, if it exists."""
     import msgspec

@@ -103,6 +103,15 @@ def compile_formats(fp8_type):
             check_paged([3], heads, 1, 512, 64, 64, 1, 1, torch.bfloat16, fp8)
 
 
+def compile_peers():
+    from latentserve.kernels.peer.mailboxes import Mailboxes, buffer_bytes
+
+    from .peer_rounds import Round
+
+    buffer = torch.zeros(buffer_bytes(2, 1, 512), dtype=torch.uint8)
+    Round(2, 256, 1, torch.bfloat16, "cpu").run(Mailboxes.over(buffer, [0, 0], 0, 1, 512, 1))
+
+
 if __name__ == "__main__":
     stand_in_for(sys.argv[1])
     from tests.tiny import write_tiny
@@ -113,5 +122,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         warm_up("demo", fp8, quantize="fp8", kv_dtype="fp8", draft_tokens=1, return_routed_experts=True)
         compile_formats(fp8)
+        compile_peers()
         compile_sparse(every=sys.argv[1] != "sm_90")
         warm_up(write_tiny("granite", scratch), fp8, invariant=True)

@@ -24,6 +24,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(target):
     assert run.returncode == 0, run.stderr[-3000:]
     compiled = [line.split() for line in run.stdout.splitlines()]
     hopper = target == "sm_90" and backend.triton_version() <= backend.NEWEST_GLUON
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("**/*.py" if hopper else "*.py"))
+    paths = [path for path in (ROOT / "kernels").glob("**/*.py") if hopper or path.parent.name != "hopper"]
+    source = "".join(path.read_text() for path in paths)
     assert {name for name, _ in compiled} == set(re.findall(r"\blaunch\(\s*(_\w+),", source))
     assert [name for name, shared in compiled if int(shared) > TARGETS[target][2]] == []

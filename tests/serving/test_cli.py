@@ -15,7 +15,7 @@ from latentserve.launch.options import Options
 from .harness import ANSWER, COMMAND, DEADLINE, PROMPT, run
 
 COMMANDS = ["serve", "status", "demo", "generate", "chat", "plan", "verify", "bench"]
-COMMANDS += ["bench --endpoint", "bench host", "bench kernels"]
+COMMANDS += ["bench --endpoint", "bench host", "bench kernels", "bench collectives"]
 
 
 def latentserve(*arguments, **options):
