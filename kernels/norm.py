@@ -96,16 +96,13 @@ class AddNorm(NamedTuple):
 
 @triton.jit
 def finish_norm(
-    total: Value, gamma: Value, token: Value, tokens: Value, residual: Pointer, normed: Pointer, new_residual: Pointer,
+    total: Value, gamma: Value, token: Value, tokens: Value, normed: Pointer, new_residual: Pointer,
     quantized: Pointer, scales: Pointer, static: Pointer, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr,
-    SCALE: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
+    LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr,
 ) -> None:  # fmt: skip
-    """`total` is a token's x in fp32, with zeros past WIDTH."""
+    """`total` is a token's new residual in fp32, with zeros past WIDTH."""
     column = tl.arange(0, total.shape[0])
     inside = column < WIDTH
-    total *= SCALE
-    if residual is not None:
-        total += tl.load(residual + token * WIDTH + column, inside, 0.0).to(tl.float32)
     stored = total.to(new_residual.dtype.element_ty)
     tl.store(new_residual + token * WIDTH + column, stored, inside)
     total = stored.to(tl.float32)
@@ -134,9 +131,12 @@ def _add_norm(
     total = tl.zeros([BLOCK], tl.float32)
     for term in tl.static_range(TERMS):
         total += tl.load(x + token * X_STRIDE + term * WIDTH + column, inside, 0.0).to(tl.float32)
+    total *= SCALE
+    if residual is not None:
+        total += tl.load(residual + token * WIDTH + column, inside, 0.0).to(tl.float32)
     finish_norm(
-        total, gamma, token, tokens, residual, normed, new_residual, quantized, scales, static,
-        WIDTH, EPS, CENTERED, SCALE, LIMIT, GROUP, POWER_OF_TWO,
+        total, gamma, token, tokens, normed, new_residual, quantized, scales, static,
+        WIDTH, EPS, CENTERED, LIMIT, GROUP, POWER_OF_TWO,
     )  # fmt: skip
 
 

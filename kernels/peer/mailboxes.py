@@ -1,7 +1,7 @@
 """The protocol. Each rank has a buffer that all ranks have mapped: a header, and two mailboxes for each lane.
 
 A *lane* is one program id. A mailbox has a flag and a slot of one token for each sender. In a *round* a lane writes its
-slots in the others' mailboxes, raises its flags there, waits for theirs, and reads its own mailbox. Lanes share
+slots, raises its flag in every mailbox, waits for the others' flags, and reads what they have written. Lanes share
 nothing, so calls may differ in size as long as all ranks make the same calls.
 
 Rounds take the two mailboxes in turn. That is enough: whoever begins round n + 2 has seen every flag of round n + 1,
@@ -124,7 +124,7 @@ def _late(flags: Value, peers: Value, turn: Value, RANKS: constexpr) -> Value:
 def meet(
     addresses: Pointer, rank: Value, turn: Value, filled: Value, patience: Value, RANKS: constexpr, SLOT: constexpr
 ) -> Value:
-    """Say in which ranks' mailboxes this one has `filled` its slot, and wait. Returns those that filled theirs here.
+    """Say for which ranks this one has `filled` a slot, and wait. Returns those that have filled one for it.
 
     A flag is twice its round, plus 1 for a filled slot. Only atomics are read here: all of a program's threads get the
     same value from one, and so leave the loop together.

@@ -15,15 +15,23 @@ from .mailboxes import L2, Mailboxes, live_tokens, meet, next_round, only_if, sl
 
 
 @triton.jit
-def _sum_slots(
-    addresses: Pointer, rank: Value, turn: Value, senders: Value, column: Value, inside: Value,
-    dtype: constexpr, RANKS: constexpr, SLOT: constexpr,
-) -> Value:  # fmt: skip
-    total = tl.zeros(column.shape, tl.float32)
+def _slots(
+    addresses: Pointer, owner: Value, turn: Value, dtype: constexpr, RANKS: constexpr, SLOT: constexpr
+) -> tl.tuple:
+    """Each sender's slot in the owner's mailbox, or with no owner, in its own."""
+    slots = ()
     for sender in tl.static_range(RANKS):
-        term = slot(addresses, rank, sender, turn, dtype, RANKS, SLOT) + column
-        total += tl.load(term, only_if(inside, senders, sender), 0.0, cache_modifier=L2).to(tl.float32)
-    return total.to(dtype)
+        pointer = slot(addresses, sender if owner is None else owner, sender, turn, dtype, RANKS, SLOT)
+        slots += (pointer,)  # type: ignore[assignment]
+    return slots
+
+
+@triton.jit
+def _sum(slots: tl.tuple, senders: Value, column: Value, inside: Value) -> Value:
+    total = tl.zeros(column.shape, tl.float32)
+    for sender in tl.static_range(len(slots)):
+        total += tl.load(slots[sender] + column, only_if(inside, senders, sender), 0.0, cache_modifier=L2)
+    return total.to(slots[0].dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["tokens", "rank", "patience"])
@@ -43,29 +51,29 @@ def _all_reduce(
     turn = tl.load(rounds + tl.program_id(0))
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         turn = next_round(turn)
-        if SHARD == 0:
+        before = 0.0 if residual is None else tl.load(residual + token * WIDTH + column, inside, 0.0)
+        if SHARD == 0:  # the others fetch the token: one program would take longer to write it to each of them
             row = tl.load(x + token * WIDTH + column, inside)
-            for peer in tl.static_range(RANKS):
-                tl.store(slot(addresses, peer, rank, turn, dtype, RANKS, SLOT) + column, row, inside)
-            senders = meet(addresses, rank, turn, -1, patience, RANKS, SLOT)
-            total = _sum_slots(addresses, rank, turn, senders, column, inside, dtype, RANKS, SLOT)
+            slots = _slots(addresses, None, turn, dtype, RANKS, SLOT)
+            tl.store(slot(addresses, rank, rank, turn, dtype, RANKS, SLOT) + column, row, inside)
+            total = _sum(slots, meet(addresses, rank, turn, -1, patience, RANKS, SLOT), column, inside)
         else:
             part = tl.arange(0, SHARD_BLOCK)
             for peer in tl.static_range(RANKS):
                 theirs = (part < SHARD) & (peer * SHARD + part < WIDTH)
                 shard = tl.load(x + token * WIDTH + peer * SHARD + part, theirs)
                 tl.store(slot(addresses, peer, rank, turn, dtype, RANKS, SLOT) + part, shard, theirs)
-            senders = meet(addresses, rank, turn, -1, patience, RANKS, SLOT)
+            slots = _slots(addresses, rank, turn, dtype, RANKS, SLOT)
             mine = (part < SHARD) & (rank * SHARD + part < WIDTH)
-            shard = _sum_slots(addresses, rank, turn, senders, part, mine, dtype, RANKS, SLOT)
+            shard = _sum(slots, meet(addresses, rank, turn, -1, patience, RANKS, SLOT), part, mine)
             turn = next_round(turn)
             for peer in tl.static_range(RANKS):  # the shards lie side by side in the first slot
                 tl.store(slot(addresses, peer, 0, turn, dtype, RANKS, SLOT) + rank * SHARD + part, shard, mine)
             meet(addresses, rank, turn, -1, patience, RANKS, SLOT)
             total = tl.load(slot(addresses, rank, 0, turn, dtype, RANKS, SLOT) + column, inside, 0.0, cache_modifier=L2)
         finish_norm(
-            total.to(tl.float32), gamma, token, tokens, residual, normed, new_residual, quantized, scales, static,
-            WIDTH, EPS, CENTERED, SCALE, LIMIT, GROUP, POWER_OF_TWO,
+            total.to(tl.float32) * SCALE + before, gamma, token, tokens, normed, new_residual,
+            quantized, scales, static, WIDTH, EPS, CENTERED, LIMIT, GROUP, POWER_OF_TWO,
         )  # fmt: skip
     tl.store(rounds + tl.program_id(0), turn)
 
@@ -116,12 +124,13 @@ def _reduce_scatter(
         for peer in tl.static_range(RANKS):
             theirs = slot(addresses, peer, rank, turn, dtype, RANKS, SLOT) + column
             tl.store(theirs, rows[peer], only_if(inside, filled, peer))
-        senders = meet(addresses, rank, turn, filled, patience, RANKS, SLOT)
-        total = _sum_slots(addresses, rank, turn, senders, column, inside, dtype, RANKS, SLOT)
+        before = 0.0 if residual is None else tl.load(residual + token * WIDTH + column, inside, 0.0)
+        slots = _slots(addresses, rank, turn, dtype, RANKS, SLOT)
+        total = _sum(slots, meet(addresses, rank, turn, filled, patience, RANKS, SLOT), column, inside)
         if out is None:
             finish_norm(
-                total.to(tl.float32), gamma, token, tokens, residual, normed, new_residual, quantized, scales, static,
-                WIDTH, EPS, CENTERED, SCALE, LIMIT, GROUP, POWER_OF_TWO,
+                total.to(tl.float32) * SCALE + before, gamma, token, tokens, normed, new_residual,
+                quantized, scales, static, WIDTH, EPS, CENTERED, LIMIT, GROUP, POWER_OF_TWO,
             )  # fmt: skip
         else:
             tl.store(out + token * WIDTH + column, total, inside)

@@ -37,9 +37,9 @@ def _nobody_late(flags, peers, turn, RANKS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["index"])
-def _delay(delays, index, counter):
+def _delay(delays, index):
     for _ in range(tl.load(delays + index)):
-        tl.atomic_add(counter, 1)
+        tl.atomic_max(delays + index, 0)
 
 
 def plant(fault):
@@ -56,10 +56,9 @@ def tp_for(ranks, index):
 def record(ranks, rounds, present):
     """A function that draws new data and delays, runs the rounds and counts each check's failures."""
     delays = torch.zeros(1024, dtype=torch.int32, device="cuda")
-    counter = delays.new_zeros(1)
 
     def between():
-        _delay[(1,)](delays, random.randrange(len(delays)), counter, num_warps=1)
+        _delay[(1,)](delays, random.randrange(len(delays)), num_warps=1)
 
     def compare():
         by_round = zip(*recording.results, strict=True)
