@@ -19,6 +19,8 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .compile_cache import each_kernel_once
+
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
 
@@ -115,7 +117,7 @@ def compiling() -> Iterator[None]:
     wanted: list[Any] = []
     token = _compile_only.set(wanted)
     try:
-        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+        with each_kernel_once(), ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
             with triton.AsyncCompileMode(pool):
                 yield
             kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in wanted}

@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import torch
@@ -90,7 +91,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         hidden_size=config.hidden_size,
         layout=layout,
         one_rank=one_rank,
-        collectives=options.collectives,
+        collectives=_choose_collectives(options),
         step_timeout=options.step_timeout or (120 if gpus else 600),
         load_format=options.load_format,
         device="cuda" if gpus else "cpu",
@@ -166,6 +167,12 @@ def _choose_dtype(options: Options, config: ModelConfig, gpus: int) -> str:
     if not gpus:
         return "float32"
     return "float16" if "float16" in (config.dtype, config.torch_dtype) and not is_latent else "bfloat16"
+
+
+def _choose_collectives(options: Options) -> Literal["auto", "nccl", "peer"]:
+    """The two kinds round their sums differently, and `auto` times them in CUDA graphs."""
+    has_no_choice = options.collectives == "auto" and (options.deterministic or options.no_cuda_graphs)
+    return "nccl" if has_no_choice else options.collectives
 
 
 def _http_settings(model: str, options: Options) -> HttpSettings | None:

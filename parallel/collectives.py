@@ -22,6 +22,8 @@ from .communicator import ALONE, Communicator, TorchCommunicator
 from .groups import PATIENCE, open_store
 from .layout import Layout
 
+REASON_BYTES = 2048
+
 
 class Scope(Enum):
     """The ranks that a sublayer is sharded over. Each of them sees all their tokens, and gives a partial sum."""
@@ -144,3 +146,11 @@ class Collectives:
     def least(self, value: int, device: torch.device) -> int:
         """The smallest `value` of any rank. It waits for the device, so it is not for steps."""
         return int(self.world.all_gather(torch.tensor([value], device=device)).min())
+
+    def first_reason(self, reason: str, device: torch.device) -> str:
+        """That of the first rank that has one. It too waits for the device."""
+        if self.least(int(not reason), device):
+            return ""
+        padded = reason.encode(errors="replace")[:REASON_BYTES].ljust(REASON_BYTES, b"\0")
+        reasons = self.world.all_gather(torch.tensor([list(padded)], dtype=torch.uint8, device=device)).tolist()
+        return next(bytes(each).rstrip(b"\0") for each in reasons if any(each)).decode(errors="ignore")

@@ -128,7 +128,7 @@ class PeerCollectives(Collectives):
         }
         if absent:
             names = " and ".join(f"worker {rank}" for rank in sorted(absent))
-            raise EngineError(f"{names} did not come to a collective within about a quarter of --step-timeout")
+            raise EngineError(f"{names} did not come to a collective within about twice --step-timeout")
 
     def watch(self) -> None:
         while True:

@@ -7,13 +7,14 @@ import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from latentserve.errors import EngineError
+from latentserve.kernels.backend import multiprocessors
 from latentserve.kernels.peer.mailboxes import MOST_RANKS, Mailboxes, buffer_bytes
 
 from .collectives import Collectives, Scope
 from .communicator import TorchCommunicator
 from .cuda_ipc import has_atomics
 
-LANES = 128  # about one for each multiprocessor
+MOST_LANES = 128
 
 
 class NoPeers(EngineError):
@@ -21,8 +22,8 @@ class NoPeers(EngineError):
 
 
 def _agree(nccl: Collectives, device: torch.device, obstacle: str | None) -> None:
-    if not nccl.least(int(not obstacle), device):
-        raise NoPeers(obstacle or "another rank cannot map its peers' memory")
+    if reason := nccl.first_reason(obstacle or "", device):
+        raise NoPeers(reason)
 
 
 def _gpu_id(index: int) -> bytes:
@@ -41,9 +42,11 @@ def _obstacle(group: TorchCommunicator, device: torch.device, *, may_share: bool
         return "some ranks' GPUs are on another machine, or hidden by CUDA_VISIBLE_DEVICES"
     if len(set(gpus)) < len(gpus) and not may_share:
         return "ranks share a GPU"
-    if not all(has_atomics(device.index, visible[gpu]) for gpu in gpus if visible[gpu] != device.index):
-        return "the links between the GPUs have no atomic operations, as NVLink has"
-    return None
+    try:
+        is_linked = all(has_atomics(device.index, visible[gpu]) for gpu in gpus if visible[gpu] != device.index)
+    except EngineError as error:
+        return str(error)
+    return None if is_linked else "the links between the GPUs have no atomic operations, as NVLink has"
 
 
 def map_mailboxes(
@@ -53,10 +56,12 @@ def map_mailboxes(
     group = nccl.groups[scope]
     assert isinstance(group, TorchCommunicator)
     _agree(nccl, device, _obstacle(group, device, may_share=may_share))
-    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"  # `_obstacle` has decided that
+    # Also on separate GPUs: it makes torch skip the set-up of multicast, which the kernels do not use.
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    lanes = nccl.least(min(MOST_LANES, multiprocessors()), device)  # so that all of a kernel's programs run at once
     obstacle = None
     try:
-        buffer = symmetric_memory.empty(buffer_bytes(group.size, LANES, token_bytes), dtype=torch.uint8, device=device)
+        buffer = symmetric_memory.empty(buffer_bytes(group.size, lanes, token_bytes), dtype=torch.uint8, device=device)
         buffer.zero_()
     except RuntimeError as error:
         obstacle = f"torch has no symmetric memory here: {error}"
@@ -66,4 +71,4 @@ def map_mailboxes(
     except RuntimeError as error:
         obstacle = f"torch cannot map the peers' memory: {error}"
     _agree(nccl, device, obstacle)
-    return Mailboxes.over(buffer, addresses, group.group.rank(), LANES, token_bytes, patience)
+    return Mailboxes.over(buffer, addresses, group.group.rank(), lanes, token_bytes, patience)

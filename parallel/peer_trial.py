@@ -2,8 +2,11 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -18,6 +21,9 @@ from .peer import Operation, PeerCollectives, Peers, held_experts
 from .peer_memory import NoPeers, map_mailboxes
 
 CHECKED_TOKENS = (1, 200, 3, 40)  # both forms of the all-reduce, and more tokens than lanes
+CHECK_SECONDS = 0.2  # for each operation
+MOST_CHECKS = 300
+PATIENCE = 10.0  # of a round, in a trial: a link that does not work should not hold up the start
 TIMED_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 CALLS = 8  # in a timed graph
 REPLAYS = 4
@@ -29,6 +35,10 @@ Call = Callable[[Collectives], Tensor]
 logger = logging.getLogger(__name__)
 
 
+class _Wrong(NoPeers):
+    pass
+
+
 def operations_of(nccl: Collectives, scope: Scope) -> list[Operation]:
     """Those that steps of its layout run in that scope."""
     if not nccl.sequence_parallel:
@@ -37,12 +47,22 @@ def operations_of(nccl: Collectives, scope: Scope) -> list[Operation]:
     return [Operation.GATHER, Operation.SCATTER, *([Operation.EXPERTS] if dispatches else [])]
 
 
+def _recorded(work: Callable[[], object], times: int = 1) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(times):
+            work()
+    return graph.replay
+
+
 class Trial:
     """All ranks make the same calls, and get the same answers. `like` has the tokens' width, type and device."""
 
     def __init__(self, nccl: Collectives, scope: Scope, boxes: Mailboxes, like: Tensor) -> None:
         self._nccl = nccl
-        self._peer = PeerCollectives(nccl, {scope: Peers(boxes, dict.fromkeys(Operation, math.inf))})
+        self._peer = PeerCollectives(
+            nccl, {scope: Peers(replace(boxes, patience=PATIENCE), dict.fromkeys(Operation, math.inf))}
+        )
         self._boxes = boxes
         self._scope = scope
         self._like = like
@@ -50,19 +70,36 @@ class Trial:
         self._common = torch.Generator().manual_seed(0)
 
     def agrees(self, operation: Operation) -> bool:
-        """On changing data, for which any order of adding gives the same bits."""
-        calls = [self._call(operation, tokens, padded=True) for tokens in CHECKED_TOKENS]
+        """Calls of changing sizes follow each other closely, for a while. Their sums are exact in any order."""
+        calls = [self._call(operation, tokens, checked=True) for tokens in CHECKED_TOKENS]
         with compiling():
             for call in calls:
                 call(self._peer)
+        expected = [call(self._nccl) for call in calls]
+        differs = torch.zeros((), dtype=torch.bool, device=self._like.device)
+
+        def compare() -> None:
+            results = [call(self._peer) for call in calls]
+            for result, right in zip(results, expected, strict=True):
+                differs.logical_or_((result != right).any())
+
+        replay = _recorded(compare)
         self._peer.line_up()
-        results = [call(self._peer) for call in calls]
-        is_equal = [torch.equal(result, call(self._nccl)) for result, call in zip(results, calls, strict=True)]
-        return bool(self._nccl.least(int(all(is_equal) and not self._boxes.absent), self._like.device))
+        start = time.perf_counter()
+        replay()
+        is_right = not differs  # it waits for the device
+        replays = min(MOST_CHECKS, int(CHECK_SECONDS / (time.perf_counter() - start)))
+        for _ in range(self._nccl.least(replays * is_right, self._like.device)):
+            replay()
+        return self._on_all_ranks(not differs)
+
+    def is_intact(self) -> bool:
+        """No kernel has given up waiting, after which all would be fast and wrong."""
+        return self._on_all_ranks(True)
 
     def microseconds(self, operation: Operation, tokens: int) -> tuple[float, float]:
         """The slowest rank's times for `tokens` on each rank, in CUDA graphs: the peer kernel's, and NCCL's."""
-        call = self._call(operation, tokens, padded=False)
+        call = self._call(operation, tokens, checked=False)
         own = [self._time(partial(call, each)) for each in (self._peer, self._nccl)]
         peer, nccl = self._nccl.world.all_gather(torch.tensor([own], device=self._like.device)).amax(0).tolist()
         return peer, nccl
@@ -79,39 +116,36 @@ class Trial:
             won = tokens
         return won
 
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return bool(self._nccl.least(int(holds and not self._boxes.absent), self._like.device))
+
     def _time(self, call: Callable[[], object]) -> float:
         call()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            for _ in range(CALLS):
-                call()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        replay = _recorded(call, CALLS)
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS)]
         self._peer.line_up()
-        graph.replay()
-        start.record()
-        for _ in range(REPLAYS):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e3 / (CALLS * REPLAYS)
+        for event in events:
+            replay()
+            event.record()
+        events[-1].synchronize()
+        return min(start.elapsed_time(end) for start, end in pairwise(events)) * 1e3 / CALLS
 
     def _draw(self, is_live: Tensor) -> Tensor:
         """Small whole numbers, and zeros for the padding, which only NCCL moves."""
-        like = self._like
-        values = torch.randint(-4, 5, (len(is_live), like.shape[1]), generator=self._own, device=like.device)
-        return (values * is_live[:, None]).to(like.dtype)
+        values = self._like.new_empty(len(is_live), self._like.shape[1]).random_(-4, 5, generator=self._own)
+        return values.mul_(is_live[:, None])
 
-    def _call(self, operation: Operation, tokens: int, *, padded: bool) -> Call:
+    def _call(self, operation: Operation, tokens: int, *, checked: bool) -> Call:
         layout = self._nccl.layout
         scope = self._scope
         device = self._like.device
         norm = Norm(self._like.new_ones(self._like.shape[1]), 1e-6)
         if operation is Operation.ALL_REDUCE:
-            x = self._draw(torch.ones(tokens, device=device))
+            x = self._draw(torch.ones(tokens, dtype=torch.bool, device=device))
             then = AddNorm(x.flip(1), norm)
-            return lambda each: _sum_of(each, x.clone() if padded else x, scope, x[:0], then)
+            return lambda each: _sum_of(each, x.clone() if checked else x, scope, x[:0], then)
         room = layout.tp * tokens
-        counts = torch.randint(0 if padded else room, room + 1, (layout.dp,), generator=self._common)
+        counts = torch.randint(0 if checked else room, room + 1, (layout.dp,), generator=self._common)
         live = counts.int().to(device)
         is_live = (torch.arange(room, device=device) < live[:, None]).view(layout.dp, layout.tp, tokens)
         own = self._draw(is_live[layout.replica, layout.tp_rank])
@@ -129,7 +163,7 @@ class Trial:
             way = each.new_all_to_all(live, room, exact=False)
             exchange = way.dispatch([ids, weights, own], experts)
             came_ids, came_weights, came = way.receive(exchange)
-            if padded:  # as a stand-in for the experts, which a timing leaves out
+            if checked:  # as a stand-in for the experts, which a timing leaves out
                 gain = (came_weights * ((came_ids >= first) & (came_ids < end))).sum(1, keepdim=True)
                 came = torch.where(gain > 0, came.sign() * gain, 0).to(came.dtype)
             return way.combine(came, exchange)
@@ -143,7 +177,7 @@ def _sum_of(collectives: Collectives, x: Tensor, scope: Scope, live: Tensor, the
     return total
 
 
-def describe_limit(limit: float) -> str:
+def _describe(limit: float) -> str:
     return "at all sizes" if limit == math.inf else f"up to {limit:,} tokens a rank" if limit else "at no size"
 
 
@@ -155,37 +189,39 @@ def _scopes(nccl: Collectives) -> Iterator[list[Scope]]:
         yield [Scope.REPLICA]
 
 
+def _limits(trial: Trial, operations: list[Operation], most_tokens: int | None) -> dict[Operation, float]:
+    """Without `most_tokens` nothing is timed, and there is no limit."""
+    if wrong := [operation for operation in operations if not trial.agrees(operation)]:
+        raise _Wrong(f"the peer kernels differ from NCCL in {' and '.join(wrong)}")
+    limits = {operation: trial.limit(operation, most_tokens) if most_tokens else math.inf for operation in operations}
+    if not trial.is_intact():
+        raise _Wrong("a peer kernel has waited in vain")
+    return limits
+
+
 def choose_collectives(
     nccl: Collectives, like: Tensor, *, insist: bool, batch_invariant: bool, most_tokens: int, patience: float
 ) -> Collectives:
-    """With `insist`, the peer kernels take all sizes, or start-up fails.
-
-    They also take all sizes in deterministic mode, since NCCL rounds its sums otherwise.
-    """
-    say = logger.info if nccl.layout.rank == 0 else logger.debug
+    """With `insist`, the peer kernels take all sizes, or start-up fails. `most_tokens` are one rank's."""
+    token_bytes = like.shape[1] * like.element_size()
     peers: dict[Scope, Peers] = {}
     for scopes in _scopes(nccl):
         scope = scopes[0]
+        level = logging.INFO
         try:
-            token_bytes = like.shape[1] * like.element_size()
             boxes = map_mailboxes(nccl, scope, like.device, token_bytes, patience, may_share=insist)
+            trial = Trial(nccl, scope, boxes, like)
+            limits = _limits(trial, operations_of(nccl, scope), None if insist else most_tokens)
+            peers |= dict.fromkeys(scopes, Peers(boxes, limits))
+            chosen = "over peer memory, " + "; ".join(f"{name} {_describe(limit)}" for name, limit in limits.items())
         except NoPeers as error:
             if insist:
                 raise EngineError(f"--collectives peer: among {scope.value}, {error}") from None
-            say("collectives among %s: NCCL, since %s", scope.value, error)
-            continue
-        trial = Trial(nccl, scope, boxes, like)
-        operations = operations_of(nccl, scope)
-        if wrong := [operation for operation in operations if not trial.agrees(operation)]:
-            problem = f"among {scope.value}, the peer kernels differ from NCCL in {' and '.join(wrong)}"
-            if insist:
-                raise EngineError(f"--collectives peer: {problem}")
-            if nccl.layout.rank == 0:
-                logger.warning("%s, so NCCL is used; please report `latentserve bench collectives`", problem)
-            continue
-        is_timed = not insist and not batch_invariant
-        limits = {operation: trial.limit(operation, most_tokens) if is_timed else math.inf for operation in operations}
-        chosen = "; ".join(f"{operation} {describe_limit(limit)}" for operation, limit in limits.items())
-        say("collectives among %s, over peer memory: %s", scope.value, chosen)
-        peers |= dict.fromkeys(scopes, Peers(boxes, limits))
+            chosen = f"NCCL, since {error}"
+            if isinstance(error, _Wrong):
+                level = logging.WARNING
+                chosen += "; please report what `latentserve bench collectives` prints"
+        if nccl.layout.rank == 0:
+            logger.log(level, "collectives among %s: %s", scope.value, chosen)
+    torch.cuda.empty_cache()
     return PeerCollectives(nccl, peers, batch_invariant=batch_invariant) if peers else nccl

@@ -38,7 +38,7 @@ from .thread import WorkerThread
 VERDICT_SECONDS = 3  # for the head to say which failure came first
 # A launcher's own business, or the head's alone.
 UNSHARED = {"model", "folder", "gpus", "memory_fraction", "endpoint", "private_dir", "max_queue", "allow_admin"}
-UNSHARED |= {"trust_remote_code", "chat_template", "http", "insecure", "log_level", "node"}
+UNSHARED |= {"trust_remote_code", "chat_template", "http", "insecure", "log_level", "node", "step_timeout"}
 UNSHARED |= {"split_special_tokens", "ignore_fields", "log_text", "revision", "download_dir", "tokenizer_folder"}
 
 
@@ -163,7 +163,7 @@ class Head(Launcher):
             self._set_node(rendezvous=f"tcp://{host}:{port}")
         while self._unprepared:  # without a limit, as for this node's own download
             self._turn()
-        self._tell(Welcome(steps, self.settings.rendezvous, self.settings.allow_admin))
+        self._tell(Welcome(steps, self.settings.rendezvous, self.settings.allow_admin, self.settings.step_timeout))
         return self._spawn_own()
 
     def _announce(self) -> None:
@@ -254,7 +254,9 @@ class Follower(Launcher):
         self._tell(Prepared())
         while not self._welcome:  # the head has the time limits
             self._read(POLL_SECONDS)
-        self.settings = replace(self.settings, allow_admin=self._welcome.allow_admin)
+        self.settings = replace(
+            self.settings, allow_admin=self._welcome.allow_admin, step_timeout=self._welcome.step_timeout
+        )
         steps, rendezvous = map(member.reach, (self._welcome.steps_address, self._welcome.rendezvous))
         self._set_node(steps_address=steps, rendezvous=rendezvous)
         self._spawn_own()

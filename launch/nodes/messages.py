@@ -42,6 +42,7 @@ class Welcome(_Message):
     steps_address: str
     rendezvous: str
     allow_admin: bool
+    step_timeout: float
 
 
 class Spawned(_Message):

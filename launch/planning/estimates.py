@@ -12,6 +12,10 @@ from .sizes import ModelSizes, RankSizes
 
 GIB = 2**30
 H100_MEMORY_RATE = 3.03e12  # bytes a second, as measured
+# Fitted to decode steps on an H100.
+MEMORY_SHARE = 0.9  # of that rate, which kernels reach
+LAUNCH_SECONDS = 2.3e-6  # for a kernel in a CUDA graph to start and to drain
+ATTENTION_RATE = 400e12  # FLOP a second
 CLOSE = 1.1  # estimates this near each other are a tie
 
 
@@ -51,6 +55,8 @@ class Estimate(NamedTuple):
     read_bytes: int  # in a step, by the busiest rank from its memory
     sent_bytes: int  # and to other ranks
     collectives: int
+    launches: int
+    compute_seconds: float  # the step without its collectives
     step_seconds: float
 
 
@@ -103,15 +109,18 @@ def _traffic(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> 
 
 
 def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Workload) -> Estimate:
-    """The step's time is that of moving its bytes, with no overlap. Arithmetic and launches are left out."""
+    """A step's parts do not overlap. Its GEMMs are taken to be bound by their weights' bytes."""
     sizes = model.of(layout)
     rows = -(-workload.requests // layout.dp)
     working = working_bytes(model, layout) + (2 * SCORE_BYTES if sizes.top_k else 0)  # eager steps', and the graphs'
     kv_tokens = max(0, int(cluster.gpu_bytes - sizes.weights - working) // sizes.kv_per_token)
     share = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
-    read += rows * sizes.kv_read(workload.context)
-    seconds = read / cluster.memory_rate
+    kv_read = rows * sizes.kv_read(workload.context)
+    flops = rows * sizes.attention_flops * min(workload.context, sizes.top_k or workload.context)
+    rate = MEMORY_SHARE * cluster.memory_rate
+    compute = read / rate + max(kv_read / rate, flops / ATTENTION_RATE) + sizes.launches * LAUNCH_SECONDS
+    seconds = compute
     traffic = _traffic(model, sizes, layout, rows)
     for ranks, collectives, sent in traffic:
         one_node = layout.world <= cluster.gpus_per_node or cluster.gpus_per_node % ranks == 0
@@ -124,9 +133,11 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
         kv_tokens=kv_tokens,
         fits=kv_tokens >= workload.context,
         holds_workload=kv_tokens >= rows * workload.context,
-        read_bytes=int(read),
+        read_bytes=int(read + kv_read),
         sent_bytes=round(sum(each.sent_bytes for each in traffic)),
         collectives=sum(each.collectives for each in traffic),
+        launches=sizes.launches,
+        compute_seconds=compute,
         step_seconds=seconds,
     )
 
@@ -135,12 +146,13 @@ def best_of(estimates: list[Estimate]) -> Estimate | None:
     """The fastest that holds the workload; failing that, the one with the most cache.
 
     A tie goes to more expert groups: wide slices of experts make better GEMMs, which bytes do not show.
+    Then it goes to more replicas, which hold more cache.
     """
     costs = {each: each.step_seconds for each in estimates if each.holds_workload} or {
         each: 1 / (each.kv_tokens * each.layout.dp) for each in estimates if each.fits
     }
     close = (each for each, cost in costs.items() if cost <= min(costs.values()) * CLOSE)
-    return max(close, key=lambda each: (each.layout.ep, -costs[each]), default=None)
+    return max(close, key=lambda each: (each.layout.ep, each.layout.dp), default=None)
 
 
 def variants_of(model: ModelSizes, layout: Layout) -> list[Layout]:

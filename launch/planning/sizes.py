@@ -11,8 +11,10 @@ import torch
 from latentserve.models.cache import PagedSpec
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
+from latentserve.models.layers.mla import LatentConfig
 from latentserve.models.layers.moe import MixtureOfExperts
 from latentserve.models.layers.pre_norm import Layer
+from latentserve.models.layers.residual import Sublayer
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
 from latentserve.parallel.all_to_all import packed_bytes
@@ -20,6 +22,7 @@ from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.parallel.layout import Layout
 
 META = torch.device("meta")
+STEP_LAUNCHES = 9  # before and after the layers
 
 
 class RankSizes(NamedTuple):
@@ -35,6 +38,8 @@ class RankSizes(NamedTuple):
     expert_chance: float  # that a token chooses a given expert
     selected_per_token: int  # of kv_per_token: sparse attention reads it of top_k tokens only
     top_k: int  # a count
+    attention_flops: int  # of one token, for each key that it attends to
+    launches: int  # a count of a decode step's kernels
 
     def kv_read(self, context: int) -> int:
         """By one token that has so many keys."""
@@ -97,7 +102,21 @@ class ModelSizes:
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
             selected_per_token=sum(self._bytes_per_token(spec) for spec in paged if spec.top_k),
             top_k=max((spec.top_k for spec in paged), default=0),
+            attention_flops=sum(4 * spec.heads * spec.entry.main for spec in paged),
+            launches=STEP_LAUNCHES
+            + sum(self._launches(each, layout) for layer in model.layers for each in layer.sublayers),
         )
+
+    def _launches(self, sublayer: Sublayer, layout: Layout) -> int:
+        """With its norm. 8-bit GEMMs bring quantisations and split-K sums, whose number varies a little with size."""
+        if sublayer.caches:
+            if not isinstance(self.config, LatentConfig):
+                return 6 + 2 * self.quantized
+            has_indexer = len(sublayer.caches) > 1
+            return 8 + 2 * bool(self.config.q_lora_rank) + 4 * has_indexer + 4 * self.quantized
+        if isinstance(sublayer, MixtureOfExperts):
+            return 5 + (layout.world > 1) + self.quantized
+        return 4 + 2 * self.quantized
 
     def _dispatched_bytes(self, moe: MixtureOfExperts) -> int:
         picks = torch.empty(1, moe.router.rule.top_k, dtype=torch.int32, device=META)  # and as many weights, in fp32

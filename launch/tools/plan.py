@@ -132,6 +132,8 @@ def _as_json(each: Estimate) -> dict[str, Any]:
             "read_bytes_per_step": each.read_bytes,
             "sent_bytes_per_step": each.sent_bytes,
             "collectives_per_step": each.collectives,
+            "launches_per_step": each.launches,
+            "compute_ms": each.compute_seconds * 1e3,
             "step_ms": each.step_seconds * 1e3,
         },
     }
@@ -177,9 +179,9 @@ def _legend(cluster: Cluster, nodes: int) -> str:
         for where, link in links.items()
     )
     return (
-        "Weights and bytes are one rank's, and calls are its collectives in a step. ~ marks an estimate. Real steps "
-        f"are slower: this is only the time to move their bytes, at {cluster.memory_rate / 1e12:g} TB/s from memory, "
-        f"and an assumed {assumed}."
+        "Weights and bytes are one rank's, and calls are its collectives in a step. ~ marks an estimate. A step's "
+        f"time is that of its launches, its attention and its bytes, with {cluster.memory_rate / 1e12:g} TB/s from "
+        f"memory, and an assumed {assumed}."
     )
 
 

@@ -56,6 +56,6 @@ def join_ranks(settings: Settings, rank: int) -> tuple[torch.device, Collectives
         torch.empty(0, settings.hidden_size, dtype=getattr(torch, settings.dtype), device=device),
         insist=settings.collectives == "peer",
         batch_invariant=settings.deterministic,
-        most_tokens=settings.max_step_tokens,
-        patience=settings.step_timeout / 4,  # so that its report comes before the watchdog's
+        most_tokens=-(-settings.max_step_tokens // (layout.tp if layout.sequence_parallel else 1)),
+        patience=2 * settings.step_timeout,  # the watchdog comes first: its report has the ranks' stacks
     )

@@ -5,10 +5,14 @@ import math
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 
 from latentserve import Engine, EngineError
+from latentserve.parallel import peer_memory
 from tests.injection import injected
 from tests.models.harness import assert_matches_reference, random_tokens, sampled
 
@@ -21,8 +25,6 @@ SIZES = {"max_running": 2, "max_step_tokens": 8, "kv_tokens": 256, "page_size": 
 def map_files(folder, width, most_tokens=None, patience=600, broken=False):
     """Start-up as on GPUs, with its check against gloo. Made-up times favour the peer kernels up to `most_tokens`."""
     import contextlib
-
-    import torch
 
     from latentserve.kernels.peer.mailboxes import Mailboxes, buffer_bytes
     from latentserve.parallel import peer, peer_trial
@@ -47,6 +49,8 @@ def map_files(folder, width, most_tokens=None, patience=600, broken=False):
 
     peer_trial.map_mailboxes = map_mailboxes
     peer_trial.compiling = contextlib.nullcontext
+    peer_trial._recorded = lambda work: work
+    peer.ONE_SHOT_LIMIT = 2
     peer_trial.CHECKED_TOKENS = (1, LANES + 1)
     peer_trial.Trial.microseconds = lambda trial, operation, tokens: (tokens, (most_tokens or math.inf) + 0.5)
     joining.Collectives.connect = connect
@@ -74,11 +78,12 @@ def check(engine, folder, buffers):
     ("kind", "most_tokens", "options"),
     [
         ("v3", None, {"tp": 2, "draft_tokens": 1}),
+        ("v3", None, {"tp": 3}),
         ("v3", 4, {"dp": 2, "draft_tokens": 2}),
         ("longcat", None, {"dp": 2, "moe_dispatch": "all-to-all", "redundant_experts": 1}),
         ("v3", None, {"tp": 2, "dp": 2}),
     ],
-    ids=["tp", "dp, and gloo for large steps", "all-to-all", "tp x dp"],
+    ids=["tp", "one-shot and two-shot", "dp, and gloo for large steps", "all-to-all", "tp x dp"],
 )
 def test_logprobs_match_transformers(tiny, tmp_path, kind, most_tokens, options):
     with start(tiny(kind), tmp_path, {"most_tokens": most_tokens}, **options) as engine:
@@ -88,7 +93,7 @@ def test_logprobs_match_transformers(tiny, tmp_path, kind, most_tokens, options)
 def test_a_kernel_that_fails_the_check_on_one_rank_is_left_out_on_all(tiny, tmp_path, caplog):
     with start(tiny("v3"), tmp_path, {"broken": True}, dp=2) as engine:
         assert check(engine, tiny("v3"), tmp_path) == {False}
-    assert "the peer kernels differ from NCCL in gather, so NCCL is used" in caplog.text
+    assert "the peer kernels differ from NCCL in gather; please report" in caplog.text
 
 
 def test_a_rank_that_never_comes_is_named(tiny, tmp_path):
@@ -98,6 +103,27 @@ def test_a_rank_that_never_comes_is_named(tiny, tmp_path):
         os.kill(pid, signal.SIGSTOP)
         with pytest.raises(EngineError, match="worker 1 did not come to a collective"):
             engine.generate([1, 2], sampled(2))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_atomics", "obstacle"),
+    [
+        ([0, 1], lambda *_: True, None),
+        ([0, 2], lambda *_: True, "on another machine"),
+        ([0, 0], lambda *_: True, "share a GPU"),
+        ([0, 1], lambda *_: False, "no atomic operations"),
+        ([0, 1], mock.Mock(side_effect=EngineError("the driver refuses")), "the driver refuses"),
+        ([0, 1] * 9, lambda *_: True, "more than 16 ranks"),
+    ],
+)
+def test_what_keeps_a_group_on_nccl(monkeypatch, gpus, has_atomics, obstacle):
+    """On a machine with GPUs 0 and 1."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(peer_memory, "_gpu_id", lambda index: bytes([index]))
+    monkeypatch.setattr(peer_memory, "has_atomics", has_atomics)
+    group = SimpleNamespace(size=len(gpus), all_gather=lambda _: torch.tensor(gpus)[:, None])
+    found = peer_memory._obstacle(group, torch.device("cpu", 0), may_share=False)
+    assert obstacle in found if obstacle else found is None
 
 
 def test_the_cpu_has_none():

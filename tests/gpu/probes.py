@@ -48,11 +48,12 @@ def peers_win_up_to(tokens):
     Trial.microseconds = microseconds
 
 
-def poll_less():
-    """A peer kernel gives up after about a second, and the watchdog keeps its patience."""
-    from latentserve.kernels.peer import mailboxes
+def give_up_after(seconds):
+    """The peer kernels' patience, which is otherwise longer than the watchdog's."""
+    from latentserve.runtime.worker import joining
 
-    mailboxes.POLLS_A_SECOND //= 30
+    choose = joining.choose_collectives
+    joining.choose_collectives = lambda *args, **options: choose(*args, **options | {"patience": seconds})
 
 
 def plant_faults(switch):

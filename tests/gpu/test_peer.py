@@ -61,14 +61,17 @@ def test_auto_mixes_both_kinds_by_size_with_fp8_tokens_and_grammars(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("number", "cause"),
-    [(signal.SIGSTOP, "worker 1 did not come to a collective"), (signal.SIGKILL, "SIGKILL")],
+    ("tp", "number", "cause"),
+    [(2, signal.SIGSTOP, "worker 1 did not come to a collective"), (3, signal.SIGKILL, "SIGKILL")],
     ids=["stopped", "killed"],
 )
-def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(number, cause, caplog):
+def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(tp, number, cause, caplog):
     params = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
     options = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
-    with injected(probes.poll_less), Engine("demo", device="cuda", tp=2, share_gpu=True, **SIZES | options) as engine:
+    with (
+        injected(probes.give_up_after, seconds=1.5),
+        Engine("demo", device="cuda", tp=tp, share_gpu=True, **SIZES | options) as engine,
+    ):
         expected = engine.generate_batch(["987654", PROMPT], params)[1]
         [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
         stream = engine.stream(PROMPT, params)

@@ -75,7 +75,7 @@ def record(ranks, rounds, present):
 
     def replay():
         for each in rounds:
-            each.draw()
+            each.draw(whole=random.random() < 0.5)
         delays.random_(-40, 40).clamp_(min=0)
         recording.replay(present)
         comparing.replay()
@@ -108,7 +108,7 @@ def as_processes(count, rounds, present):
         for at in range(rounds):
             torch.manual_seed(at)
             each = Round(count, width, (3, 1, 5)[at % 3], torch.float16, "cpu", tp_for(count, at))
-            each.draw()
+            each.draw(whole=at % 2)
             errors = each.errors([each.run(views[rank], lambda: time.sleep(random.choice([0, 0.02])))], rank)
             wrong[rank, : len(errors)] += errors
         absent[rank] = views[rank].absent

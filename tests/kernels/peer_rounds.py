@@ -1,5 +1,7 @@
 """A call of each peer kernel on data that can be drawn anew in place, and what plain torch makes of the same."""
 
+import functools
+
 import torch
 
 from latentserve.kernels.act_quant import ActQuant, QuantizedActs, dequantize_activations
@@ -13,8 +15,12 @@ UNTOUCHED = 99.0
 INT8 = ActQuant(torch.int8, group=32)
 
 
+def in_rank_order(terms):
+    return functools.reduce(torch.add, terms.float()).to(terms.dtype)
+
+
 class Round:
-    """It holds every rank's inputs. They are small whole numbers, so any order of adding, NCCL's too, gives one sum."""
+    """It holds every rank's inputs."""
 
     def __init__(self, ranks, width, tokens, dtype, device, tp=1):
         self.ranks, self.tokens, self.tp = ranks, tokens, tp
@@ -29,9 +35,11 @@ class Round:
         first = EXPERTS_A_RANK * torch.arange(ranks, dtype=torch.int32, device=device)
         self.held = torch.stack([first, first + EXPERTS_A_RANK], 1)
 
-    def draw(self):
+    def draw(self, whole):
         for values in (self.x, self.residual, self.weights, self.bytes, self.scales):
             values.random_(-4, 5)
+        if not whole:  # whole numbers have one sum in any order, NCCL's too; these show the order
+            self.x.normal_()
         self.live.random_(0, self.tp * self.tokens + 1)
         self.ids.random_(-2, EXPERTS_A_RANK * self.ranks)
 
@@ -63,8 +71,8 @@ class Round:
         """Each exact result, as [ranks, ...]. It never waits for the device, so a graph can hold it."""
         ranks, tokens, x = self.ranks, self.tokens, self.x
         is_live = (torch.arange(self.tp * tokens, device=x.device) < self.live[:, None]).view(ranks, tokens, 1)
-        everything = (self.residual + 2 * x[:, :tokens].sum(0)).expand(ranks, -1, -1)
-        sums = x.sum(0)
+        everything = (self.residual + 2 * in_rank_order(x[:, :tokens])).expand(ranks, -1, -1)
+        sums = in_rank_order(x)
         scattered = self.residual + 2 * sums.unflatten(0, (ranks, -1)) * is_live
         gathered = (x[:, :tokens] * is_live).flatten(0, 1)
         order = (~is_live).flatten().argsort(stable=True)
@@ -75,7 +83,7 @@ class Round:
         came = (self.ids // EXPERTS_A_RANK == holder).any(3, keepdim=True)  # [to, from, tokens, 1]
         arrived = [torch.where(came, self.ids, -1), self.weights * came, self.bytes * came]
         scales = (self.scales.transpose(1, 2) * came).flatten(1, 2).transpose(1, 2)
-        combined = (x.unflatten(1, (ranks, -1)) * came).sum(0)
+        combined = in_rank_order(x.unflatten(1, (ranks, -1)) * came)
         gathers = [each.expand(ranks, -1, -1) for each in (gathered, packed)]
         arrived = [each.flatten(1, 2) for each in arrived]
         return [everything, everything, scattered, *gathers, summed, *arrived, scales, combined]

@@ -1,12 +1,10 @@
 """Under TP, each rank draws a share of a large step's samples."""
 
 import pytest
-import torch
 
-from tests.tiny import CONFIGS
+from latentserve.launch.tools.bench.tp_sampling import received_logits_share
 
 from .harness import case, random_tokens, sampled, start_rig
-from .in_process import InProcess, config_only
 
 
 @pytest.mark.parametrize("setup", [case(3, 1, 1), case(2, 2, 0, full=True), case(2, 1, 2, full=True)])
@@ -22,11 +20,4 @@ def test_a_crowd_gets_the_tokens_and_logprobs_that_each_gets_alone(tiny, tmp_pat
 
 
 def test_a_rank_of_eight_receives_under_a_quarter_of_the_logits_of_64_rows(tmp_path):
-    vocab = 8192
-    config = CONFIGS["v3"] | {"vocab_size": vocab, "num_attention_heads": 8, "num_key_value_heads": 8}
-    engine = InProcess(config_only(tmp_path, config), tp=8)
-    collectives, sampler, hidden = engine.model.collectives, engine.worker._sampler, engine.model.config.hidden_size
-    rows = torch.zeros(64, dtype=torch.int32)
-    before = collectives.traffic.bytes
-    sampler.draw(torch.zeros(64, hidden), rows, rows, sampler.new_logits(64), rows.new_empty(64, 3))
-    assert 0 < collectives.traffic.bytes - before < 64 * vocab * 4 / 4
+    assert 0 < received_logits_share(tmp_path, tp=8, rows=64) < 1 / 4

@@ -25,13 +25,12 @@ from latentserve.launch.machine import check_compiler, interface_variables, shar
 from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.parallel.layout import Layout
 from latentserve.parallel.peer_memory import map_mailboxes
-from latentserve.parallel.peer_trial import TIMED_TOKENS, Trial, operations_of
+from latentserve.parallel.peer_trial import PATIENCE, TIMED_TOKENS, Trial, operations_of
 
 from .report import Report
 from .stream_ranks import Recording, StreamRanks
 
 DTYPE = torch.bfloat16
-PATIENCE = 10.0
 DEADLINE = 300.0  # seconds, for a node whose NCCL hangs
 STREAM_CALLS = 200
 
@@ -122,7 +121,8 @@ def _run_rank(job: Job) -> None:
                 peer, theirs = trial.microseconds(operation, tokens)
                 report.record(f"{operation.name.lower()}_{tokens}_peer", [peer], f"{theirs / peer:.2f}x NCCL's speed")
                 report.record(f"{operation.name.lower()}_{tokens}_nccl", [theirs], "")
-    tp.least(0, device)  # no rank unmaps its buffer while another still writes to it
+    if not trial.is_intact():  # it also keeps a rank from unmapping its buffer while another still writes to it
+        raise EngineError("a peer kernel has waited in vain, so the times are not valid")
     if wrong:
         raise EngineError(f"the peer kernels differ from NCCL in {' and '.join(wrong)}")
 

@@ -21,6 +21,7 @@ from latentserve.parallel.layout import Layout
 from .dp_steps import TRAFFIC, StepCounts, count_steps
 from .report import Report, checked_rows
 from .stand_ins import BusyScheduler, Traffic, cpu_seconds, text_streams
+from .tp_sampling import received_logits_share
 
 RUNNING = 256
 STEPS = 256
@@ -43,6 +44,7 @@ TARGETS = {
     "dp_live_percent": Target("% of tokens", 85, higher_is_better=True),
     "dp_eager_percent": Target("% of steps", 5),
     "mask_stall_percent": Target("% of steps", 1),
+    "tp_logits_percent": Target("% of the logits", 25),
     "waiting_x10": Target("times as slow", 1.1),  # no slower, as far as a run can tell
     "prefixes_x10": Target("times as slow", 1.1),
     "stream_tok_cpu_s": Target("tokens/CPU-second", 50_000, higher_is_better=True),
@@ -56,6 +58,7 @@ class _Rows:
 
     def __init__(self, model: str, runs: int, folder: Path) -> None:
         self._runs = range(runs)
+        self._folder = folder
         self._settings = msgspec.structs.replace(  # a GPU engine's
             resolve_settings(
                 model, Options(device="cpu", max_running=RUNNING, max_step_tokens=8192, page_size=64), folder
@@ -90,6 +93,9 @@ class _Rows:
         before = scheduler.stalls
         scheduler.step_ms(STEPS)
         return [100 * (scheduler.stalls - before) / STEPS]
+
+    def tp_logits_percent(self) -> list[float]:
+        return [100 * received_logits_share(self._folder, tp=8, rows=64)]
 
     def waiting_x10(self) -> list[float]:
         return self._slowdown(*(BusyScheduler(self._settings, waiting=count) for count in (FEW, MANY)))
