@@ -240,6 +240,7 @@ class Delta(Message):
     # An index among the sample's tokens, and the weights from there on. Not a map: some decoders refuse integer keys.
     weight_versions: list[tuple[int, str]] = []
     routed_experts: RoutedExperts | None = None  # of the token before each new one; at first, from the prompt's start
+    tag_ends: list[int] = []  # offsets in the sample's whole text, after each added token of a call's markup
     # Of a request with `messages`: `text`, taken apart.
     reasoning: str = ""
     content: str | None = None

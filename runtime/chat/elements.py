@@ -2,6 +2,9 @@
 
 A string stands raw, with no escapes. So its closing tag counts only before the next key or the call's end, and only
 if it does not close an argument that the string itself has opened, as one does that quotes a call.
+
+Text alone cannot tell every string from the markup around it, but tokens can: in an argument that an added token has
+opened, a tag that is spelled in other tokens is text.
 """
 
 import json
@@ -77,13 +80,19 @@ class _Value:
 
 
 class ElementReader:
-    """For one call, from after its opening tag. `name` is set once the head is read, to "" if that has none."""
+    """For one call, from after its opening tag. `name` is set once the head is read, to "" if that has none.
 
-    def __init__(self, calls: CallFormat, types: Mapping[str, Mapping[str, int]]) -> None:
+    `has_token` says whether an added token ends in a span of the text that `step` was given.
+    """
+
+    def __init__(
+        self, calls: CallFormat, types: Mapping[str, Mapping[str, int]], has_token: Callable[[int, int], bool]
+    ) -> None:
         assert calls.elements
         self._calls = calls
         self._tags = calls.elements
         self._types = types
+        self._has_token = has_token
         self._outer = (*calls.openings, *(calls.section or ()))
         self.name: str | None = None
         self.is_over = False
@@ -93,7 +102,9 @@ class ElementReader:
         self._comma = ""
         self._value = _Value(Types.ANY, self._json.append)
         self._quoted = 0  # arguments that are open inside the value
-        self._is_quoted_end = False  # what is held closes one of those
+        self._is_quoted_end = False  # what is held closes one of those, or is spelled
+        self._goes_by_tokens = False  # an added token has opened the argument
+        self._sign = 0, 0  # the span of the one that is being crossed
 
     def step(self, text: str, at: int) -> int | None:
         """Reads one run of text or one sign, and says where the next starts. None: it takes more text to know."""
@@ -137,7 +148,12 @@ class ElementReader:
         assert found
         if found[0] not in signs:
             return None
+        self._sign = found.span()
         return found.end() if cross(found[0]) else at
+
+    def _is_spelled(self, sign: str) -> bool:
+        has_own = any(token in sign for token in self._calls.element_tokens)
+        return self._goes_by_tokens and has_own and not self._has_token(*self._sign)
 
     def _step_head(self, text: str, at: int) -> int | None:
         signs = (self._tags.key.open, self._calls.call.close, *self._outer)
@@ -153,6 +169,7 @@ class ElementReader:
         """To the next key, or to the call's end."""
         if sign == self._tags.key.open:
             self._state = self._step_key
+            self._goes_by_tokens = self._has_token(*self._sign)
         else:
             self._json.append("}")
             self.is_over = True
@@ -163,6 +180,9 @@ class ElementReader:
         return self._until(signs, text, at, self._held.append, self._end_key)
 
     def _end_key(self, sign: str) -> bool:
+        if self._is_spelled(sign):
+            self._held.append(sign)
+            return True
         tags = self._tags
         key = self._take_held().rstrip().removesuffix(tags.key.close)
         self._json.append(f'{self._comma}"{_escaped(key)}"')
@@ -201,13 +221,14 @@ class ElementReader:
         return at
 
     def _cross_in_value(self, sign: str) -> bool:
+        is_spelled = self._is_spelled(sign)
         if sign == self._tags.value_close:
-            self._is_quoted_end = self._quoted > 0
-            self._quoted -= self._is_quoted_end
+            self._is_quoted_end = is_spelled or self._quoted > 0
+            self._quoted -= self._is_quoted_end and not is_spelled
             self._held.append(sign)
             self._state = self._step_end
         else:
-            self._quoted += 1
+            self._quoted += not is_spelled
             self._value.add_text(sign)
         return True
 
@@ -229,5 +250,6 @@ class ElementReader:
         else:
             self._held.clear()
             self._value.end()
+            self._sign = found.span()
             self._go_on(found[0])
         return found.end()

@@ -59,6 +59,13 @@ class CallFormat(NamedTuple):
     def openings(self) -> tuple[str, ...]:
         return (self.call.open, self.other_open) if self.other_open else (self.call.open,)
 
+    @property
+    def element_tokens(self) -> tuple[str, ...]:
+        """The added tokens in the tags of `elements`. Spelled in other tokens, these are a string's own text."""
+        if not (tags := self.elements):
+            return ()
+        return (self.token,) if self.token else (*self.call, *tags.key, tags.text_open, tags.value_close)
+
     def written(self, calls: Iterable[tuple[int, str, str]]) -> str:
         """As a model without `elements` writes them. A call is its index, its name and its arguments in JSON."""
         head, tail, between = self.spelling

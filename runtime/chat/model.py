@@ -67,6 +67,8 @@ class ChatModel:
         self._base = msgspec.structs.replace(SamplingParams(**defaults), max_tokens=None)
         self._habits = Habits(codec)
         self._prompter = Prompter(codec, self._habits)
+        if (calls := self.call_format) and codec.ids_of(calls.element_tokens):
+            codec.split_tokens_in_calls()
 
     @classmethod
     def of(cls, settings: Settings, codec: TextCodec, notify: Callable[[str], None] | None = None) -> Self:

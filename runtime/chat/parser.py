@@ -6,6 +6,7 @@ import enum
 import json
 import re
 import uuid
+from bisect import bisect_right
 from typing import Any
 
 from .elements import ElementReader
@@ -76,6 +77,8 @@ class AnswerParser:
 
     `answer_start` and `answer_end` are offsets in all the text that was pushed. The first is set once the thinking is
     over or ruled out; the second once `max_calls` are whole, and later text is ignored.
+
+    `token_ends` takes such offsets too, in order and no later than their text: see `Delta.tag_ends`.
     """
 
     def __init__(self, form: AnswerForm) -> None:
@@ -85,6 +88,7 @@ class AnswerParser:
         self.answer_start = None if form.thinking else 0
         self.answer_end: int | None = None
         self.calls = 0
+        self.token_ends: list[int] = []
         self._unread = ""  # could become a marker
         self._offset = 0  # of `_unread`
         self._reasoning = _Trimmed()
@@ -103,6 +107,12 @@ class AnswerParser:
     def ends_with_calls(self) -> bool:
         """After `finish`: there are calls, and the text did not end in the middle of the last one's arguments."""
         return self.calls > 0 and not self._broken_off
+
+    @property
+    def unsure(self) -> int:
+        """How many of the thinking's last characters may yet prove to begin the answer."""
+        calls = self._format
+        return len(self._unread) if self.phase is Phase.THINKING and calls and calls.ends_thinking else 0
 
     def push(self, text: str) -> list[Event]:
         self._read(text)
@@ -139,6 +149,10 @@ class AnswerParser:
                 self.answer_end = self._offset + at
         self._unread = text[at:] if self.answer_end is None else ""
         self._offset += at
+
+    def _has_token(self, start: int, end: int) -> bool:
+        ends = self.token_ends
+        return bisect_right(ends, self._offset + start) < bisect_right(ends, self._offset + end)
 
     @property
     def _is_between_calls(self) -> bool:
@@ -259,7 +273,7 @@ class AnswerParser:
         self._call = _Call(sign)
         self._enter(Phase.CALL if calls and sign in calls.openings else Phase.CONTENT)
         if calls and calls.elements and self.phase is Phase.CALL:
-            self._call.elements = ElementReader(calls, self._form.types)
+            self._call.elements = ElementReader(calls, self._form.types, self._has_token)
         return at + len(sign)
 
     def _cross_json(self, sign: str) -> None:

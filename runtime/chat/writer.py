@@ -54,6 +54,7 @@ class _ChatChoice:
             gained["content"] = delta.text
         else:
             parser = self._parser
+            parser.token_ends += delta.tag_ends
             events = parser.finish(delta.text, stopped=reason == "stop") if reason else parser.push(delta.text)
             self._add(gained, *joined(events))
             reason = "tool_calls" if reason == "stop" and parser.ends_with_calls else reason

@@ -135,6 +135,7 @@ class Feed:
         joined.stop_reason = delta.stop_reason
         joined.reasoning_tokens += delta.reasoning_tokens
         joined.weight_versions += delta.weight_versions
+        joined.tag_ends += delta.tag_ends
         joined.token_ids += delta.token_ids
         if (whole := joined.routed_experts) and (more := delta.routed_experts):
             whole.shape = whole.shape[0] + more.shape[0], *more.shape[1:]

@@ -15,11 +15,12 @@ from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS
 
 from .grammars import Grammar
-from .phases import LONGEST_MARKER, Phases
+from .phases import Phases
 from .vocabulary import Mask, Vocabulary, allows
 
 GAP_TOKENS = 2  # of white space, which a model may write between its thinking and a prescribed answer
 WHITE_SPACE = b" \t\r\n"
+LONGEST_MARKER = 64  # bytes
 
 
 class BadWords:
@@ -169,8 +170,8 @@ class Guide:
         vars(self).pop("matcher", None)  # a grammar of free text may have taken the opening tag
         if phases.has_answer:
             self._forced.clear()
-            if begun := phases.late_start + answer:
-                self.unmatched = rules.vocabulary.spell(begun.encode()) if rules.grammar else []
+            if answer:
+                self.unmatched = rules.vocabulary.spell(answer.encode()) if rules.grammar else []
             elif rules.grammar:
                 self._gap = GAP_TOKENS
         return True

@@ -1,4 +1,5 @@
-"""For `--split-special-tokens`: a special token's spelling in a chat stays text, though the template's own do not.
+"""Keeps a special token's spelling in a chat as text, though the template's own do not stay so: everywhere with
+`--split-special-tokens`, and always in earlier calls whose strings stand raw in markup.
 
 A mark goes into each spelling before the template runs. Added tokens are looked for before a text is normalised, so
 the marked ones are missed; the normaliser then removes the marks, and the text is cut as any other.
@@ -58,6 +59,12 @@ class Literals:
         ]
         listed = variables.keys() & {"tools", "documents"}
         return messages, variables | {name: _marked(variables[name], self._all) for name in listed}
+
+    def with_marked_calls(self, messages: list[Json]) -> list[Json]:
+        return [
+            each | {"tool_calls": _marked(each["tool_calls"], self._all)} if "tool_calls" in each else each
+            for each in messages
+        ]
 
     def encode(self, text: str) -> list[int]:
         if isinstance(self._tokenizer, RemoteTokenizer):  # it has no normaliser, so a mark is a boundary of tokens

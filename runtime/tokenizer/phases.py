@@ -3,8 +3,6 @@
 from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.parser import AnswerParser, Phase
 
-LONGEST_MARKER = 64  # characters
-
 
 class Phases:
     """Sorts a sample's text into thinking and answer, token by token."""
@@ -14,10 +12,9 @@ class Phases:
         self._may_end = form.max_calls is not None
         self._length = 0  # of all that was pushed
         self._undecided: list[str] = []  # one for each token, while thinking may yet begin
-        self._recent = ""
+        self._unsure = ""  # the thinking's end, while it may be the start of a marker that belongs to the answer
         self._in_gap = False  # only white space has followed the thinking, and that is part of neither
         self.reasoning_tokens = 0
-        self.late_start = ""  # the answer's first characters, if they passed for thinking: a marker of several tokens
 
     @property
     def is_thinking(self) -> bool:
@@ -31,6 +28,11 @@ class Phases:
     def is_over(self) -> bool:
         """It has made as many calls as it may."""
         return self._parser.answer_end is not None
+
+    def note_token(self, end: int) -> None:
+        """One of `Delta.tag_ends`, before its text."""
+        if self._may_end:
+            self._parser.token_ends.append(end)
 
     def push(self, text: str) -> tuple[str, str]:
         """One token's text. Returns what is now known to precede the answer, and what belongs to it."""
@@ -57,18 +59,19 @@ class Phases:
         if parser.phase is Phase.START:
             return "", ""
         tokens = len(self._undecided)
+        earlier = len(self._unsure)
         text = self.flush()
         cut = len(text) if parser.answer_start is None else parser.answer_start - self._length + len(text)
-        if cut > 0 or self.is_thinking:
+        if cut > earlier or self.is_thinking:
             self.reasoning_tokens += tokens
-        if cut < 0:
-            self.late_start = self._recent[cut:]
-            return "", text
-        self._recent = (self._recent + text)[-LONGEST_MARKER:]
+        if unsure := parser.unsure:
+            self._unsure = text[-unsure:]
+            return text[:-unsure], ""
         return text[:cut], text[cut:]
 
     def flush(self) -> str:
-        """What was held back because it could have begun the thinking."""
-        text = "".join(self._undecided)
+        """What was held back because it could have begun the thinking, or ended it."""
+        text = self._unsure + "".join(self._undecided)
+        self._unsure = ""
         self._undecided.clear()
         return text

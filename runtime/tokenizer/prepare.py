@@ -12,6 +12,7 @@ from latentserve.params import SamplingParams
 from latentserve.protocol import Consult, Generate
 from latentserve.runtime.chat import wire
 from latentserve.runtime.chat.form import AnswerForm
+from latentserve.runtime.chat.markers import CALL_FORMATS
 from latentserve.runtime.chat.model import ChatModel, Job
 from latentserve.runtime.messages import EMBEDDED, EmbeddedPrompt
 from latentserve.runtime.settings import Settings
@@ -143,6 +144,8 @@ class Preparer:
             stop_ids=own_ids,
             form=form,
             takes_apart=request.messages is not None,
+            # A grammar allows a tag in any tokens, and keeps it out of strings itself.
+            tag_ids=codec.ids_of(CALL_FORMATS[form.calls].element_tokens if form and form.calls and not source else ()),
             routing=routing,
         )
         strings = [*stops, *(params.bad_words or ()), *(form.tools if form else ())]

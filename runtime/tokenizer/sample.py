@@ -28,6 +28,7 @@ class Reading:
     stop_ids: frozenset[int] = frozenset()  # the request's own, of which the scheduler may not know
     form: AnswerForm | None = None
     takes_apart: bool = False  # into the deltas' reasoning, content and calls
+    tag_ids: frozenset[int] = frozenset()  # the added tokens that tell the markup of calls from their strings
     routing: RoutingShape | None = None  # if it has asked for its routed experts
 
 
@@ -39,6 +40,7 @@ class Sample:
         self._delta = self._empty_delta(index)
         self._delta.prompt_tokens = reading.prompt_tokens
         self._texts: list[str] = []
+        self._length = 0  # of the tokens' text
         self._reasoning_sent = 0
         self._is_begun = False
         self._weight_version = ""  # of its last token
@@ -93,10 +95,10 @@ class Sample:
             if is_own_stop or (progress.finish_reason == "stop" and index == len(progress.tokens) - 1):
                 delta.stop_reason = token if is_own_stop else None
                 keeps_text = self._params.include_stop_str_in_output
-                if not self._take(self._detokenizer.push(token) if keeps_text else ""):
+                if not self._take(self._text_of(token) if keeps_text else ""):
                     self.finish("stop")
                 return
-            if self._take(self._detokenizer.push(token)):
+            if self._take(self._text_of(token)):
                 return
             stops = None if phases and not phases.has_answer else self._armed_stops
             if stops and stops.completed_by(self._detokenizer.pending()):
@@ -107,7 +109,11 @@ class Sample:
     def finish(self, reason: FinishReason) -> None:
         if self._is_begun:
             rest = self._detokenizer.flush()
-            if (rest and self._take(rest, is_token=False)) or (self._phases and self._write(self._phases.flush())):
+            if rest and self._take(rest, is_token=False):
+                return
+            if self._phases and self._phases.is_thinking:
+                self._texts.append(self._phases.flush())
+            elif self._phases and self._write(self._phases.flush()):
                 return
         self._end(reason)
 
@@ -123,6 +129,7 @@ class Sample:
             self._reasoning_sent = self._phases.reasoning_tokens
         if self._is_begun and (parser := self._parser):
             reason = delta.finish_reason
+            parser.token_ends += delta.tag_ends
             events = parser.finish(delta.text, stopped=reason == "stop") if reason else parser.push(delta.text)
             delta.reasoning, delta.content, delta.tool_calls = joined(events)
             delta.tool_calls_whole = reason is not None and parser.ends_with_calls
@@ -137,6 +144,15 @@ class Sample:
         self._routed_experts = []
         self._routed_tokens_sent += tokens
         return RoutedExperts((tokens, len(routing.moe_layers), routing.top_k), routing.dtype, data)
+
+    def _text_of(self, token: int) -> str:
+        text = self._detokenizer.push(token)
+        self._length += len(text)
+        if token in self._reading.tag_ids:
+            self._delta.tag_ends.append(self._length)
+            if self._phases:
+                self._phases.note_token(self._length)
+        return text
 
     def _may_stop(self) -> bool:
         return self.generated > self._params.min_tokens and not (self._phases and self._phases.is_thinking)

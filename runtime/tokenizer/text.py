@@ -69,6 +69,8 @@ class TextCodec:
             else detokenizer_factory(self._tokenizer)
         )
         self._literals: Literals | None = None
+        self._splits_all = False
+        self._splits_calls = False
         self.context = 0
         self.token_bytes = cache(self._token_bytes)
         if isinstance(self._tokenizer, Tokenizer):
@@ -112,7 +114,14 @@ class TextCodec:
     def split_special_tokens(self) -> None:
         """From now on, their spellings in a chat's messages and tools stay text."""
         if self._tokenizer:
-            self._literals = Literals(self._tokenizer)
+            self._literals = self._literals or Literals(self._tokenizer)
+            self._splits_all = True
+
+    def split_tokens_in_calls(self) -> None:
+        """From now on, the spellings of added tokens in earlier calls stay text, also those of markers."""
+        if self._tokenizer:
+            self._literals = self._literals or Literals(self._tokenizer)
+            self._splits_calls = True
 
     @property
     def has_tokenizer(self) -> bool:
@@ -135,7 +144,10 @@ class TextCodec:
         """`variables` are for the template: `tools`, `add_generation_prompt` and its own. `edit` gets its text."""
         if self._chat_builder:
             return self._chat_builder.build_chat(messages, (variables or {}).get("add_generation_prompt", True))
-        if literals := self._literals:
+        literals = self._literals
+        if literals and self._splits_calls:
+            messages = literals.with_marked_calls(messages)
+        if literals and self._splits_all:
             messages, variables = literals.marked(messages, variables or {})
         text = edit(self.render_chat(messages, variables))
         if literals and MARK in text:
@@ -161,7 +173,16 @@ class TextCodec:
             return text in (self._template.source if self._given_template or self._encoder else self._own_source or "")
 
     def has_token(self, spelling: str) -> bool:
-        return spelling in self.added_tokens.values()
+        return spelling in self._added_ids
+
+    def ids_of(self, spellings: tuple[str, ...]) -> frozenset[int]:
+        """Of these added tokens; none unless it has them all."""
+        ids = [self._added_ids.get(each, -1) for each in spellings]
+        return frozenset(() if -1 in ids else ids)
+
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return {spelling: token for token, spelling in self.added_tokens.items()}
 
     def decode(self, ids: list[int]) -> str:
         """With the special tokens."""

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from latentserve import SamplingParams
 from latentserve.demo import CHECKPOINT
 from latentserve.runtime.chat.bodies import ChatBody, convert
 from latentserve.runtime.chat.model import ChatModel
+from latentserve.runtime.messages import Progress
+from latentserve.runtime.tokenizer.sample import Reading, Sample
 from latentserve.runtime.tokenizer.text import TextCodec
 
 
@@ -49,6 +52,28 @@ def job_of(model, messages, **fields):
 
 def prompt_of(model, messages, **fields):
     return model.codec.decode(job_of(model, messages, **fields).prompt)
+
+
+def deltas_of(ids, per_step, **reading):
+    """Of a chat's sample whose model writes these tokens and then stops."""
+    sample = Sample(Reading(params=SamplingParams(), takes_apart=True, **reading), 0)
+    deltas = []
+    for start in range(0, len(ids), per_step):
+        sample.add(Progress(0, ids[start : start + per_step], [], 0, None))
+        deltas.append(sample.take_delta())
+        if deltas[-1].finish_reason:
+            return deltas
+    sample.finish("stop")
+    return [*deltas, sample.take_delta()]
+
+
+def calls_of(deltas):
+    pieces = [call for delta in deltas for call in delta.tool_calls]
+    return [
+        (call["name"], "".join(each["arguments"] for each in pieces if each["index"] == call["index"]))
+        for call in pieces
+        if "name" in call
+    ]
 
 
 def tool(name, **function):

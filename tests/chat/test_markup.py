@@ -11,14 +11,25 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from latentserve import RequestError
-from latentserve.runtime.chat.events import joined
-from latentserve.runtime.chat.markers import CALL_FORMATS, MARKERS
+from latentserve.runtime.chat.markers import CALL_FORMATS, GLM, MARKERS
 from latentserve.runtime.chat.parser import AnswerParser
 from latentserve.runtime.chat.value_types import SchemaTypes
 from latentserve.runtime.tokenizer.grammars import NO_FORCING
-from tests.http.harness import user
+from tests.http.harness import TOKENIZER, user
 
-from .harness import calling, job_of, model_of, model_with, prompt_of, result, tool, with_encoder
+from .harness import (
+    calling,
+    calls_of,
+    deltas_of,
+    job_of,
+    model_of,
+    model_with,
+    prompt_of,
+    result,
+    tool,
+    with_encoder,
+    with_tokens,
+)
 from .templates import MARKUP_NAMES, MARKUP_TEMPLATES, written_calls, written_thinking
 from .test_parser import NAMES, PIECES, awkward, form_of, read, read_every_way, some
 
@@ -32,7 +43,8 @@ TYPES = {name: SchemaTypes(SCHEMA).of_arguments() for name in NAMES}
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    models = {form: model_with(tmp_path_factory.mktemp("chat"), text) for form, text in MARKUP_TEMPLATES.items()}
+    glm = with_tokens(tmp_path_factory.mktemp("chat") / "model", list(GLM.element_tokens))
+    models = {form: model_with(glm.parent, text, glm) for form, text in MARKUP_TEMPLATES.items()}
     return models | {"dsml": model_of(with_encoder(tmp_path_factory.mktemp("chat") / "model"), trust_remote_code=True)}
 
 
@@ -51,7 +63,7 @@ def tags_of(form):
 
 
 def calls_in(form):
-    """A raw string holds any tag alone and whole calls; a string in JSON also holds halves of calls."""
+    """What text alone can tell: a raw string holds any tag alone and whole calls, and one in JSON also halves."""
     whole = [written(form, "g"), written(form, "g", s="a", j=[1]), written(form, "g", s=written(form, s="b")) * 2]
     quoting = CALL_FORMATS[MARKUP_NAMES[form]].elements.quoting
     alone = [f"{tag}." for tag in sorted({*MARKERS, *tags_of(form)} - {*quoting})]
@@ -86,20 +98,50 @@ def test_any_jumble_of_tags_reads_the_same_in_any_pieces(form, data, flags):
     assert {name for name, _ in calls} <= set(NAMES) and not (flags[2] and len(calls) > 1)
 
 
+def any_calls_in(form):
+    """Their strings and keys hold any tags and parts of calls, paired or not."""
+    parts = [*written(form, s="@").split("@"), *written(form, s="@", t="@").split("@")[1:2], written(form, "g", s="a")]
+    tags = sorted({*MARKERS, *tags_of(form), "<|end|>"})
+    raw = st.lists(st.sampled_from(parts) | st.sampled_from(tags) | st.sampled_from(PIECES), max_size=5).map("".join)
+    keys = raw.filter(lambda key: ' string="' not in key).map("k{}".format)  # DSML ends a key with no added token
+    known = st.fixed_dictionaries({}, optional={"s": raw, "j": st.none() | st.lists(raw, max_size=2), "t": raw})
+    arguments = st.builds(lambda a, b: dumps(a | b), known, st.dictionaries(keys, st.integers(), max_size=1))
+    return st.lists(st.tuples(st.sampled_from(NAMES), arguments), min_size=1, max_size=3)
+
+
 @forms
-@settings(some, max_examples=15)
-@given(data=st.data())
-def test_calls_that_are_rendered_as_history_parse_back(models, form, data):
-    model, calls = models[form], data.draw(calls_in(form))
-    tools = [tool(name, parameters=SCHEMA) for name in NAMES]
-    history = [*user("Go."), calling(*((f"call_{at}", *call) for at, call in enumerate(calls)))]
+@some
+@given(data=st.data(), parallel=st.booleans())
+def test_any_calls_that_are_rendered_as_history_parse_back_from_their_tokens(models, form, data, parallel):
+    model, calls = models[form], data.draw(any_calls_in(form))
+    codec = model.codec
+    fields = {"tools": [tool(name, parameters=SCHEMA) for name in NAMES], "reasoning_effort": "none"}
+    history = [*user("Go.<|end|>"), calling(*((f"call_{at}", *call) for at, call in enumerate(calls)))]
     history += [result(f"call_{at}", "done") for at in range(len(calls))]
-    shown = prompt_of(model, history, tools=tools, reasoning_effort="none").partition("Go.")[2]
-    parser = AnswerParser(job_of(model, user("Go."), tools=tools, reasoning_effort="none").answer)
-    detokenizer = model.codec.new_detokenizer()
-    events = [event for token in model.codec.encode(shown, False) for event in parser.push(detokenizer.push(token))]
-    found = joined(events + parser.finish("", stopped=True))[2]
-    assert [(call["name"], call["arguments"]) for call in found] == calls
+    ids = job_of(model, history, **fields).prompt
+    ids = ids[ids.index(*codec.ids_of(("<|end|>",))) :]
+    reading = {
+        "form": job_of(model, user("Go."), parallel_tool_calls=parallel, **fields).answer,
+        "new_detokenizer": codec.new_detokenizer,
+        "tag_ids": codec.ids_of(model.call_format.element_tokens),
+    }
+    letters = {codec.token_bytes(token): token for token in range(512)}
+    cuts = ([token] if token in codec.added_tokens else codec.token_bytes(token) for token in ids)
+    smallest = [each if isinstance(cut, list) else letters[bytes([each])] for cut in cuts for each in cut]
+    for tokens, per_step in ((ids, len(ids)), (ids, 1), (smallest, data.draw(st.integers(1, 9)))):
+        assert calls_of(deltas_of(tokens, per_step, **reading)) == (calls if parallel else calls[:1])
+
+
+@forms
+def test_tokens_in_a_string_may_quote_a_call_and_the_last_tags_may_be_spelled(models, form):
+    codec = models[form].codec
+    reading = {"form": form_of(form, types=TYPES), "new_detokenizer": codec.new_detokenizer}
+    reading["tag_ids"] = codec.ids_of(models[form].call_format.element_tokens)
+    arguments = {"s": written(form, "g", s="a") + "@"}
+    head, tail = written(form, **arguments).split("@")
+    for end in (codec.encode(f"@{tail}", False), TOKENIZER.encode(f"@{tail}", add_special_tokens=False).ids):
+        deltas = deltas_of(codec.encode(head, False) + end, 1, **reading)
+        assert calls_of(deltas) == [("f", dumps(arguments))] and deltas[-1].tool_calls_whole
 
 
 @pytest.mark.parametrize(

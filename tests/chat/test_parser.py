@@ -11,7 +11,10 @@ from latentserve.runtime.chat.events import CallArguments, CallStart, Content, R
 from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS, MARKERS, THINKING
 from latentserve.runtime.chat.parser import AnswerParser, Phase
+from latentserve.runtime.tokenizer.detokenizer import ByteDetokenizer
+from latentserve.runtime.tokenizer.stops import StopSet
 
+from .harness import calls_of, deltas_of
 from .templates import FORMAT_NAMES, MARKUP_NAMES, written_calls, written_thinking
 
 NAMES = ["f", "g", "function", "get-time_2", "a.b"]
@@ -125,6 +128,27 @@ def test_only_kimis_calls_end_the_thinking_and_text_may_follow_calls():
     assert read_every_way("deepseek-v3", f"{planned}</think>No.", opened=True) == (planned, "No.", [])
     for form in ("longcat", "granite"):
         assert read_every_way(form, f"a {written_calls(form, [('f', '{}')])}b") == ("", "a b", [("f", "{}")])
+
+
+@settings(some, max_examples=60)
+@given(data=st.data(), thought=awkward, closing=st.sampled_from(["", "", "<|tool", "</think>", "</think>\n"]))
+def test_a_stop_string_cuts_the_answer_at_one_place_whatever_the_tokens(data, thought, closing):
+    answer = data.draw(st.sampled_from([written_calls("kimi", [("f", '{"a": 1}')])] * 3 + [""]))
+    thinking = f"<think>{thought}{closing}"
+    text, marker = thinking + answer, CALL_FORMATS["Kimi-K2"].section.open
+    start = data.draw(st.integers(0, len(marker) - 1))
+    stop = (answer or marker)[start : start + data.draw(st.integers(1, 30))]
+
+    def outcome(cuts):
+        pieces = [text[a:b].encode() for a, b in pairwise([0, *sorted(cuts), len(text)])]
+        reading = {"form": form_of("kimi"), "new_detokenizer": lambda: ByteDetokenizer(pieces.__getitem__)}
+        deltas = deltas_of(range(len(pieces)), 1, stops=StopSet([stop]), **reading)
+        texts = ["".join(getattr(delta, field) for delta in deltas) for field in ("text", "reasoning", "content")]
+        return *texts, calls_of(deltas), deltas[-1].stop_reason
+
+    whole = outcome([])
+    assert (whole[0], whole[-1]) == (thinking + answer.partition(stop)[0], stop if answer else None)
+    assert outcome(range(len(text))) == outcome(data.draw(st.sets(st.integers(0, len(text))))) == whole
 
 
 @forms

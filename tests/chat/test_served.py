@@ -9,6 +9,7 @@ from unittest import mock
 import jsonschema
 import openai
 import pytest
+from tokenizers import Tokenizer
 
 from latentserve import SamplingParams
 from tests.http import harness
@@ -20,6 +21,7 @@ from .templates import MARKUP_TEMPLATES, TEMPLATES, written_calls
 QUICK = ("kimi", "deepseek-v3")
 TOKENS = ["<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>"]
 TOKENS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+GLM_TOKENS = ["<tool_call>", "</tool_call>"]
 MARKUP = ("glm", "dsml")
 FLAG = {"type": "json_schema", "json_schema": {"name": "flag", "schema": SWITCH["function"]["parameters"]}}
 
@@ -40,14 +42,15 @@ def served(request, tmp_path_factory):
     logging.getLogger("latentserve").addHandler(log)
     template = (TEMPLATES | MARKUP_TEMPLATES).get(request.param, "")
     options = {} if template else {"chat_template": None, "trust_remote_code": True}
+    tokens = TOKENS + GLM_TOKENS * (request.param == "glm")
+    checkpoint = (with_tokens if template else with_encoder)(folder / "marked", tokens)
     with (
-        mock.patch.object(
-            harness, "CHECKPOINT", (with_tokens if template else with_encoder)(folder / "marked", TOKENS)
-        ),
+        mock.patch.object(harness, "CHECKPOINT", checkpoint),
         harness.serving(folder, template, **options) as server,
     ):
         logging.getLogger("latentserve").removeHandler(log)
         server.form = request.param
+        server.tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
         server.log = [record.getMessage() for record in log.buffer]
         yield server
 
@@ -146,6 +149,26 @@ def test_arguments_in_markup_have_their_types_and_may_quote_a_call(served, strea
     choice = answer_of(served, stream, **dictated(served, "Look." + written_calls(served.form, calls), **fields))
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Look.")
     assert calls_of(choice) == calls[: 1 + parallel]
+
+
+@under(*MARKUP)
+def test_tags_that_a_string_spells_in_other_tokens_make_no_second_call(served):
+    head, tail = written_calls(served.form, [("get_weather", '{"city": "@"}')]).split("@")
+    arguments = {"city": f"Oslo{tail}{head}Rome"}
+    parts = (served.tokenizer, head), (TOKENIZER, arguments["city"]), (served.tokenizer, tail)
+    ids = [token for tokenizer, text in parts for token in tokenizer.encode(text, add_special_tokens=False).ids]
+    call = "get_weather", json.dumps(arguments, ensure_ascii=False)
+    for stream, parallel in [(False, True), (True, True), (True, False)]:
+        choice = answer_of(served, stream, **dictated(served, ids, parallel_tool_calls=parallel))
+        assert (choice.finish_reason, calls_of(choice)) == ("tool_calls", [call])
+    tools = [{"name": "get_weather", "input_schema": WEATHER["function"]["parameters"]}]
+    body = {"messages": user("12"), "tools": tools, "max_tokens": 900, "thinking": {"type": "disabled"}}
+    blocks = served.http.post("/v1/messages", json=body | served.dictating(ids)).raise_for_status().json()["content"]
+    assert [block["input"] for block in blocks] == [arguments]
+    history = [*user("12"), choice.message.model_dump(), result(choice.message.tool_calls[0].id, "Rain")]
+    shown = served.http.post("/tokenize", json={"messages": history}).json()["tokens"]
+    added = served.tokenizer.get_added_tokens_decoder()
+    assert sum(token in added for token in ids) == sum(token in added and token in ids for token in shown)
 
 
 @under(*MARKUP)

@@ -57,8 +57,9 @@ class Server:
             return self.openai.completions.create(model=NAME, prompt=prompt, **fields)
 
     def dictating(self, text):
-        """The fields of a request whose answer is `text`."""
-        self._script.write_text(json.dumps(TOKENIZER.encode(text, add_special_tokens=False).ids))
+        """The fields of a request whose answer is `text`, or these tokens."""
+        ids = TOKENIZER.encode(text, add_special_tokens=False).ids if isinstance(text, str) else text
+        self._script.write_text(json.dumps(ids))
         return {"seed": DICTATED_SEED, "logit_bias": {str(TOKENIZER.token_to_id("<|end|>")): -100}}
 
     def prompt_of(self, messages, **fields):

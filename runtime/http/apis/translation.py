@@ -111,6 +111,7 @@ class BlockWriter(ABC):
             self._begun = True
             yield from self._began()
         reason = delta.finish_reason
+        self._parser.token_ends += delta.tag_ends
         for event in self._parser.finish(delta.text, reason == "stop") if reason else self._parser.push(delta.text):
             yield from self._add(event)
         if reason:
