@@ -66,7 +66,7 @@ class Habits:
         """The template's own way to show earlier calls, if it is right. Otherwise we write them."""
         if self._own_style:
             return self._own_style
-        return CallStyle(written=True) if self._can_write_calls and self.shows_results else None
+        return CallStyle(written=True) if self._can_write_calls or not self.call_format else None
 
     @property
     def _can_write_calls(self) -> bool:

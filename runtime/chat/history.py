@@ -48,8 +48,8 @@ class _Message(msgspec.Struct):
     tool_calls: list[_ToolCall] | None = None
     function_call: _Function | None = None  # OpenAI's older form of one call
     tool_call_id: str | int | None = None
-    prefix: bool | None = None  # DeepSeek's word for "continue this message", and
-    partial: bool | None = None  # Moonshot's
+    prefix: Any = None  # DeepSeek's word for "continue this message", and
+    partial: Any = None  # Moonshot's
 
 
 class _Messages(msgspec.Struct):
@@ -117,15 +117,24 @@ def _turn(message: _Message, given: Json, path: str) -> Turn:
         thought = message.reasoning or thought
     elif message.reasoning is not None:
         others["reasoning"] = message.reasoning
+    flags = {key: value for key in ("prefix", "partial") if (value := _flag(getattr(message, key)))}
     return Turn(
         role=role,
         content=content or message.refusal or "",
         reasoning=message.reasoning_content or thought,
         calls=[_call(call, f"{path}.tool_calls") for call in calls],
         call_id=None if message.tool_call_id is None else str(message.tool_call_id),
-        is_prefix=bool(message.prefix or message.partial),
-        others=others | ({"prefix": True} if message.prefix else {}),
+        is_prefix=any(value is True for value in flags.values()),
+        others=others | flags,
     )
+
+
+def _flag(value: Any) -> Any:
+    """A boolean, also from a number or a word. Anything else is a client's own use of the key, and stays as it is."""
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        return value
 
 
 def _texts(message: _Message, path: str) -> tuple[str, str]:

@@ -12,11 +12,11 @@ from latentserve.errors import RequestError
 from latentserve.runtime.tokenizer.bulk import check_arguments, check_floats
 from latentserve.runtime.tokenizer.text import TextCodec
 
-from .bodies import ChatBody, Json, Tool
+from .bodies import MAX_TOOLS, ChatBody, Json, Tool
 from .habits import Habits
 from .history import ROLES, Turn, read_history, take_inline_thinking
 from .markers import DEEPSEEK, KIMI, CallFormat, Tags
-from .turns import CallStyle, template_messages, with_one_system_turn, with_single_user_turns
+from .turns import CallStyle, template_messages, with_one_system_turn, with_results_from_user, with_single_user_turns
 
 Edit = Callable[[str], str]
 
@@ -39,6 +39,17 @@ class Prompter:
         self._codec = codec
         self._habits = habits
 
+    def with_all_tools(self, body: ChatBody) -> ChatBody:
+        """Tools that a message declares join the request's, unless the template shows them where they stand."""
+        declared = [each for message in body.messages for each in _declared_tools(message)]
+        if not declared or self._habits.reads_tools_of_messages:
+            return body
+        known = {tool.function.name for tool in body.tools}
+        new = {tool.function.name: tool for tool in declared if tool.function.name not in known}
+        if len(body.tools) + len(new) > MAX_TOOLS:
+            raise RequestError(f"are over {MAX_TOOLS}, with those of the messages", "too_large", field="tools")
+        return msgspec.structs.replace(body, tools=[*body.tools, *new.values()])
+
     def encode(self, body: ChatBody, bound: Edit, any_role: bool = False) -> Prompt:
         """`bound` refuses or shortens a text that is too long."""
         check_floats("tools", [tool.function.parameters for tool in body.tools])
@@ -49,6 +60,8 @@ class Prompter:
             self._codec.encode_chat([])  # refuses, with the reason
         self._check(turns)
         variables = self._variables(body)
+        if any(turn.role == "tool" for turn in turns) and not self._habits.shows_results:
+            turns = with_results_from_user(turns)
         if self._habits.wants_one_system_turn:
             turns = with_one_system_turn(turns)
         if self._habits.wants_single_user_turns:
@@ -79,13 +92,9 @@ class Prompter:
         """Refuses what the template would drop without a word."""
         if any(turn.calls for turn in turns) and not self._habits.call_style:
             raise RequestError("this model's chat template does not show tool calls", field="messages")
-        if any(turn.role == "tool" for turn in turns) and not self._habits.shows_results:
-            raise RequestError("this model's chat template does not show the results of tools", field="messages")
         for role in sorted({turn.role for turn in turns} - ROLES):
             if not self._habits.shows_role(role):
                 raise RequestError(f"this model's chat template does not show the role {role!r:.50}", field="messages")
-        if any(turn.others.get("tools") for turn in turns) and not self._habits.reads_tools_of_messages:
-            raise RequestError("the template reads no `tools` in a message; give them beside it", field="messages")
 
     def _variables(self, body: ChatBody) -> Json:
         if own := OWN_VARIABLES & body.chat_template_kwargs.keys():
@@ -154,6 +163,14 @@ class Prompter:
             raise RequestError("this model's chat template cannot continue a message", field="messages")
         opened = bool(tags and before.endswith(tags.open))
         return Prompt(ids, opened=opened, closed=not opened, continues=bool(last.content))
+
+
+def _declared_tools(message: Json) -> list[Tool]:
+    """In any other shape, the key is a client's own."""
+    try:
+        return msgspec.convert(message.get("tools") or [], list[Tool])
+    except msgspec.ValidationError:
+        return []
 
 
 def _thought(turn: Turn, tags: Tags) -> str:

@@ -12,7 +12,7 @@ from latentserve.runtime.tokenizer.bulk import levels
 
 from .bodies import Json
 from .history import Call, Turn
-from .markers import KIMI, THINKING, CallFormat
+from .markers import HERMES, KIMI, THINKING, CallFormat
 
 MAX_DEPTH = 200  # of arguments that a template gets as a dict: its `tojson` recurses
 
@@ -23,7 +23,7 @@ class CallStyle(NamedTuple):
     decoded: bool = False  # arguments as a dict, and not as JSON text
     alone: bool = False  # in a turn of their own, whose content is None
     single: bool = False  # one call a turn
-    written: bool = False  # as part of the content, in the model's format
+    written: bool = False  # as part of the content, in the model's format, or in Hermes's if it has none
     counts_each_turn: bool = False  # Kimi's ids start from 0 again
 
 
@@ -41,8 +41,9 @@ def template_messages(turns: list[Turn], style: CallStyle, calls: CallFormat | N
             message |= {"reasoning_content": turn.reasoning, "reasoning": turn.reasoning}
         if call_id := (turn.answers and ids[turn.answers]) or turn.call_id:
             message["tool_call_id"] = call_id
-        if turn.calls and calls and style.written:
-            message["content"] += calls.written((at, call.name, _unsplittable(call.arguments)) for at, call in numbered)
+        if turn.calls and style.written:
+            made = ((at, call.name, _unsplittable(call.arguments)) for at, call in numbered)
+            message["content"] += (calls or HERMES).written(made)
         elif turn.calls:
             if style.alone:
                 messages += [message.copy()] if turn.content else []
@@ -65,6 +66,13 @@ def with_single_user_turns(turns: list[Turn]) -> list[Turn]:
         run = list(group)
         merged += [replace(run[-1], content="\n\n".join(turn.content for turn in run))] if role == "user" else run
     return merged
+
+
+def with_results_from_user(turns: list[Turn]) -> list[Turn]:
+    return [
+        Turn(role="user", content=f"<tool_response>\n{turn.content}\n</tool_response>") if turn.role == "tool" else turn
+        for turn in turns
+    ]
 
 
 def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:

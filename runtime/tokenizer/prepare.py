@@ -169,7 +169,8 @@ class Preparer:
         if request.answer is not None:
             raise RequestError("is only for a prompt without a body", field="answer")
         check_json("body", request.body)
-        check_json("messages", [message.get("tool_calls") for message in request.messages or ()], (str, int))
+        of_tools = [message.get(key) for message in request.messages or () for key in ("tool_calls", "tools")]
+        check_json("messages", of_tools, (str, int))
         job = wire.prepare(self.model, request.messages, request.prompt, request.body, request.params)
         check_params(job.params, settings.vocab_size, settings.max_queue)
         return job

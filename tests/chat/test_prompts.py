@@ -130,16 +130,43 @@ def test_a_template_that_insists_on_the_order_of_roles_gets_an_agents_history(tm
 @pytest.mark.parametrize(
     ("message", "reason"),
     [
-        (result("a", "done"), "does not show the results"),
-        (calling(("a", "f", {})), "does not show tool calls"),
-        (SYSTEM | {"tools": [WEATHER]}, "reads no `tools` in a message"),
-        (assistant("a", prefix=True), "cannot continue"),
+        (calling(("a", "f", {})), "messages: .*does not show tool calls"),
+        (SYSTEM | {"tools": [WEATHER]}, "tools: .*does not show tools"),
+        (assistant("a", prefix=True), "messages: .*cannot continue"),
     ],
 )
-def test_what_a_template_would_drop_is_refused(tmp_path, message, reason):
-    model = model_with(tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    with pytest.raises(RequestError, match=f"^messages: .*{reason}"):
-        job_of(model, [*user("a"), message])
+def test_what_a_template_would_drop_and_cannot_be_shown_otherwise_is_refused(tmp_path, message, reason):
+    template = "{# <tool_call><arg_key><arg_value> #}{% for m in messages if m.role == 'user' %}{{ m.content }}"
+    with pytest.raises(RequestError, match=f"^{reason}"):
+        job_of(model_with(tmp_path, template + "{% endfor %}"), [*user("a"), message])
+
+
+def test_a_template_that_knows_no_tools_gets_calls_and_results_as_text(tmp_path):
+    model = model_with(tmp_path, "{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}{% endfor %}")
+    shown = prompt_of(model, [*user("a"), calling(("x", "f", {"b": 1})), result("x", "done")])
+    call = written_calls("hermes", [("f", '{"b": 1}')])
+    assert shown == f"[user]a[assistant]{call}[user]<tool_response>\ndone\n</tool_response>"
+
+
+def test_a_messages_tools_join_the_requests_unless_the_key_is_the_clients_own(models):
+    def job(declared, *tools):
+        return job_of(models["hermes"], [SYSTEM | {"tools": declared}, *user("a")], tools=list(tools))
+
+    assert job([WEATHER, tool("f", description="Again.")], tool("f")) == job(None, tool("f"), WEATHER)
+    assert job([]) == job(["search"]) == job("auto") == job(None) != job([WEATHER])
+    with pytest.raises(RequestError, match=r"^tools: are over 2048"):
+        job([tool(f"f{at}") for at in range(2048)], WEATHER)
+
+
+@pytest.mark.parametrize("key", ["prefix", "partial"])
+def test_a_prefix_that_is_no_boolean(models, key):
+    def prompt(value):
+        return prompt_of(models["hermes"], [*user("a"), assistant("b", **{key: value})])
+
+    assert {prompt(value) for value in (False, None, 0, "", "false", "Bob: ", [1])} == {
+        "[user]a[assistant]b[assistant]"
+    }
+    assert {prompt(value) for value in (True, 1, "true")} == {"[user]a[assistant]b"}
 
 
 @pytest.mark.parametrize("form", ["deepseek-v3", "kimi", "granite"])
