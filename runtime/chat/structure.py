@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
-from llguidance import gbnf_to_lark
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
@@ -14,6 +13,7 @@ from latentserve.runtime.tokenizer.schemas import narrowed
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
 from .element_grammar import ElementGrammar
+from .gbnf import gbnf_as_lark
 from .lark import LENIENT, STRICT, guided, json_rule, literal, quoted
 from .markers import CallFormat, Spelling
 
@@ -84,7 +84,7 @@ def _as_lark(source: str, field: str) -> str:
     if len(source) > MAX_GBNF_CHARACTERS:
         raise RequestError(f"a grammar in GBNF may have {MAX_GBNF_CHARACTERS} characters", "too_large", field=field)
     try:
-        return gbnf_to_lark.gbnf_to_lark(source)
+        return gbnf_as_lark(source)
     except Exception as error:  # it raises plain ones
         raise RequestError(f"is neither Lark nor GBNF: {error!s:.200}", field=field) from None
 

@@ -48,6 +48,7 @@ class Head(_Envelope):
     stream: bool = False
     params: _Samples = msgspec.field(default_factory=_Samples)
     prompt: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    is_flat: bool = False  # its bulk is a prompt of ids, whose length is within the limit on values
 
 
 def read_request(frame: bytes) -> Request | Head | Refused:
@@ -71,9 +72,10 @@ def read_request(frame: bytes) -> Request | Head | Refused:
 
 def _read_head(frame: bytes) -> Request | Head:
     head = msgspec.msgpack.decode(frame, type=Head)
-    is_ids = bytes(memoryview(head.prompt)[:1]) in (b"\xdc", b"\xdd")
-    is_flat = is_ids and len(frame) <= min(FLAT_BYTES, len(head.prompt) + SMALL_BYTES)
-    if head.type in ("Generate", "Consult") and not is_flat:
+    start = bytes(memoryview(head.prompt)[:5])  # an array's kind and length
+    is_few = start[:1] == b"\xdc" or (start[:1] == b"\xdd" and int.from_bytes(start[1:]) + SMALL_BYTES <= MAX_VALUES)
+    head.is_flat = is_few and len(frame) <= len(head.prompt) + SMALL_BYTES
+    if head.type in ("Generate", "Consult") and not (head.is_flat and len(frame) <= FLAT_BYTES):
         head.prompt = msgspec.Raw()
         return head
     if len(frame) > FLAT_BYTES:
@@ -81,9 +83,9 @@ def _read_head(frame: bytes) -> Request | Head:
     return _decode_request(frame)
 
 
-def read_whole(frame: bytes, kind: type[T]) -> T:
+def read_whole(frame: bytes, kind: type[T], is_flat: bool = False) -> T:
     """For a thread. The frame has passed `read_request`, so it is well formed."""
-    if len(frame) > UNCOUNTED_BYTES:
+    if len(frame) > UNCOUNTED_BYTES and not is_flat:  # a flat one fails at its first value that is no id
         _count_values(frame)
     try:
         return msgspec.msgpack.decode(frame, type=kind)

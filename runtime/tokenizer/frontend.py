@@ -28,6 +28,7 @@ from latentserve.runtime.settings import Settings
 
 from .commands import Commands, error_from_engine
 from .frames import Head, read_request
+from .grammar_quota import GrammarQuota
 from .guide import Guide
 from .masks import MaskMaker, Masks
 from .open_request import OpenRequest, log_ending, new_record
@@ -81,6 +82,7 @@ class Frontend:
         self._mask_maker = MaskMaker(self._samples.__contains__, self._masks_made)
         self._sample_quota = Quota(settings.max_queue, "samples (--max-queue)")
         self._token_quota = Quota(MAX_QUEUED_TOKENS, "tokens of prompts, parameters and logprobs")
+        self._grammar_quota = GrammarQuota()
         self._first_tokens = 0
         self._first_token_seconds = 0.0
         # One question is with the scheduler at a time. Those who come meanwhile share the next.
@@ -191,7 +193,8 @@ class Frontend:
             if is_consult:
                 self._await(entry, self._preparer.consult(frame, caller), self._answer)
             else:
-                self._await(entry, self._preparer.aside(frame, caller), self._submit)
+                is_flat = isinstance(request, Head) and request.is_flat
+                self._await(entry, self._preparer.aside(frame, caller, is_flat), self._submit)
         except BaseException as error:
             self._refuse(entry, error)
 
@@ -219,6 +222,9 @@ class Frontend:
         prompt = prepared.prompt
         mask = prepared.first_mask
         self._hold_tokens(entry, prepared.weight + entry.n * (len(prompt) + len(mask or b"") // 4))
+        if prepared.rules and (grammar := prepared.rules.grammar):
+            self._grammar_quota.take(entry.caller, grammar)
+            entry.grammar = grammar
         if entry.record:
             entry.record.prompt_tokens = len(prompt)
             if self._settings.log_text and (codec := self._preparer.model.codec).has_tokenizer:
@@ -271,6 +277,7 @@ class Frontend:
         if guide := self._guides.get(update.id):
             guide.advance(*update.tokens)
             if guide.unmatched:
+                self._grammar_quota.follow(entry.caller, update.id, guide)
                 self._mask_maker.ask(update.id, guide, entry.caller)
             else:
                 self._allow(update.id, guide, None)
@@ -322,7 +329,8 @@ class Frontend:
             self._close(entry)
 
     def _drop(self, sample_id: int, cancel: bool) -> None:
-        del self._samples[sample_id]
+        _, entry = self._samples.pop(sample_id)
+        self._grammar_quota.drop_sample(entry.caller, sample_id)
         self._guides.pop(sample_id, None)
         if cancel:
             self.to_scheduler.append(Cancel(sample_id))
@@ -341,6 +349,8 @@ class Frontend:
             self._drop(sample_id, cancel=True)
         self._sample_quota.add(entry.caller, -entry.n)
         self._hold_tokens(entry, 0)
+        if entry.grammar:
+            self._grammar_quota.give_back(entry.caller, entry.grammar)
         del self.requests[entry.client][entry.id]
         if not self.requests[entry.client]:
             del self.requests[entry.client]

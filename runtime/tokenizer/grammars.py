@@ -12,6 +12,7 @@ from llguidance import LLMatcher
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 
+from .heap import own_bytes
 from .schemas import narrowed
 from .trial import TOO_DEEP, Trial, complaint, new_matcher
 from .turns import Turns
@@ -20,6 +21,8 @@ from .vocabulary import Mask, Vocabulary
 FIELDS = ("json_schema", "regex", "grammar")
 MAX_SOURCE_BYTES = 256 << 10
 CACHED_GRAMMARS = 64
+CACHED_BYTES = 256 << 20
+WORN_BYTES = 64 << 20  # of growth. A lexer is full at about 100 MiB, and then fails every sample that has it
 # A grammar is first given the shorter time. One that needs more starts again in a line of its own.
 CPU_SECONDS = (0.05, 3)
 # JSON on one line. Where white space is free, a model that is kept from what it wants to say writes it without end.
@@ -38,10 +41,19 @@ class Grammar:
     field: str
     start: LLMatcher  # never advanced: each sample takes a copy
     first_mask: Mask
+    compiled_size: int  # in bytes
+    copy_size: int
     # What `MaskMaker` has learnt of its masks.
+    grown: int = 0  # an estimate of the bytes that they have added to its lexer, which all copies share
+    unweighed_seconds: float = 0
+    has_failed: bool = False
     quick_batches: int = 0  # in a row
     was_slow: bool = False
     is_costly: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.compiled_size + self.grown
 
 
 def check_size(size: int, field: str) -> None:
@@ -89,14 +101,20 @@ class Grammars:
         """New grammars are compiled beside the loop."""
         check_size(len(source.text[: MAX_SOURCE_BYTES + 1].encode()), source.field)
         found = self._known.pop(source, None)
+        if isinstance(found, Grammar) and (found.has_failed or found.grown > WORN_BYTES):
+            found = None
         for turns, trial in self._lines:
             found = found or await turns.run(caller, partial(self._compile, source, trial))
         found = self._known[source] = found or f"takes more than {CPU_SECONDS[-1]} s to compile"
-        if len(self._known) > CACHED_GRAMMARS:
+        while len(self._known) > CACHED_GRAMMARS or self._cached_bytes > CACHED_BYTES:
             del self._known[next(iter(self._known))]
         if isinstance(found, str):
             raise RequestError(found, field=source.field)
         return found
+
+    @property
+    def _cached_bytes(self) -> int:
+        return sum(each.size for each in self._known.values() if isinstance(each, Grammar))
 
     def _compile(self, source: Source, trial: Trial) -> Grammar | str | None:
         """None: it needs more time."""
@@ -108,8 +126,8 @@ class Grammars:
             return "ends in a lone backslash"  # llguidance would drop it
         try:
             definition = _definition(source)
-            if objection := trial.objection(definition):
-                return objection
+            if isinstance(verdict := trial.verdict(definition), str):
+                return verdict
         except ValueError as error:
             return f"cannot be read: {error!s:.500}"
         except RecursionError:
@@ -118,4 +136,7 @@ class Grammars:
             return None
         matcher = new_matcher(self._vocabulary.index, definition)
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: self._vocabulary.mask_bytes]  # less a spare word
-        return complaint(matcher) if matcher.is_error() else Grammar(field=source.field, start=matcher, first_mask=mask)
+        if matcher.is_error():
+            return complaint(matcher)
+        own = own_bytes(matcher)
+        return Grammar(field=source.field, start=matcher, first_mask=mask, compiled_size=verdict, copy_size=own)

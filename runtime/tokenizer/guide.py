@@ -49,6 +49,7 @@ class Rules:
     ) -> None:
         self.vocabulary = vocabulary
         self.grammar = grammar
+        self.mask_overrun = 0.0  # seconds that its masks have taken beyond their allowance; `MaskMaker` keeps it
         self.form = form if form and form.thinking else None
         self.min_tokens = params.min_tokens
         self.budget = params.thinking_token_budget
@@ -100,6 +101,9 @@ class Guide:
         self.rules = rules
         self.generated = 0
         self.unmatched: list[int] = []
+        # A matcher grows with its tokens. `Scale` keeps these.
+        self.matcher_bytes = rules.grammar.copy_size if rules.grammar else 0
+        self.seconds_to_weighing = 0.0
         self._undecoded = b""  # the start of a character
         self._tail = b""  # of the text
         self._recent = ""  # tokens, for the bad words

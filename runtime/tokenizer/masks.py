@@ -14,16 +14,17 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor
 from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 
 from latentserve.errors import RequestError
 
+from .cores import Cores
 from .grammars import Grammar
 from .guide import Guide
 from .trial import complaint
 from .turns import Turns
 from .vocabulary import Mask
+from .weighing import Scale
 
 MASK_THREADS = 8
 WATCHED_BATCHES = 8  # in a row that must be quick, before a grammar joins the others
@@ -31,7 +32,10 @@ SMALL_BATCH = 4
 LARGE_BATCH = 32  # of one grammar among the others: its masks may turn dear at any token
 SLOW_SECONDS = 0.005  # a batch is slow if it takes this, and
 SECONDS_PER_MASK = 0.0002  # this for each of its masks
-MOST_SECONDS = 5  # for one mask; a grammar's masks tend to get dearer from there
+MOST_SECONDS = 5  # for one mask
+# A request's masks may take so much CPU time each, on average, and together this much more.
+ALLOWANCE_SECONDS = 0.02
+SPARE_SECONDS = 5
 Masks = dict[int, Mask | BaseException]  # by sample
 
 
@@ -52,6 +56,7 @@ class MaskMaker:
         self._is_busy = False
         self._quick = Turns(1)
         self._slow = Turns(1)
+        self._scales = {self._quick: Scale(), self._slow: Scale()}
         self._costly: dict[bytes, list[_Ask]] = {}  # by caller, while its task runs
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -101,48 +106,53 @@ class MaskMaker:
                 self._route(ask)
         del self._costly[caller]
 
-    async def _make(self, turns: Turns, caller: bytes, batches: list[list[_Ask]], cores: LLExecutor) -> None:
+    async def _make(self, turns: Turns, caller: bytes, batches: list[list[_Ask]], cores: Cores) -> None:
         batches = [live for batch in batches if (live := [ask for ask in batch if self._is_open(ask.sample_id)])]
-        self._deliver(await turns.run(caller, partial(_made, batches, cores)))
+        self._deliver(await turns.run(caller, partial(_made, batches, cores, self._scales[turns])))
 
     @cached_property
-    def _cores(self) -> LLExecutor:
-        return LLExecutor(min(MASK_THREADS, len(os.sched_getaffinity(0))))
+    def _cores(self) -> Cores:
+        return Cores(min(MASK_THREADS, len(os.sched_getaffinity(0))))
 
     @cached_property
-    def _one_core(self) -> LLExecutor:
-        return LLExecutor(1)
+    def _one_core(self) -> Cores:
+        return Cores(1)
 
 
-def _made(batches: list[list[_Ask]], cores: LLExecutor) -> Masks:
+def _made(batches: list[list[_Ask]], cores: Cores, scale: Scale) -> Masks:
     masks: Masks = {}
     for batch in batches:
         try:
-            masks |= _made_together(batch, cores)
+            masks |= _made_together(batch, cores, scale)
         except BaseException as error:  # a panic is no Exception
             masks |= {ask.sample_id: error for ask in batch}
     return masks
 
 
-def _made_together(batch: list[_Ask], cores: LLExecutor) -> Masks:
-    started = time.monotonic()
+def _made_together(batch: list[_Ask], cores: Cores, scale: Scale) -> Masks:
     guides = [ask.guide for ask in batch]
-    words = np.zeros((len(batch), len(batch[0].grammar.first_mask) // 4), np.int32)
-    for guide in guides:
-        if len(guide.unmatched) > 1:
-            guide.matcher.consume_tokens(guide.unmatched[:-1])
-    consume_token_par(cores, [(guide.matcher, guide.unmatched[-1]) for guide in guides])
-    fill_next_token_bitmask_par(cores, [(guide.matcher, at) for at, guide in enumerate(guides)], words)
-    seconds = time.monotonic() - started
-
     grammars = {ask.grammar for ask in batch}
+    matchers = [guide.matcher for guide in guides]  # a new one is copied here, and must not pass for a lexer's growth
+    words = np.zeros((len(batch), len(batch[0].grammar.first_mask) // 4), np.int32)
+    # A shared batch's time may be another's. After a slow one, each grammar is timed alone.
+    cpu_seconds = cores.cpu_seconds if len(grammars) == 1 else lambda: 0.0
+    cpu_before = cpu_seconds()
+    with scale.weighing(guides, grammars):
+        started = time.monotonic()
+        for guide in guides:
+            if len(guide.unmatched) > 1:
+                guide.matcher.consume_tokens(guide.unmatched[:-1])
+        consume_token_par(cores.executor, [(guide.matcher, guide.unmatched[-1]) for guide in guides])
+        fill_next_token_bitmask_par(cores.executor, [(matcher, at) for at, matcher in enumerate(matchers)], words)
+        seconds = time.monotonic() - started
+
     for grammar in grammars:
         _judge(grammar, seconds / (SLOW_SECONDS + SECONDS_PER_MASK * len(batch)), is_alone=len(grammars) == 1)
-    is_hopeless = seconds > MOST_SECONDS and len(batch) == 1
-    return {
-        ask.sample_id: _failure(ask) if is_hopeless or ask.guide.matcher.is_error() else mask
-        for ask, mask in zip(batch, words.view(np.uint8), strict=True)
-    }
+    overrun = (cpu_seconds() - cpu_before) / len(batch) - ALLOWANCE_SECONDS
+    for guide in guides:
+        guide.rules.mask_overrun += overrun
+    masks = zip(batch, words.view(np.uint8), strict=True)
+    return {ask.sample_id: _failure(ask, seconds / len(batch)) or mask for ask, mask in masks}
 
 
 def _judge(grammar: Grammar, slowness: float, is_alone: bool) -> None:
@@ -157,8 +167,15 @@ def _judge(grammar: Grammar, slowness: float, is_alone: bool) -> None:
         grammar.quick_batches = 0
 
 
-def _failure(ask: _Ask) -> RequestError:
-    matcher = ask.guide.matcher
-    why = complaint(matcher) if matcher.is_error() else f"one mask takes more than {MOST_SECONDS} s"
+def _failure(ask: _Ask, seconds: float) -> RequestError | None:
+    if (matcher := ask.guide.matcher).is_error():
+        ask.grammar.has_failed = True
+        why = complaint(matcher)
+    elif seconds > MOST_SECONDS:
+        why = f"one mask takes more than {MOST_SECONDS} s"
+    elif ask.guide.rules.mask_overrun > SPARE_SECONDS:
+        why = f"its masks may take {SPARE_SECONDS} s, and {1000 * ALLOWANCE_SECONDS:g} ms for each token, of CPU time"
+    else:
+        return None
     reason = f"cannot be followed after {ask.guide.generated} tokens: {why}"
     return RequestError(reason, "failed", field=ask.grammar.field)

@@ -9,10 +9,12 @@ from latentserve.errors import RequestError
 from latentserve.protocol import Delta
 from latentserve.runtime.request_log import RequestRecord
 
+from .grammars import Grammar
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class OpenRequest:
-    """It holds `n` samples and `tokens` of its caller's quotas."""
+    """It holds `n` samples, `tokens` and its `grammar` of its caller's quotas."""
 
     client: bytes
     id: int
@@ -21,6 +23,7 @@ class OpenRequest:
     n: int
     record: RequestRecord | None  # None: its client keeps the log
     tokens: int = 0
+    grammar: Grammar | None = None
     arrived: float = field(default_factory=time.monotonic)
     samples: set[int] = field(default_factory=set)  # those that have not finished
     preparing: asyncio.Task[Any] | None = None

@@ -87,9 +87,9 @@ class Preparer:
     def at_once(self, request: Generate) -> Prepared:
         return self._draft(request).prepared
 
-    async def aside(self, frame: bytes, caller: bytes) -> Prepared:
+    async def aside(self, frame: bytes, caller: bytes, is_flat: bool) -> Prepared:
         """A request waits as its frame, whose size the quota knows; decoded, it may be sixty times as large."""
-        draft = await self._turns.run(caller, lambda: self._draft(read_whole(frame, Generate)))
+        draft = await self._turns.run(caller, lambda: self._draft(read_whole(frame, Generate, is_flat)))
         form = draft.prepared.reading.form
         fallback = form.fallback if form else None
         grammar = await self._grammar(draft.source, fallback, caller) if draft.source else None

@@ -18,6 +18,8 @@ import msgspec
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from .heap import growth, heap_mark
+
 STACK_BYTES = 1 << 20  # less than any thread has that will use the grammar
 MEMORY_BYTES = 128 << 20  # for one grammar, which the tokenizer would then hold and cache
 TOO_DEEP = "is too deeply nested or too large to compile"
@@ -48,8 +50,9 @@ class Trial:
         self._command = [sys.executable, "-P", "-m", __name__, str(cpu_seconds)]
         self._process: subprocess.Popen[bytes] | None = None
 
-    def objection(self, definition: str) -> str | None:
-        """Why this must not be compiled here. Any error counts, since the trial may have stopped short of worse.
+    def verdict(self, definition: str) -> int | str:
+        """Its bytes once compiled, or why it must not be compiled here. Any error counts, since the trial may have
+        stopped short of worse.
 
         Raises `TimeoutError` if the CPU time was not enough to tell.
         """
@@ -63,14 +66,14 @@ class Trial:
         if not (line := process.stdout.readline()):
             process.communicate()
             raise RuntimeError("the process that tries grammars has ended")
-        signal_number, objection = msgspec.json.decode(line, type=tuple[int, str])
+        signal_number, verdict = msgspec.json.decode(line, type=tuple[int, int | str])
         if signal_number == signal.SIGPROF:
             raise TimeoutError
-        return TOO_DEEP if signal_number else objection or None
+        return TOO_DEEP if signal_number else verdict
 
 
-def _try_in_child(vocabulary: LLTokenizer, definition: str, cpu_seconds: float) -> tuple[int, str]:
-    """The signal that ended the child, or 0, and its objection."""
+def _try_in_child(vocabulary: LLTokenizer, definition: str, cpu_seconds: float) -> tuple[int, int | str]:
+    """The signal that ended the child, or 0, and its verdict."""
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
@@ -78,16 +81,19 @@ def _try_in_child(vocabulary: LLTokenizer, definition: str, cpu_seconds: float) 
                 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MEMORY_BYTES,) * 2)
             os.close(2)  # its last words are no news for the log
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+            before = heap_mark()
             matcher = new_matcher(vocabulary, definition)
             matcher.compute_bitmask()
-            os.write(writing, (complaint(matcher) or TOO_DEEP).encode() if matcher.is_error() else b"")
+            verdict = (complaint(matcher) or TOO_DEEP) if matcher.is_error() else growth(before, heap_mark())
+            os.write(writing, msgspec.json.encode(verdict))
             os._exit(0)
         finally:
             os.abort()
     os.close(writing)
     with open(reading, "rb") as pipe:
-        objection = pipe.read().decode()
-    return -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), objection
+        written = pipe.read()
+    signal_number = -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return signal_number, "" if signal_number else msgspec.json.decode(written)
 
 
 def _try_each_line(cpu_seconds: float) -> None:

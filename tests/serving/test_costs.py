@@ -18,11 +18,14 @@ A = 66  # the token "a"
 QUEUE = 4096
 FULL_STOPS = ["a" * 1023 + "b", *(f"ab{at:03}".ljust(1024, "c") for at in range(255))]
 BREAKING = "break"
+GRAMMAR_BYTES = 32 << 20
 
 
 def break_on_request():
-    """A prompt's encoding, or the third token of a sample with the seed 13, raises. Logprobs weigh much more."""
-    from latentserve.runtime.tokenizer import frontend
+    """A prompt's encoding, or the third token of a sample with the seed 13, raises. Logprobs weigh much more, and
+    grammars have less room.
+    """
+    from latentserve.runtime.tokenizer import frontend, grammar_quota
     from latentserve.runtime.tokenizer.sample import Sample
     from latentserve.runtime.tokenizer.text import TextCodec
 
@@ -42,6 +45,7 @@ def break_on_request():
         add(sample, *update)
 
     TextCodec.encode, Sample.add, frontend.LOGPROB_WEIGHT = breaking_encode, breaking_add, 100_000
+    grammar_quota.MAX_GRAMMAR_BYTES = GRAMMAR_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +201,44 @@ def test_a_cheap_grammars_masks_do_not_wait_for_a_costly_ones(wire):
     cheap = wire.ask("Generate", prompt="1", params={"regex": "a{60}", "logit_bias": {A: 100}})
     assert joined(wire.result(cheap), "text") == "a" * 60
     assert len(wire.replies[costly]) < 4 * (230 + 40)  # in step with it, they would have gained 60 each
+
+
+@pytest.mark.full
+def test_a_compiled_grammar_is_charged_once_to_each_caller_that_has_it_in_use(engine, wire):
+    def is_taken(variant, caller="a"):
+        grammar = "start: ONE\nONE: " + " | ".join(f'"{at}"' for at in range(variant, 25_000))  # about 4 MiB
+        requests.append(wire.ask("Generate", prompt="1", params={"grammar": grammar}, caller=caller))
+        waiting = sum(map(wire.is_open, requests))
+        wait_for(lambda: wire.stats()["waiting"] == waiting or not wire.is_open(requests[-1]))
+        return wire.is_open(requests[-1])
+
+    for _ in range(2):  # all is given back
+        requests = []
+        engine.pause()
+        try:
+            assert all(is_taken(0) for _ in range(20))
+            assert next(variant for variant in range(1, 16) if not is_taken(variant)) > 4
+            [refusal] = wire.result(requests.pop())
+            assert refusal["code"] == "busy" and "bytes of grammars" in refusal["reason"]
+            assert is_taken(0, caller="b")
+            for request in requests:
+                wire.abort(request)
+            assert {wire.result(request)[-1]["finish_reason"] for request in requests} == {"abort"}
+        finally:
+            engine.resume()
+
+
+@pytest.mark.full
+def test_a_grammar_is_charged_as_it_grows_and_so_is_each_matcher(engine):
+    params = replace(GREEDY, temperature=100, seed=1, max_tokens=400, n=16)
+    params = replace(params, regex="[a-z]*[a-m][a-z]{40}#", allowed_token_ids=[*range(A, A + 26), *range(260, 360)])
+    with pytest.raises(RequestError, match=r"^queue: .*bytes of grammars"):
+        engine.generate(PROMPT, params)
+    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(3000)}}  # 13 MiB, and 0.17 each
+    params = replace(GREEDY, json_schema=wide, max_tokens=6, logit_bias={ord("}") - ord("a") + A: -100})
+    with pytest.raises(RequestError, match=r"^queue: .*bytes of grammars"):
+        engine.generate(PROMPT, replace(params, n=256))
+    assert len(engine.generate(PROMPT, params).token_ids) == 6  # all was given back
 
 
 @pytest.mark.full

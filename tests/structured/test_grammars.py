@@ -1,11 +1,14 @@
 """What grammars allow and what is refused, without an engine."""
 
 import asyncio
+import functools
 import random
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
+from llguidance import LLParserLimits, gbnf_to_lark
 
 from latentserve import RequestError, SamplingParams
 from latentserve.demo import CHECKPOINT
@@ -13,6 +16,8 @@ from latentserve.runtime.chat import markers
 from latentserve.runtime.chat.bodies import ChatBody, convert
 from latentserve.runtime.chat.structure import call_grammar, demand_of
 from latentserve.runtime.tokenizer.grammars import Grammars, grammar_source
+from latentserve.runtime.tokenizer.guide import Guide, Rules
+from latentserve.runtime.tokenizer.masks import MaskMaker
 from latentserve.runtime.tokenizer.text import TextCodec
 from latentserve.runtime.tokenizer.vocabulary import Vocabulary
 from tests.http.harness import COUNT, WEATHER
@@ -70,6 +75,71 @@ def chain(length):
 def test_refusals(grammars, fields, reason):
     with pytest.raises(RequestError, match=f"^{reason}"):
         start_of(grammars, **fields)
+
+
+def test_gbnf_becomes_the_librarys_own_rules_with_two_looks_at_each():
+    links = "".join(f"r{at} ::= r{at + 1}\n" for at in range(50))
+    source = f'root ::= r0 loop\n# nested\nloop ::= "(" loop ")" | r9?\n{links}r50 ::= [a-z]+ | "-"'
+    body = convert({"messages": [], "guided_grammar": source}, ChatBody)
+    reference = gbnf_to_lark.RuleRefNode
+    with mock.patch.object(reference, "is_terminal", autospec=True, side_effect=reference.is_terminal) as look:
+        lark = demand_of(body, SamplingParams()).value
+    assert look.call_count <= 2 * 54
+    assert set(lark.splitlines()) - {""} == set(gbnf_to_lark.gbnf_to_lark(source).splitlines()) - {""}
+
+
+def test_the_cache_is_bounded_in_bytes(grammars, monkeypatch):
+    def compiled(letter):
+        choices = " | ".join(f'"{letter}{at}"' for at in range(1000))
+        return asyncio.run(grammars.of(grammar_source(SamplingParams(grammar=f"start: ONE\nONE: {choices}"))))
+
+    first = compiled("a")
+    monkeypatch.setattr("latentserve.runtime.tokenizer.grammars.CACHED_BYTES", 1.5 * first.size)
+    assert 50_000 < first.size < 1_000_000 and compiled("a") is first
+    second = compiled("b")
+    assert compiled("b") is second and compiled("a") is not first
+
+
+def followed(grammars, letters, **fields):
+    """The guide of a sample that writes them."""
+
+    async def follow():
+        params = SamplingParams(**fields)
+        guide = Guide(Rules(params, None, await grammars.of(grammar_source(params)), Vocabulary(CODEC, 512)))
+        made = asyncio.Queue()
+        maker = MaskMaker(lambda _: True, made.put_nowait)
+        for letter in letters:
+            guide.advance(*CODEC.encode(letter, add_special_tokens=False))
+            maker.ask(0, guide, b"")
+            if isinstance(mask := (await made.get())[0], BaseException):
+                raise mask
+        return guide
+
+    return asyncio.run(follow())
+
+
+def test_a_matcher_that_grows_is_weighed_and_one_whose_masks_grow_ever_dearer_runs_out_of_time(grammars, monkeypatch):
+    ambiguous = "start: s\ns: s s | /[a-z ]/"
+    guide = followed(grammars, "a" * 80, grammar=ambiguous)
+    assert guide.matcher_bytes > 2 * guide.rules.grammar.copy_size > 0
+    monkeypatch.setattr("latentserve.runtime.tokenizer.masks.ALLOWANCE_SECONDS", 0.0005)
+    monkeypatch.setattr("latentserve.runtime.tokenizer.masks.SPARE_SECONDS", 0.05)
+    with pytest.raises(RequestError, match=r"^grammar: cannot be followed .*0.05 s, and 0.5 ms for each token"):
+        followed(grammars, "a" * 200, grammar=ambiguous)
+
+
+def test_a_grammar_whose_lexer_has_grown_or_is_full_is_compiled_anew(grammars, monkeypatch):
+    letters, regex = random.Random(0).choices("az", k=100), "[a-z]*[a-m][a-z]{40}#"
+    first = followed(grammars, letters, regex=regex).rules.grammar
+    assert 500_000 < first.grown < 20_000_000 and followed(grammars, "", regex=regex).rules.grammar is first
+    monkeypatch.setattr("latentserve.runtime.tokenizer.grammars.WORN_BYTES", 500_000)
+    assert followed(grammars, "", regex=regex).rules.grammar is not first
+    monkeypatch.undo()
+    few_states = functools.partial(LLParserLimits, max_lexer_states=1000)
+    monkeypatch.setattr("latentserve.runtime.tokenizer.trial.LLParserLimits", few_states)
+    with pytest.raises(RequestError, match="too many states"):
+        followed(grammars, letters, regex=f"{regex}?")
+    assert followed(grammars, "zaz", regex=f"{regex}?").generated == 3
 
 
 @pytest.mark.full

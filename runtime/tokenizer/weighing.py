@@ -1,0 +1,50 @@
+"""Follows the memory that masks add to matchers and to grammars' lexers, in a small share of their time."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from .grammars import Grammar
+from .guide import Guide
+from .heap import growth, heap_mark, own_bytes
+
+SHARE = 0.05
+MATCHER_SECONDS = 0.01  # of its masks between two weighings, at least
+MOST_GROWN_BYTES = 128 << 20  # llguidance lets no lexer grow much more, so the rest is the estimate's error
+
+
+class Scale:
+    """Other threads' allocations meanwhile pass for a lexer's, but never for a matcher's."""
+
+    def __init__(self) -> None:
+        self._mark_seconds = 0.0  # the last of each: a mark's depends on the state of the heap
+        self._batch_seconds = 0.0
+
+    @contextlib.contextmanager
+    def weighing(self, guides: list[Guide], grammars: set[Grammar]) -> Iterator[None]:
+        """Around a batch of masks. One that is weighed stands for those since the last."""
+        unweighed = max(each.unweighed_seconds for each in grammars) + self._batch_seconds
+        is_due = unweighed * SHARE >= 2 * self._mark_seconds
+        before = self._mark() if is_due else 0
+        started = time.monotonic()
+        yield
+        seconds = self._batch_seconds = time.monotonic() - started
+        rate = growth(before, self._mark()) / seconds if is_due else 0
+        for grammar in grammars:
+            grammar.unweighed_seconds += seconds
+            if is_due:
+                grown = grammar.grown + int(rate * grammar.unweighed_seconds / len(grammars))
+                grammar.grown = min(max(grown, 0), MOST_GROWN_BYTES)
+                grammar.unweighed_seconds = 0
+        for guide in guides:
+            guide.seconds_to_weighing -= seconds / len(guides)
+            if guide.seconds_to_weighing < -MATCHER_SECONDS:
+                started = time.thread_time()
+                guide.matcher_bytes = own_bytes(guide.matcher)
+                guide.seconds_to_weighing = (time.thread_time() - started) / SHARE
+
+    def _mark(self) -> int:
+        started = time.thread_time()
+        mark = heap_mark()
+        self._mark_seconds = time.thread_time() - started
+        return mark
