@@ -22,7 +22,8 @@ class Case(NamedTuple):
     size: int
     make: Callable[[int], list[Json]]  # fields of `Generate`s, or with `url` HTTP bodies
     endings: tuple[str, ...] = SERVED  # at the full size; one that is refused by mistake would measure nothing
-    is_linear: bool = True  # otherwise only a limit on its time bounds it
+    budget: float = 0  # of CPU seconds, where a stated limit on its time bounds it in place of its size
+    is_cached: bool = False  # so each run needs a size of its own
 
 
 def generate(prompt: Any = "1", **params: Any) -> list[Json]:
@@ -92,6 +93,10 @@ def chain(rules: int) -> str:
     return "root ::= r0\n" + "".join(f"r{at} ::= r{at + 1}\n" for at in range(rules)) + f'r{rules} ::= "a"\n'
 
 
+def masking(tokens: int) -> float:
+    return 5 + 0.02 * tokens
+
+
 def refused(*fields: str) -> tuple[str, ...]:
     return tuple(f"refused: {field}" for field in fields)
 
@@ -102,6 +107,9 @@ FULL_BIAS = {"logit_bias": dict.fromkeys(range(512), 1)}
 MESSAGE = user()
 PART = {"type": "text", "text": "1"}
 AMBIGUOUS = "start: s\ns: s s | /[a-z ]/"
+# The CPU seconds that docs/structured.md states.
+TRYING = 0.05 + 3  # a new grammar, which is then refused or compiled once more
+COMPILING = TRYING + 3
 
 OF_SAMPLING = [
     Case("stop", 1024, lambda size: generate(stop=stops(size), max_tokens=size, n=16, **ALL_A)),
@@ -132,9 +140,21 @@ OF_CHATS = [
     Case("arguments past the limit", 20_000_000, lambda size: chat(calling(lists_as_text(size))), refused("messages")),
 ]
 OF_GRAMMARS = [
-    Case("json_schema", 3000, lambda size: generate(json_schema=wide(size), max_tokens=20, n=4)),
-    Case("regex", 100_000, lambda size: [generate(regex="a?" * (size + at))[0] for at in range(4)], refused("regex")),
-    Case("grammar", 250, lambda size: generate(grammar=AMBIGUOUS, n=8, max_tokens=size, **ALL_A)),
+    Case("json_schema", 3000, lambda size: generate(json_schema=wide(size), max_tokens=20, n=4), budget=COMPILING),
+    Case(
+        "regex",
+        100_000,
+        lambda size: [generate(regex="a?" * (size + 100 * at))[0] for at in range(4)],
+        refused("regex"),
+        budget=4 * TRYING,
+    ),
+    Case(
+        "grammar",
+        2000,
+        lambda size: generate(grammar=AMBIGUOUS, max_tokens=size, **ALL_A),
+        refused("grammar"),
+        budget=masking(2000),
+    ),
     Case("GBNF", 2000, lambda size: chat(guided_grammar=chain(size)), (*SERVED, *refused("grammar"))),
     Case("choice", 25_000, lambda size: chat(guided_choice=list(map(str, range(size))))),
     Case("forced tools", 2048, lambda size: chat(tools=tools(size), tool_choice="required")),
@@ -172,6 +192,6 @@ OVER_HTTP = [
 CASES = [
     *OF_SAMPLING,
     *OF_CHATS,
-    *(case._replace(is_linear=False) for case in OF_GRAMMARS),
+    *(case._replace(is_cached=True) for case in OF_GRAMMARS),
     *(case._replace(name=f"HTTP {case.name}") for case in OVER_HTTP),
 ]

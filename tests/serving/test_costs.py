@@ -156,6 +156,17 @@ def test_millions_of_values_are_refused_before_they_are_made(engine, wire):
         assert [(reply["id"], reply["code"], reply["field"]) for reply in replies] == [(5, "too_large", "frame")]
 
 
+def test_a_long_prompt_of_ids_is_not_counted_but_keeps_the_limit_on_values(wire):
+    def ending(prompt):
+        [reply] = wire.result(
+            wire.ask("Generate", prompt=prompt, params={"max_tokens": 1, "truncate_prompt_tokens": 2})
+        )
+        return reply.get("finish_reason") or reply["reason"]
+
+    assert ending([A] * 1_100_000) in ("length", "stop") and "2097152 values" in ending([A] * 2_100_000)
+    assert ending([[]] * 1_100_000).startswith("prompt: Expected `int`")  # a count would have found too many arrays
+
+
 def test_a_pattern_of_open_brackets_is_read_once(engine):
     schema = {"type": "string", "pattern": "^(?=a)" + "[" * 250_000}  # a scan for each would outlast any deadline
     with pytest.raises(RequestError, match=r"^json_schema: "):
