@@ -67,6 +67,8 @@ class ChatModel:
         self._base = msgspec.structs.replace(SamplingParams(**defaults), max_tokens=None)
         self._habits = Habits(codec)
         self._prompter = Prompter(codec, self._habits)
+        if (calls := self.call_format) and codec.ids_of(calls.element_tokens):
+            codec.split_tokens_in_calls()
 
     @classmethod
     def of(cls, settings: Settings, codec: TextCodec, notify: Callable[[str], None] | None = None) -> Self:
@@ -92,9 +94,11 @@ class ChatModel:
         return [self.prepare_chat(body)] if isinstance(body, ChatBody) else self.prepare_completion(body)
 
     def chat_prompt(self, body: ChatBody) -> list[int]:
+        body = self._prompter.with_all_tools(body)
         return self._prompter.encode(body, partial(self._short_enough, "messages", self._base)).ids
 
     def prepare_chat(self, body: ChatBody, base: SamplingParams | None = None) -> Job:
+        body = self._prompter.with_all_tools(body)
         params = self._chat_params(body, base or self._base)
         demand = demand_of(body, base or self._base)
         calls = self._call_format(body, demand)

@@ -15,11 +15,12 @@ from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS
 
 from .grammars import Grammar
-from .phases import LONGEST_MARKER, Phases
+from .phases import Phases
 from .vocabulary import Mask, Vocabulary, allows
 
 GAP_TOKENS = 2  # of white space, which a model may write between its thinking and a prescribed answer
 WHITE_SPACE = b" \t\r\n"
+LONGEST_MARKER = 64  # bytes
 
 
 class BadWords:
@@ -48,6 +49,7 @@ class Rules:
     ) -> None:
         self.vocabulary = vocabulary
         self.grammar = grammar
+        self.mask_overrun = 0.0  # seconds that its masks have taken beyond their allowance; `MaskMaker` keeps it
         self.form = form if form and form.thinking else None
         self.min_tokens = params.min_tokens
         self.budget = params.thinking_token_budget
@@ -99,6 +101,9 @@ class Guide:
         self.rules = rules
         self.generated = 0
         self.unmatched: list[int] = []
+        # A matcher grows with its tokens. `Scale` keeps these.
+        self.matcher_bytes = rules.grammar.copy_size if rules.grammar else 0
+        self.seconds_to_weighing = 0.0
         self._undecoded = b""  # the start of a character
         self._tail = b""  # of the text
         self._recent = ""  # tokens, for the bad words
@@ -169,8 +174,8 @@ class Guide:
         vars(self).pop("matcher", None)  # a grammar of free text may have taken the opening tag
         if phases.has_answer:
             self._forced.clear()
-            if begun := phases.late_start + answer:
-                self.unmatched = rules.vocabulary.spell(begun.encode()) if rules.grammar else []
+            if answer:
+                self.unmatched = rules.vocabulary.spell(answer.encode()) if rules.grammar else []
             elif rules.grammar:
                 self._gap = GAP_TOKENS
         return True

@@ -12,6 +12,7 @@ from latentserve.params import SamplingParams
 from latentserve.protocol import Consult, Generate
 from latentserve.runtime.chat import wire
 from latentserve.runtime.chat.form import AnswerForm
+from latentserve.runtime.chat.markers import CALL_FORMATS
 from latentserve.runtime.chat.model import ChatModel, Job
 from latentserve.runtime.messages import EMBEDDED, EmbeddedPrompt
 from latentserve.runtime.settings import Settings
@@ -86,9 +87,9 @@ class Preparer:
     def at_once(self, request: Generate) -> Prepared:
         return self._draft(request).prepared
 
-    async def aside(self, frame: bytes, caller: bytes) -> Prepared:
+    async def aside(self, frame: bytes, caller: bytes, is_flat: bool) -> Prepared:
         """A request waits as its frame, whose size the quota knows; decoded, it may be sixty times as large."""
-        draft = await self._turns.run(caller, lambda: self._draft(read_whole(frame, Generate)))
+        draft = await self._turns.run(caller, lambda: self._draft(read_whole(frame, Generate, is_flat)))
         form = draft.prepared.reading.form
         fallback = form.fallback if form else None
         grammar = await self._grammar(draft.source, fallback, caller) if draft.source else None
@@ -143,6 +144,8 @@ class Preparer:
             stop_ids=own_ids,
             form=form,
             takes_apart=request.messages is not None,
+            # A grammar allows a tag in any tokens, and keeps it out of strings itself.
+            tag_ids=codec.ids_of(CALL_FORMATS[form.calls].element_tokens if form and form.calls and not source else ()),
             routing=routing,
         )
         strings = [*stops, *(params.bad_words or ()), *(form.tools if form else ())]
@@ -166,7 +169,8 @@ class Preparer:
         if request.answer is not None:
             raise RequestError("is only for a prompt without a body", field="answer")
         check_json("body", request.body)
-        check_json("messages", [message.get("tool_calls") for message in request.messages or ()], (str, int))
+        of_tools = [message.get(key) for message in request.messages or () for key in ("tool_calls", "tools")]
+        check_json("messages", of_tools, (str, int))
         job = wire.prepare(self.model, request.messages, request.prompt, request.body, request.params)
         check_params(job.params, settings.vocab_size, settings.max_queue)
         return job
