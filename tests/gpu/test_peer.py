@@ -61,16 +61,17 @@ def test_auto_mixes_both_kinds_by_size_with_fp8_tokens_and_grammars(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("tp", "number", "cause"),
-    [(2, signal.SIGSTOP, "worker 1 did not come to a collective"), (3, signal.SIGKILL, "SIGKILL")],
+    ("layout", "number", "cause"),
+    [({"dp": 2}, signal.SIGSTOP, "worker 1 did not come to a collective"), ({"tp": 3}, signal.SIGKILL, "SIGKILL")],
     ids=["stopped", "killed"],
 )
-def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(tp, number, cause, caplog):
+def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, cause, caplog):
+    """Under TP a stopped rank can leave the others in NCCL's gather of the logits, where only the watchdog sees it."""
     params = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
     options = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
     with (
         injected(probes.give_up_after, seconds=1.5),
-        Engine("demo", device="cuda", tp=tp, share_gpu=True, **SIZES | options) as engine,
+        Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | options) as engine,
     ):
         expected = engine.generate_batch(["987654", PROMPT], params)[1]
         [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
