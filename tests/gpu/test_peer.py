@@ -66,7 +66,7 @@ def test_auto_mixes_both_kinds_by_size_with_fp8_tokens_and_grammars(tmp_path, ca
     ids=["stopped", "killed"],
 )
 def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, cause, caplog):
-    """Under TP a stopped rank can leave the others in NCCL's gather of the logits, where only the watchdog sees it."""
+    """It is stopped while idle. In mid-stream it may have launched all steps in flight, and then no kernel waits."""
     params = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
     options = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
     with (
@@ -76,7 +76,7 @@ def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, ca
         expected = engine.generate_batch(["987654", PROMPT], params)[1]
         [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
         stream = engine.stream(PROMPT, params)
-        deltas = [next(stream)]
+        deltas = [] if number == signal.SIGSTOP else [next(stream)]
         os.kill(pid, number)
         deltas += stream
         assert engine.stats().restarts == 1
