@@ -22,7 +22,7 @@ def speedups(page: str) -> list[tuple[str, float | None]]:
         elif not line.startswith("|"):
             peers = []
         elif peers and name.endswith(("_ms", "_tok_s")):
-            ours, *theirs = (float(cells[at].rstrip(" †").replace(",", "")) for at in (0, *peers) if cells[at])
+            ours, *theirs = (float(cells[at].replace(",", "")) for at in (0, *peers) if cells[at])
             lines.append((name, min(theirs) / ours if name.endswith("_ms") else ours / max(theirs)))
     return lines
 
