@@ -20,7 +20,7 @@ from .machine import interface_variables, sharing_variables
 Role = Literal["tokenizer", "scheduler", "worker", "http"]
 
 
-class Source(Protocol):
+class EventSource(Protocol):
     """Whoever sends a supervisor events."""
 
     rank: int

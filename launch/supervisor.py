@@ -35,7 +35,7 @@ from latentserve.runtime.lifeline import (
 )
 from latentserve.runtime.settings import Settings
 
-from .child import Child, Role, Source
+from .child import Child, EventSource, Role
 from .console import Console
 from .options import Options
 from .preflight import check_weights, fetch, resolve_settings
@@ -313,7 +313,7 @@ class Supervisor:
     def _report_stall(self, what: str, children: list[Child]) -> str:
         return report_stall(what, children)
 
-    def _collect(self, timeout: float) -> list[tuple[Source, Event]]:
+    def _collect(self, timeout: float) -> list[tuple[EventSource, Event]]:
         poller = select.poll()
         for child in self._children:
             poller.register(child, select.POLLIN)
@@ -325,7 +325,7 @@ class Supervisor:
         if any(isinstance(event, Fatal) and not event.expected for _, event in events):
             time.sleep(self._cause_seconds)  # it may be a collective that a peer's death broke
             events += self._collect(0)
-        failures: dict[Source, Fatal] = {}  # a child's own words come before its death
+        failures: dict[EventSource, Fatal] = {}  # a child's own words come before its death
         stall = None
         for child, event in events:
             match event:

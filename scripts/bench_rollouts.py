@@ -18,41 +18,39 @@ GROUP = 8
 REPEATS = 3
 
 
-def best_seconds(engine: Engine, count: int, length: int, **fields: Any) -> float:
+def timed(engine: Engine, count: int, length: int, **fields: Any) -> float:
     """For a batch of random prompts, none of which is cached."""
     rng = random.Random(0)
     prompts = [rng.choices(range(engine.stats().vocab_size), k=length) for _ in range(count)]
-    params = SamplingParams(ignore_eos=True, logprobs=0, seed=0, **fields)
-    times = []
-    for _ in range(REPEATS):
-        engine.flush_cache()
-        start = time.perf_counter()
-        engine.generate_batch(prompts, params)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    engine.flush_cache()
+    start = time.perf_counter()
+    engine.generate_batch(prompts, SamplingParams(ignore_eos=True, logprobs=0, seed=0, **fields))
+    return time.perf_counter() - start
 
 
-def compare(what: str, seconds: float, against: str, baseline: float) -> None:
-    print(f"{what}: {seconds:.3f} s, {seconds / baseline:.3f} times the {baseline:.3f} s {against}", flush=True)
+def in_turns(engine: Engine, batches: dict[str, dict[str, Any]]) -> dict[str, list[float]]:
+    """So that all meet the same noise. The first round only warms up."""
+    rounds = [{name: timed(engine, **batch) for name, batch in batches.items()} for _ in range(1 + REPEATS)]
+    return {name: [each[name] for each in rounds[1:]] for name in batches}
 
 
 def measure(folder: str, prompts: int, length: int) -> None:
     options: dict[str, Any] = {"load_format": "dummy", "max_model_len": 2 * length, "quiet": True}
-    first_tokens: dict[str, Any] = {"count": prompts, "length": length, "max_tokens": 1}
-    decode: dict[str, Any] = {"count": 2 * prompts, "length": length // 16, "max_tokens": length // 8, "top_p": 0.9}
+    plain: dict[str, dict[str, Any]] = {
+        "first tokens": {"count": prompts, "length": length, "max_tokens": 1},
+        "decode": {"count": 2 * prompts, "length": length // 16, "max_tokens": length // 8, "top_p": 0.9},
+    }
+    batches = plain | {f"first tokens, n {GROUP}": plain["first tokens"] | {"n": GROUP}}
+    for after in ("temperature", "filters"):
+        batches[f"decode, logprobs after {after}"] = plain["decode"] | {"logprobs_after": after}
     with Engine(folder, **options) as engine:
-        prefill_seconds = best_seconds(engine, **first_tokens)
-        compare(f"first tokens, n {GROUP}", best_seconds(engine, **first_tokens, n=GROUP), "of n 1", prefill_seconds)
-        decode_seconds = best_seconds(engine, **decode)
-        for after in ("temperature", "filters"):
-            seconds = best_seconds(engine, **decode, logprobs_after=after)
-            compare(f"decode, logprobs after {after}", seconds, "without", decode_seconds)
+        times = in_turns(engine, batches)
+    routed = {f"{name}, routed experts": batch | {"routed_experts": True} for name, batch in plain.items()}
     with Engine(folder, return_routed_experts=True, **options) as engine:
-        for name, batch, baseline in (
-            ("first tokens", first_tokens, prefill_seconds),
-            ("decode", decode, decode_seconds),
-        ):
-            compare(f"{name}, routed experts", best_seconds(engine, **batch, routed_experts=True), "without", baseline)
+        times |= in_turns(engine, routed)
+    for name, seconds in times.items():
+        ratio = min(seconds) / min(times[name.partition(",")[0]])
+        print(f"{name}: {min(seconds):.3f} to {max(seconds):.3f} s, at best {ratio:.3f} times the plain batch")
 
 
 def main() -> None:

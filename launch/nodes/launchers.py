@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from latentserve._secret import is_loopback
 from latentserve.errors import EngineError
-from latentserve.launch.child import Child, Source
+from latentserve.launch.child import Child, EventSource
 from latentserve.launch.options import Options
 from latentserve.launch.preflight import check_weights, resolve_settings
 from latentserve.launch.supervisor import GOT_SIGTERM, Supervisor
@@ -98,7 +98,7 @@ class Launcher(Supervisor):
     def _processes(self) -> list[ProcessInfo]:
         return super()._processes() + ([self.thread.info] if self.thread else [])
 
-    def _collect_own(self, timeout: float) -> list[tuple[Source, Event]]:
+    def _collect_own(self, timeout: float) -> list[tuple[EventSource, Event]]:
         events = super()._collect(min(timeout, POLL_SECONDS))
         return events + ([(self.thread, event) for event in self.thread.read()] if self.thread else [])
 
@@ -175,7 +175,7 @@ class Head(Launcher):
     def _processes(self) -> list[ProcessInfo]:
         return super()._processes() + [info for index in sorted(self._remote) for info in self._remote[index]]
 
-    def _collect(self, timeout: float) -> list[tuple[Source, Event]]:
+    def _collect(self, timeout: float) -> list[tuple[EventSource, Event]]:
         events = self._collect_own(timeout)
         for index, message in self._hear():
             peer = self._peers[index]

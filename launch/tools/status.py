@@ -42,7 +42,7 @@ class Rates(NamedTuple):
     inter_token_ms: float | None  # mean ITL
 
 
-class Reading(NamedTuple):
+class Snapshot(NamedTuple):
     stats: Stats
     rates: Rates
     experts: ExpertLoad | None  # None: there are none, or the workers have not answered
@@ -137,7 +137,7 @@ def _ask_experts(client: Client | HttpClient, stats: Stats) -> ExpertLoad | None
     return load if load and load.experts else None
 
 
-def _readings(client: Client | HttpClient, interval: float, watch: bool) -> Iterator[Reading | EngineError]:
+def _readings(client: Client | HttpClient, interval: float, watch: bool) -> Iterator[Snapshot | EngineError]:
     """One, or without end. A watch outlives the server that it first saw, and goes on with the next."""
     last: tuple[Stats, float] | None = _ask(client)
     experts = None
@@ -157,7 +157,7 @@ def _readings(client: Client | HttpClient, interval: float, watch: bool) -> Iter
             experts = _ask_experts(client, stats)
             asked = now
         if last:
-            yield Reading(stats, rates_between(last[0], stats, now - last[1]), experts)
+            yield Snapshot(stats, rates_between(last[0], stats, now - last[1]), experts)
         if not watch:
             return
         last = stats, now
@@ -173,7 +173,7 @@ def _state(stats: Stats) -> str:
     return "busy" if stats.running or stats.waiting else "idle"
 
 
-def _as_json(reading: Reading | EngineError, endpoint: str) -> dict[str, Any]:
+def _as_json(reading: Snapshot | EngineError, endpoint: str) -> dict[str, Any]:
     if isinstance(reading, EngineError):
         return {"endpoint": endpoint, "state": "unreachable", "reason": str(reading)}
     counters = {name: value for name, value in msgspec.to_builtins(reading.stats).items() if name not in ("id", "type")}
@@ -182,7 +182,7 @@ def _as_json(reading: Reading | EngineError, endpoint: str) -> dict[str, Any]:
     return {"endpoint": endpoint, "state": _state(reading.stats), **counters, **measured}
 
 
-def _view(reading: Reading | EngineError, endpoint: str, console: Console) -> RenderableType:
+def _view(reading: Snapshot | EngineError, endpoint: str, console: Console) -> RenderableType:
     if isinstance(reading, EngineError):
         return Text(f"{endpoint} is unreachable: {reading}", "red")
     stats, rates, experts = reading

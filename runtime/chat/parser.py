@@ -21,7 +21,7 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _FENCE = " \t\r\n`"
 
 
-class Phase(enum.Enum):
+class AnswerPhase(enum.Enum):
     START = enum.auto()  # only white space so far: thinking may yet begin
     THINKING = enum.auto()
     CONTENT = enum.auto()
@@ -84,7 +84,9 @@ class AnswerParser:
     def __init__(self, form: AnswerForm) -> None:
         self._form = form
         self._format = CALL_FORMATS[form.calls] if form.calls else None
-        self.phase = Phase.THINKING if form.opened else Phase.START if form.thinking else Phase.CONTENT
+        self.phase = (
+            AnswerPhase.THINKING if form.opened else AnswerPhase.START if form.thinking else AnswerPhase.CONTENT
+        )
         self.answer_start = None if form.thinking else 0
         self.answer_end: int | None = None
         self.calls = 0
@@ -112,7 +114,7 @@ class AnswerParser:
     def unsure(self) -> int:
         """How many of the thinking's last characters may yet prove to begin the answer."""
         calls = self._format
-        return len(self._unread) if self.phase is Phase.THINKING and calls and calls.ends_thinking else 0
+        return len(self._unread) if self.phase is AnswerPhase.THINKING and calls and calls.ends_thinking else 0
 
     def push(self, text: str) -> list[Event]:
         self._read(text)
@@ -122,20 +124,22 @@ class AnswerParser:
         """`stopped`: the answer was not cut short, so a call that is still open may be whole."""
         self._read(text)
         call = self._call
-        if self.phase is Phase.START:
+        if self.phase is AnswerPhase.START:
             self.answer_start = 0
         is_cut = False
-        if self.phase is Phase.CALL and call.elements:
+        if self.phase is AnswerPhase.CALL and call.elements:
             is_cut = not call.elements.finish(self._unread, stopped)
             self._pass_elements(call.elements, self._unread)
             is_cut &= not call.is_text
             self._unread = ""
-        if self.answer_end is None and (self.phase is not Phase.CALL or call.depth or call.part is _Part.HEAD):
+        if self.answer_end is None and (self.phase is not AnswerPhase.CALL or call.depth or call.part is _Part.HEAD):
             self._write(self._unread)
-        if self.phase is Phase.CALL and call.part is _Part.HEAD:
+        if self.phase is AnswerPhase.CALL and call.part is _Part.HEAD:
             # A stop may have fallen before the arguments. Only a closed fence shows that there are none.
             self._end_head(whole=stopped and "".join(call.head).count("```") == 2)
-        self._broken_off = is_cut or (self.phase is Phase.CALL and call.part is _Part.ARGUMENTS and call.depth > 0)
+        self._broken_off = is_cut or (
+            self.phase is AnswerPhase.CALL and call.part is _Part.ARGUMENTS and call.depth > 0
+        )
         if not self._after_marker:
             self._emit(Content("".join(self._content.held)))
         return self._take_events()
@@ -156,19 +160,19 @@ class AnswerParser:
 
     @property
     def _is_between_calls(self) -> bool:
-        return self.phase is not Phase.CALL or self._call.part in (_Part.HEAD, _Part.TAIL)
+        return self.phase is not AnswerPhase.CALL or self._call.part in (_Part.HEAD, _Part.TAIL)
 
     def _step(self, text: str, at: int) -> int | None:
         """Reads one run of text or one sign, and says where the next starts. None: it takes more text to know."""
-        if self.phase is Phase.START:
+        if self.phase is AnswerPhase.START:
             return self._step_start(text, at)
-        if self.phase is Phase.CALL and (reader := self._call.elements):
+        if self.phase is AnswerPhase.CALL and (reader := self._call.elements):
             if (after := reader.step(text, at)) is not None:
                 self._pass_elements(reader, text[at:after])
             return after
-        if self.phase is Phase.CALL and self._call.in_string:
+        if self.phase is AnswerPhase.CALL and self._call.in_string:
             return self._step_string(text, at)
-        if self.phase is Phase.CALL and self._call.part is _Part.TAIL:
+        if self.phase is AnswerPhase.CALL and self._call.part is _Part.TAIL:
             return self._step_tail(text, at)
         found = self._finder.search(text, at)
         end = found.start() if found else len(text)
@@ -186,12 +190,12 @@ class AnswerParser:
             return end
         if text.startswith(tag, at):
             self._after_marker = True
-            self._enter(Phase.THINKING)
+            self._enter(AnswerPhase.THINKING)
             return at + len(tag)
         if tag.startswith(text[at : at + len(tag)]):
             return None
         self.answer_start = 0
-        self._enter(Phase.CONTENT)
+        self._enter(AnswerPhase.CONTENT)
         return at
 
     def _step_string(self, text: str, at: int) -> int | None:
@@ -209,7 +213,7 @@ class AnswerParser:
         end = _end_of(_BETWEEN_ITEMS if listed else _AFTER_ENVELOPE, text, at)
         if end == at and listed and text[at] == "]":
             end += 1
-            self._enter(Phase.CONTENT)
+            self._enter(AnswerPhase.CONTENT)
         if end > at:
             if self._call.is_text:
                 self._write_content(text[at:end])
@@ -219,7 +223,7 @@ class AnswerParser:
         elif (found := self._finder.match(text, at)) and found[0] not in '"{}':
             return self._cross(found[0], at) if found[0] in self._signs else None
         else:
-            self._enter(Phase.CONTENT)
+            self._enter(AnswerPhase.CONTENT)
         return at
 
     def _pass_elements(self, reader: ElementReader, text: str) -> None:
@@ -235,17 +239,17 @@ class AnswerParser:
         if call.part is _Part.ARGUMENTS:
             self._emit(CallArguments(self.calls - 1, arguments))
         if reader.is_over:
-            self._enter(Phase.CONTENT)
+            self._enter(AnswerPhase.CONTENT)
 
-    def _enter(self, phase: Phase) -> None:
+    def _enter(self, phase: AnswerPhase) -> None:
         """Sets the signs that count in it."""
         self.phase = phase
         calls = self._format
         close = self._form.thinking.close if self._form.thinking else ""
         signs: tuple[str, ...] = ()
-        if phase is Phase.THINKING:
+        if phase is AnswerPhase.THINKING:
             signs = (close, calls.section.open) if calls and calls.section and calls.ends_thinking else (close,)
-        elif calls and phase is Phase.CALL:
+        elif calls and phase is AnswerPhase.CALL:
             signs = (*_outer_markers(calls), calls.call.close, '"', "{", "}")  # a model may forget to close a call
         elif calls:
             signs = (*_outer_markers(calls), close if self._owes_close else "")
@@ -258,21 +262,21 @@ class AnswerParser:
         if sign in '"{}':
             self._cross_json(sign)
             return at + 1
-        if self.phase is Phase.THINKING:
+        if self.phase is AnswerPhase.THINKING:
             assert thinking
             self._owes_close = sign != thinking.close
             self.answer_start = self._offset + at + (0 if self._owes_close else len(sign))
         elif thinking and sign == thinking.close:
             self._owes_close = False
-        elif calls and self.phase is Phase.CALL and self._call.part is _Part.HEAD:
+        elif calls and self.phase is AnswerPhase.CALL and self._call.part is _Part.HEAD:
             self._end_head(whole=True)
             if self._call.is_text and sign == calls.call.close:
-                self._enter(Phase.CONTENT)
+                self._enter(AnswerPhase.CONTENT)
                 return at  # where this tag is text
         self._after_marker = True
         self._call = _Call(sign)
-        self._enter(Phase.CALL if calls and sign in calls.openings else Phase.CONTENT)
-        if calls and calls.elements and self.phase is Phase.CALL:
+        self._enter(AnswerPhase.CALL if calls and sign in calls.openings else AnswerPhase.CONTENT)
+        if calls and calls.elements and self.phase is AnswerPhase.CALL:
             self._call.elements = ElementReader(calls, self._form.types, self._has_token)
         return at + len(sign)
 
@@ -296,13 +300,13 @@ class AnswerParser:
                     self._end_head(whole=True)
                 call.part = _Part.TAIL
                 if call.is_text and not self._format.listed:
-                    self._enter(Phase.CONTENT)
+                    self._enter(AnswerPhase.CONTENT)
 
     def _write(self, text: str) -> None:
         call = self._call
-        if self.phase is Phase.THINKING:
+        if self.phase is AnswerPhase.THINKING:
             self._emit(Reasoning(self._reasoning.push(text, trims_start=True)))
-        elif self.phase is not Phase.CALL:
+        elif self.phase is not AnswerPhase.CALL:
             self._write_content(text)
         elif call.part is _Part.HEAD:
             call.head.append(text)
@@ -313,9 +317,9 @@ class AnswerParser:
         if sure := self._content.push(text, trims_start=self._after_marker):
             self._after_marker = False
             self._emit(Content(sure))
-            if self._form.calls_lead and not self.calls and self.phase is Phase.CONTENT:
+            if self._form.calls_lead and not self.calls and self.phase is AnswerPhase.CONTENT:
                 self._format = None
-                self._enter(Phase.CONTENT)
+                self._enter(AnswerPhase.CONTENT)
 
     def _try_head(self, text: str) -> bool:
         assert self._format

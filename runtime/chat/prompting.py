@@ -12,7 +12,7 @@ from latentserve.errors import RequestError
 from latentserve.runtime.tokenizer.bulk import check_arguments, check_floats
 from latentserve.runtime.tokenizer.text import TextCodec
 
-from .bodies import MAX_TOOLS, ChatBody, Json, Tool
+from .bodies import MAX_TOOLS, ChatBody, Json, Tool, convert
 from .habits import Habits
 from .history import ROLES, Turn, read_history, take_inline_thinking
 from .markers import DEEPSEEK, KIMI, CallFormat, Tags
@@ -40,9 +40,9 @@ class Prompter:
         self._habits = habits
 
     def with_all_tools(self, body: ChatBody) -> ChatBody:
-        """Tools that a message declares join the request's, unless the template shows them where they stand."""
+        """Tools that a message declares join the request's."""
         declared = [each for message in body.messages for each in _declared_tools(message)]
-        if not declared or self._habits.reads_tools_of_messages:
+        if not declared:
             return body
         known = {tool.function.name for tool in body.tools}
         new = {tool.function.name: tool for tool in declared if tool.function.name not in known}
@@ -52,6 +52,8 @@ class Prompter:
 
     def encode(self, body: ChatBody, bound: Edit, any_role: bool = False) -> Prompt:
         """`bound` refuses or shortens a text that is too long."""
+        if not self._habits.reads_tools_of_messages:  # otherwise it shows them where they stand
+            body = self.with_all_tools(body)
         check_floats("tools", [tool.function.parameters for tool in body.tools])
         for field in ("messages", "documents", "chat_template_kwargs"):
             check_floats(field, getattr(body, field))
@@ -166,11 +168,11 @@ class Prompter:
 
 
 def _declared_tools(message: Json) -> list[Tool]:
-    """In any other shape, the key is a client's own."""
-    try:
-        return msgspec.convert(message.get("tools") or [], list[Tool])
-    except msgspec.ValidationError:
+    """Without any function in it, the key is a client's own."""
+    given = message.get("tools")
+    if not isinstance(given, list) or not any(isinstance(each, dict) and "function" in each for each in given):
         return []
+    return convert({"messages": [], "tools": given}, ChatBody).tools
 
 
 def _thought(turn: Turn, tags: Tags) -> str:

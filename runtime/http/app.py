@@ -15,7 +15,7 @@ from latentserve.errors import EngineError, RequestError
 from .backend import Backend
 from .delivery import json_response
 from .errors import ApiError
-from .exchange import Exchange
+from .exchange import HttpExchange
 from .routes import Routes
 
 # Probes and scrapers have no key, and get no log line.
@@ -36,7 +36,7 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with this, Starlette raises its refusals and does not write them itself
-        exchange = scope["state"]["exchange"] = Exchange(scope, self._backend.logs_text)
+        exchange = scope["state"]["exchange"] = HttpExchange(scope, self._backend.logs_text)
         path = scope["path"]
         status = None
 

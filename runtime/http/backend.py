@@ -13,7 +13,7 @@ from latentserve.runtime.tokenizer.quota import Quota
 from latentserve.runtime.tokenizer.validation import answer_room
 
 from .errors import ApiError
-from .exchange import Exchange
+from .exchange import HttpExchange
 from .feed import Feed
 from .intake import Intake
 from .metrics import Metrics
@@ -82,7 +82,7 @@ class Backend:
             reason = f"{name[:200]!r} is not served here; the server has {', '.join(map(repr, self.names))}"
             raise ApiError(404, reason, "model_not_found", field="model")
 
-    def check_jobs(self, jobs: list[Job], exchange: Exchange) -> None:
+    def check_jobs(self, jobs: list[Job], exchange: HttpExchange) -> None:
         """The engine sees one prompt at a time, and would start on the others before it refuses one."""
         codec = self.model.codec
         exchange.record.prompt_tokens = sum(len(job.prompt) for job in jobs)
@@ -92,5 +92,5 @@ class Backend:
         for job in jobs:
             answer_room(self.model.context, len(job.prompt), job.params.max_tokens)
 
-    def generate(self, jobs: list[Job], exchange: Exchange, stream: bool) -> Feed:
+    def generate(self, jobs: list[Job], exchange: HttpExchange, stream: bool) -> Feed:
         return Feed(self.client, self.metrics, self._logprobs, jobs, exchange, stream)

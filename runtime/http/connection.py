@@ -8,7 +8,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from .errors import ApiError
-from .exchange import Exchange
+from .exchange import HttpExchange
 
 PATIENCE_SECONDS = 30  # for a request's head, and for a pause in its body
 MIN_BYTES_PER_SECOND = 1024  # a slower body uses up that patience
@@ -124,7 +124,7 @@ class Connection(HttpToolsProtocol):
             self.scope["state"]["status"] = status  # the application has the request, and logs it
             is_our_turn = not cycle.response_started and not self.pipeline
         else:
-            Exchange({"client": self.client, "path": "-", "headers": []}).end(status)
+            HttpExchange({"client": self.client, "path": "-", "headers": []}).end(status)
             is_our_turn = cycle is None or cycle.response_complete
         if is_our_turn:
             body = msgspec.json.encode(ApiError(status, message).body)

@@ -16,7 +16,7 @@ from latentserve.runtime.chat.model import Job
 
 from .backend import Backend
 from .errors import ApiError
-from .exchange import Exchange
+from .exchange import HttpExchange
 from .feed import Feed
 
 BYTES_PER_LOGPROB = 16  # writing one costs about as much as tokenising these
@@ -77,7 +77,7 @@ def _cost(deltas: list[Delta]) -> int:
 
 
 class Delivery(Response):
-    def __init__(self, backend: Backend, order: Order, exchange: Exchange) -> None:
+    def __init__(self, backend: Backend, order: Order, exchange: HttpExchange) -> None:
         self._backend = backend
         self._order = order
         self._exchange = exchange

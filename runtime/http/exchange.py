@@ -13,7 +13,7 @@ from latentserve.runtime.request_log import MAX_LABEL, RequestRecord
 from .errors import ApiError
 
 
-class Exchange:
+class HttpExchange:
     def __init__(self, scope: Scope, logs_text: bool = False) -> None:
         self.arrival = time.monotonic()
         self.logs_text = logs_text

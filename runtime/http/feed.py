@@ -15,7 +15,7 @@ from latentserve.protocol import Delta
 from latentserve.runtime.chat.model import Job
 from latentserve.runtime.tokenizer.quota import Quota
 
-from .exchange import Exchange
+from .exchange import HttpExchange
 from .metrics import Metrics, SampleMeter
 
 JOBS_A_TURN = 32  # that may be unread in the tokenizer, ahead of other callers' on the same connection
@@ -25,7 +25,13 @@ class Feed:
     """A delta's `index` counts through all the jobs' samples. `close` aborts those that are still open."""
 
     def __init__(
-        self, client: AsyncClient, metrics: Metrics, logprobs: Quota, jobs: list[Job], exchange: Exchange, stream: bool
+        self,
+        client: AsyncClient,
+        metrics: Metrics,
+        logprobs: Quota,
+        jobs: list[Job],
+        exchange: HttpExchange,
+        stream: bool,
     ) -> None:
         self._client = client
         self._logprobs = logprobs

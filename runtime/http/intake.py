@@ -17,7 +17,7 @@ from latentserve.errors import RequestError
 from latentserve.runtime.tokenizer.quota import Quota
 
 from .errors import ApiError
-from .exchange import Exchange
+from .exchange import HttpExchange
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Intake:
         self._pools = [ThreadPoolExecutor(threads) for threads in THREADS]
         self._shares: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
 
-    async def read(self, request: Request, exchange: Exchange) -> bytes:
+    async def read(self, request: Request, exchange: HttpExchange) -> bytes:
         """The body. It is charged until `release`, since what is made of it lives as long."""
         if exchange.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError(415, "a compressed body is not supported")
@@ -91,10 +91,10 @@ class Intake:
             pieces.append(piece)
         return b"".join(pieces)
 
-    def release(self, exchange: Exchange) -> None:
+    def release(self, exchange: HttpExchange) -> None:
         self._held.add(exchange.address.encode(), -exchange.body_bytes)
 
-    async def off_loop(self, exchange: Exchange, size: int, work: Callable[[], T]) -> T:
+    async def off_loop(self, exchange: HttpExchange, size: int, work: Callable[[], T]) -> T:
         """Run `work`, whose cost grows with `size`, so that other requests' streams go on meanwhile."""
         if size <= INLINE_BYTES:
             return work()

@@ -27,7 +27,7 @@ from .apis.tokens import detokenize, tokenize
 from .backend import Backend
 from .controls import ControlRoutes
 from .delivery import Delivery, Order, json_response
-from .exchange import Exchange
+from .exchange import HttpExchange
 from .intake import decoded
 
 B = TypeVar("B", bound=Body)
@@ -131,7 +131,7 @@ class Routes:
     async def _answer(
         self, kind: type[B], make_order: Callable[[ChatModel, B, str], Order], request: Request
     ) -> Delivery:
-        exchange: Exchange = request.state.exchange
+        exchange: HttpExchange = request.state.exchange
 
         def prepare(body: B) -> Order:
             order = make_order(self._model, body, body.model or self._backend.names[0])
@@ -145,7 +145,7 @@ class Routes:
 
     async def _read(self, request: Request, kind: type[B], prepare: Callable[[B], T]) -> T:
         """What `prepare` makes of the checked body."""
-        exchange: Exchange = request.state.exchange
+        exchange: HttpExchange = request.state.exchange
         content = await self._backend.intake.read(request, exchange)
 
         def work() -> T:

@@ -40,7 +40,7 @@ class _Samples(msgspec.Struct):
     n: int = 1
 
 
-class Head(_Envelope):
+class FrameHead(_Envelope):
     """What can be read of a large frame without making objects of its bulk."""
 
     type: str = ""
@@ -51,8 +51,8 @@ class Head(_Envelope):
     is_flat: bool = False  # its bulk is a prompt of ids, whose length is within the limit on values
 
 
-def read_request(frame: bytes) -> Request | Head | Refused:
-    """The request, or the reply to a frame that holds none. A `Head` leaves the rest to `read_whole`."""
+def read_request(frame: bytes) -> Request | FrameHead | Refused:
+    """The request, or the reply to a frame that holds none. A `FrameHead` leaves the rest to `read_whole`."""
     try:
         if len(frame) > MAX_FRAME_BYTES:
             reason = f"it is larger than the {MAX_FRAME_BYTES >> 20} MiB that it may have"
@@ -70,8 +70,8 @@ def read_request(frame: bytes) -> Request | Head | Refused:
     return Refused.of(envelope.id, refusal if envelope.version == VERSION else _other_version(envelope.version))
 
 
-def _read_head(frame: bytes) -> Request | Head:
-    head = msgspec.msgpack.decode(frame, type=Head)
+def _read_head(frame: bytes) -> Request | FrameHead:
+    head = msgspec.msgpack.decode(frame, type=FrameHead)
     start = bytes(memoryview(head.prompt)[:5])  # an array's kind and length
     is_few = start[:1] == b"\xdc" or (start[:1] == b"\xdd" and int.from_bytes(start[1:]) + SMALL_BYTES <= MAX_VALUES)
     head.is_flat = is_few and len(frame) <= len(head.prompt) + SMALL_BYTES

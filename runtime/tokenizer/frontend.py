@@ -27,7 +27,7 @@ from latentserve.runtime.request_log import MAX_TEXT
 from latentserve.runtime.settings import Settings
 
 from .commands import Commands, error_from_engine
-from .frames import Head, read_request
+from .frames import FrameHead, read_request
 from .grammar_quota import GrammarQuota
 from .guide import Guide
 from .masks import MaskMaker, Masks
@@ -112,7 +112,7 @@ class Frontend:
         request = None
         try:
             match request := read_request(frame):
-                case Generate() | Consult() | Head():
+                case Generate() | Consult() | FrameHead():
                     self._open(client, request, frame)
                 case Abort():
                     if entry := self.requests.get(client, {}).get(request.id):
@@ -169,9 +169,9 @@ class Frontend:
 
     # From a frame to the scheduler.
 
-    def _open(self, client: bytes, request: Generate | Consult | Head, frame: bytes) -> None:
-        is_consult = request.type == "Consult" if isinstance(request, Head) else isinstance(request, Consult)
-        head = Head(request.id) if is_consult or isinstance(request, Consult) else request
+    def _open(self, client: bytes, request: Generate | Consult | FrameHead, frame: bytes) -> None:
+        is_consult = request.type == "Consult" if isinstance(request, FrameHead) else isinstance(request, Consult)
+        head = FrameHead(request.id) if is_consult or isinstance(request, Consult) else request
         n = head.params.n
         if request.id in self.requests.get(client, ()):
             raise RequestError(f"request {request.id} is still open", field="id")
@@ -193,7 +193,7 @@ class Frontend:
             if is_consult:
                 self._await(entry, self._preparer.consult(frame, caller), self._answer)
             else:
-                is_flat = isinstance(request, Head) and request.is_flat
+                is_flat = isinstance(request, FrameHead) and request.is_flat
                 self._await(entry, self._preparer.aside(frame, caller, is_flat), self._submit)
         except BaseException as error:
             self._refuse(entry, error)

@@ -14,7 +14,7 @@ from latentserve.params import SamplingParams
 
 from .heap import own_bytes
 from .schemas import narrowed
-from .trial import TOO_DEEP, Trial, complaint, new_matcher
+from .trial import TOO_DEEP, CompileTrial, complaint, new_matcher
 from .turns import Turns
 from .vocabulary import Mask, Vocabulary
 
@@ -94,7 +94,7 @@ def _definition(source: Source) -> str:
 class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._lines = [(Turns(1), Trial(seconds)) for seconds in CPU_SECONDS]
+        self._lines = [(Turns(1), CompileTrial(seconds)) for seconds in CPU_SECONDS]
         self._known: dict[Source, Grammar | str] = {}  # or why it is refused; the last used is last
 
     async def of(self, source: Source, caller: bytes = b"") -> Grammar:
@@ -116,7 +116,7 @@ class Grammars:
     def _cached_bytes(self) -> int:
         return sum(each.size for each in self._known.values() if isinstance(each, Grammar))
 
-    def _compile(self, source: Source, trial: Trial) -> Grammar | str | None:
+    def _compile(self, source: Source, trial: CompileTrial) -> Grammar | str | None:
         """None: it needs more time."""
         if found := self._known.get(source):  # for a request that was ahead in the line
             return found

@@ -1,7 +1,7 @@
 """Where a sample's thinking ends and its answer begins and ends, as the chat's parser finds them."""
 
 from latentserve.runtime.chat.form import AnswerForm
-from latentserve.runtime.chat.parser import AnswerParser, Phase
+from latentserve.runtime.chat.parser import AnswerParser, AnswerPhase
 
 
 class Phases:
@@ -18,7 +18,7 @@ class Phases:
 
     @property
     def is_thinking(self) -> bool:
-        return self._parser.phase is Phase.THINKING
+        return self._parser.phase is AnswerPhase.THINKING
 
     @property
     def has_answer(self) -> bool:
@@ -56,7 +56,7 @@ class Phases:
         if had_answer:
             return "", text
         self._undecided.append(text)
-        if parser.phase is Phase.START:
+        if parser.phase is AnswerPhase.START:
             return "", ""
         tokens = len(self._undecided)
         earlier = len(self._unsure)

@@ -43,7 +43,7 @@ def complaint(matcher: LLMatcher) -> str:
     return "no text can satisfy it" if reason == "NoExtensionBias" else reason[:500]
 
 
-class Trial:
+class CompileTrial:
     """For one thread. Its process ends with this one, and forks for each grammar, so that a failure costs no start."""
 
     def __init__(self, cpu_seconds: float) -> None:

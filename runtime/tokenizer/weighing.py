@@ -38,10 +38,11 @@ class Scale:
                 grammar.unweighed_seconds = 0
         for guide in guides:
             guide.seconds_to_weighing -= seconds / len(guides)
-            if guide.seconds_to_weighing < -MATCHER_SECONDS:
-                started = time.thread_time()
-                guide.matcher_bytes = own_bytes(guide.matcher)
-                guide.seconds_to_weighing = (time.thread_time() - started) / SHARE
+        guide = min(guides, key=lambda each: each.seconds_to_weighing)  # only one: marks hold the GIL
+        if is_due and guide.seconds_to_weighing < -MATCHER_SECONDS:
+            started = time.thread_time()
+            guide.matcher_bytes = own_bytes(guide.matcher)
+            guide.seconds_to_weighing = (time.thread_time() - started) / SHARE
 
     def _mark(self) -> int:
         started = time.thread_time()

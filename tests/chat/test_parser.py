@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from latentserve.runtime.chat.events import CallArguments, CallStart, Content, Reasoning, joined
 from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS, MARKERS, THINKING
-from latentserve.runtime.chat.parser import AnswerParser, Phase
+from latentserve.runtime.chat.parser import AnswerParser, AnswerPhase
 from latentserve.runtime.tokenizer.detokenizer import ByteDetokenizer
 from latentserve.runtime.tokenizer.stops import StopSet
 
@@ -112,10 +112,10 @@ def test_the_phases_and_where_the_answer_starts():
     head, tail = written_calls("kimi", [("f", "{@}")]).split("@")
     seen = [(parser.push(text), parser.phase, parser.answer_start) for text in ("\n<", "think>a", "</think>b", head)]
     assert seen == [
-        ([], Phase.START, None),
-        ([Reasoning("a")], Phase.THINKING, None),
-        ([Content("b")], Phase.CONTENT, len("\n<think>a</think>")),
-        ([CallStart(0, "functions.f:0", "f"), CallArguments(0, "{")], Phase.CALL, len("\n<think>a</think>")),
+        ([], AnswerPhase.START, None),
+        ([Reasoning("a")], AnswerPhase.THINKING, None),
+        ([Content("b")], AnswerPhase.CONTENT, len("\n<think>a</think>")),
+        ([CallStart(0, "functions.f:0", "f"), CallArguments(0, "{")], AnswerPhase.CALL, len("\n<think>a</think>")),
     ]
     assert parser.finish(tail + "c", stopped=True) == [CallArguments(0, "}"), Content("c")]
 

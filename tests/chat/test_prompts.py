@@ -156,6 +156,16 @@ def test_a_messages_tools_join_the_requests_unless_the_key_is_the_clients_own(mo
     assert job([]) == job(["search"]) == job("auto") == job(None) != job([WEATHER])
     with pytest.raises(RequestError, match=r"^tools: are over 2048"):
         job([tool(f"f{at}") for at in range(2048)], WEATHER)
+    with pytest.raises(RequestError, match=r"^tools.*returns"):
+        job([WEATHER, tool("g", returns={})])
+
+
+def test_tools_that_the_template_shows_in_their_message_can_be_called(tmp_path):
+    template = '{# <tool_call> "arguments": #}{% for m in messages %}{{ m.content }}{{ m.tools | length }}{% endfor %}'
+    model = model_with(tmp_path, template)
+    messages = [{"role": "system", "content": "s", "tools": [tool("f")]}, *user("a")]
+    assert prompt_of(model, messages) == "s1a0"
+    assert job_of(model, messages).answer.tools == {"f"}
 
 
 @pytest.mark.parametrize("key", ["prefix", "partial"])

@@ -22,10 +22,10 @@ GRAMMAR_BYTES = 32 << 20
 
 
 def break_on_request():
-    """A prompt's encoding, or the third token of a sample with the seed 13, raises. Logprobs weigh much more, and
-    grammars have less room.
+    """A prompt's encoding, or the third token of a sample with the seed 13, raises. Logprobs and matchers weigh
+    much more, and grammars have less room.
     """
-    from latentserve.runtime.tokenizer import frontend, grammar_quota
+    from latentserve.runtime.tokenizer import frontend, grammar_quota, grammars, heap
     from latentserve.runtime.tokenizer.sample import Sample
     from latentserve.runtime.tokenizer.text import TextCodec
 
@@ -46,6 +46,7 @@ def break_on_request():
 
     TextCodec.encode, Sample.add, frontend.LOGPROB_WEIGHT = breaking_encode, breaking_add, 100_000
     grammar_quota.MAX_GRAMMAR_BYTES = GRAMMAR_BYTES
+    grammars.own_bytes = lambda matcher: 4 * heap.own_bytes(matcher)
 
 
 @pytest.fixture(scope="module")
@@ -240,15 +241,12 @@ def test_a_compiled_grammar_is_charged_once_to_each_caller_that_has_it_in_use(en
 
 
 @pytest.mark.full
-def test_a_grammar_is_charged_as_it_grows_and_so_is_each_matcher(engine):
-    params = replace(GREEDY, temperature=100, seed=1, max_tokens=400, n=16)
-    params = replace(params, regex="[a-z]*[a-m][a-z]{40}#", allowed_token_ids=[*range(A, A + 26), *range(260, 360)])
-    with pytest.raises(RequestError, match=r"^queue: .*bytes of grammars"):
-        engine.generate(PROMPT, params)
-    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(3000)}}  # 13 MiB, and 0.17 each
+def test_matchers_that_can_never_fit_are_too_large(engine):
+    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(3000)}}  # 0.17 MiB a matcher
     params = replace(GREEDY, json_schema=wide, max_tokens=6, logit_bias={ord("}") - ord("a") + A: -100})
-    with pytest.raises(RequestError, match=r"^queue: .*bytes of grammars"):
-        engine.generate(PROMPT, replace(params, n=256))
+    with pytest.raises(RequestError, match=r"^json_schema: the matchers") as refusal:
+        engine.generate(PROMPT, replace(params, n=64))
+    assert refusal.value.code == "too_large"
     assert len(engine.generate(PROMPT, params).token_ids) == 6  # all was given back
 
 

@@ -15,6 +15,7 @@ from latentserve.demo import CHECKPOINT
 from latentserve.runtime.chat import markers
 from latentserve.runtime.chat.bodies import ChatBody, convert
 from latentserve.runtime.chat.structure import call_grammar, demand_of
+from latentserve.runtime.tokenizer.grammar_quota import GrammarQuota
 from latentserve.runtime.tokenizer.grammars import Grammars, grammar_source
 from latentserve.runtime.tokenizer.guide import Guide, Rules
 from latentserve.runtime.tokenizer.masks import MaskMaker
@@ -126,6 +127,19 @@ def test_a_matcher_that_grows_is_weighed_and_one_whose_masks_grow_ever_dearer_ru
     monkeypatch.setattr("latentserve.runtime.tokenizer.masks.SPARE_SECONDS", 0.05)
     with pytest.raises(RequestError, match=r"^grammar: cannot be followed .*0.05 s, and 0.5 ms for each token"):
         followed(grammars, "a" * 200, grammar=ambiguous)
+
+
+def test_a_lexer_s_growth_and_other_callers_keep_out_new_grammars_and_end_no_answer(grammars, monkeypatch):
+    guide, other = (followed(grammars, "a", regex=regex) for regex in ("a+x", "a+y"))
+    monkeypatch.setattr("latentserve.runtime.tokenizer.grammar_quota.MAX_GRAMMAR_BYTES", 10 << 20)
+    quota = GrammarQuota()
+    quota.take(b"a", guide.rules.grammar)
+    quota.take(b"b", other.rules.grammar)
+    guide.rules.grammar.grown = other.rules.grammar.grown = 9 << 20
+    quota.follow(b"b", 1, other)
+    quota.follow(b"a", 0, guide)
+    with pytest.raises(RequestError, match=r"^queue: .*bytes of grammars"):
+        quota.take(b"a", followed(grammars, "", regex="a+z").rules.grammar)
 
 
 def test_a_grammar_whose_lexer_has_grown_or_is_full_is_compiled_anew(grammars, monkeypatch):

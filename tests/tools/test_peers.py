@@ -35,6 +35,7 @@ TOTALS = "--max-running-requests 256 --chunked-prefill-size 16384"
         ("m --max-model-len -1 --dtype half --load-format safetensors", "m --dtype float16"),
         ("m --enforce-eager --no-enable-prefix-caching", "m --no-cuda-graphs --no-prefix-cache"),
         ("m --cuda-graph-backend-decode disabled", "m --no-cuda-graphs"),
+        ("m -tp 2 --disable-custom-all-reduce", "m --tp 2 --collectives nccl"),
         ("m --cuda-graph-backend-decode full", "m"),
         ("m --enforce-eager --no-enforce-eager -dp 2 --no-enable-expert-parallel", "m --dp 2 --ep 1"),
         ("""m --speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 2}'""", "m --draft-tokens 2"),

@@ -14,7 +14,7 @@ from rich.console import Console
 
 from latentserve.launch.cli.prompting import _wrapped
 from latentserve.launch.tools.heat_map import HeatMap
-from latentserve.launch.tools.status import Reading, _view, rates_between
+from latentserve.launch.tools.status import Snapshot, _view, rates_between
 from latentserve.protocol import Delta, ExpertLoad, Load, ProcessInfo
 from tests.serving.harness import (
     ANSWER,
@@ -77,7 +77,7 @@ def test_the_view_of_eight_replicas_fills_a_window_although_its_lines_fold(engin
     stats = engine.stats()
     workers = [ProcessInfo("worker", rank, 4_000_000 + rank) for rank in range(32)]
     stats = replace(stats, replicas=[Load(kv_tokens=100_000, kv_tokens_in_use=16)] * 8, processes=workers)
-    reading = Reading(stats, rates_between(stats, stats, 1), ExpertLoad([[1] * 256] * 58, [[32] * 8] * 58))
+    reading = Snapshot(stats, rates_between(stats, stats, 1), ExpertLoad([[1] * 256] * 58, [[32] * 8] * 58))
     for height in range(32, 40):
         console = Console(file=(file := io.StringIO()), width=80, height=height)
         console.print(_view(reading, engine.endpoint, console))

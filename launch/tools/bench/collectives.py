@@ -35,7 +35,7 @@ DEADLINE = 300.0  # seconds, for a node whose NCCL hangs
 STREAM_CALLS = 200
 
 
-class Job(msgspec.Struct):
+class RankJob(msgspec.Struct):
     rank: int
     ranks: int
     width: int
@@ -61,7 +61,7 @@ def bench_collectives(args: Namespace) -> None:
         rendezvous = f"file://{cleanup.enter_context(tempfile.TemporaryDirectory(prefix='latentserve-'))}/rendezvous"
         children = []
         for rank in range(ranks):
-            job = msgspec.json.encode(Job(rank, ranks, args.hidden_size, args.max_tokens, rendezvous, args.json))
+            job = msgspec.json.encode(RankJob(rank, ranks, args.hidden_size, args.max_tokens, rendezvous, args.json))
             env = interface_variables("lo") | os.environ | (sharing_variables(rank) if ranks > gpus else {})
             children.append(cleanup.enter_context(subprocess.Popen([sys.executable, "-m", __name__, job], env=env)))
             cleanup.callback(children[-1].kill)
@@ -78,7 +78,7 @@ def _await(children: list[subprocess.Popen[bytes]]) -> None:
         time.sleep(0.1)
 
 
-def _facts(job: Job) -> dict[str, object]:
+def _facts(job: RankJob) -> dict[str, object]:
     return {
         "ranks": job.ranks,
         "hidden_size": job.width,
@@ -95,7 +95,7 @@ def _facts(job: Job) -> dict[str, object]:
     }
 
 
-def _run_rank(job: Job) -> None:
+def _run_rank(job: RankJob) -> None:
     """Rank 0 prints as it goes, so a report that ends early shows where."""
     if job.rank:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
@@ -154,7 +154,7 @@ def _time_streams(count: int, width: int, report: Report) -> None:
 if __name__ == "__main__":
     status = 1
     try:
-        _run_rank(msgspec.json.decode(sys.argv[1], type=Job))
+        _run_rank(msgspec.json.decode(sys.argv[1], type=RankJob))
         status = 0
     except EngineError as error:
         print(error, flush=True)

@@ -9,12 +9,12 @@ from latentserve.runtime.messages import DecodeGraph, Eager
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import packed_tokens
 
-from .stand_ins import BusyScheduler, Traffic
+from .stand_ins import BusyScheduler, RequestMix
 
 TRAFFIC = {
-    "1k": Traffic(prompt=(512, 1536), answer=(512, 1536), requests=512),
-    "4k": Traffic(prompt=(2048, 6144), answer=(250, 750), requests=512),
-    "prefix": Traffic(prompt=(100, 500), answer=(100, 500), shared_prefix=2048, requests=512),
+    "1k": RequestMix(prompt=(512, 1536), answer=(512, 1536), requests=512),
+    "4k": RequestMix(prompt=(2048, 6144), answer=(250, 750), requests=512),
+    "prefix": RequestMix(prompt=(100, 500), answer=(100, 500), shared_prefix=2048, requests=512),
 }
 
 
@@ -23,7 +23,7 @@ class StepCounts(NamedTuple):
     eager_share: float  # of all steps
 
 
-def count_steps(settings: Settings, traffic: Traffic, steps: int) -> StepCounts:
+def count_steps(settings: Settings, traffic: RequestMix, steps: int) -> StepCounts:
     """After as many steps as the longest answer has tokens, when arrivals are steady."""
     node = msgspec.structs.replace(
         settings, layout=Layout(dp=8, ep=8), max_running=512, max_step_tokens=2048, max_model_len=8192

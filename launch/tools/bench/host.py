@@ -20,7 +20,7 @@ from latentserve.parallel.layout import Layout
 
 from .dp_steps import TRAFFIC, StepCounts, count_steps
 from .report import Report, checked_rows
-from .stand_ins import BusyScheduler, Traffic, cpu_seconds, text_streams
+from .stand_ins import BusyScheduler, RequestMix, cpu_seconds, text_streams
 from .tp_sampling import received_logits_share
 
 RUNNING = 256
@@ -79,7 +79,7 @@ class _Rows:
     def drafts_3(self) -> list[float]:
         """Answers are so long that all steps only decode."""
         node = msgspec.structs.replace(self._settings, layout=Layout(dp=8))
-        traffic = Traffic(prompt=(20, 40), answer=(30_000, 40_000))
+        traffic = RequestMix(prompt=(20, 40), answer=(30_000, 40_000))
         return self._slowdown(*(BusyScheduler(msgspec.structs.replace(node, draft_tokens=k), traffic) for k in (0, 3)))
 
     def dp_live_percent(self) -> list[float]:
@@ -89,7 +89,7 @@ class _Rows:
         return [100 * max(counts.eager_share for counts in self._dp_counts)]
 
     def mask_stall_percent(self) -> list[float]:
-        scheduler = BusyScheduler(self._settings, Traffic(answer=(1000, 1025), requests=64, grammars=1))
+        scheduler = BusyScheduler(self._settings, RequestMix(answer=(1000, 1025), requests=64, grammars=1))
         before = scheduler.stalls
         scheduler.step_ms(STEPS)
         return [100 * (scheduler.stalls - before) / STEPS]

@@ -28,7 +28,7 @@ DRAFT_ACCEPTANCE = 0.55
 MASK = b"the scheduler only passes it on"
 
 
-class Traffic(NamedTuple):
+class RequestMix(NamedTuple):
     """Ranges of lengths, in tokens. By default, those of the mixed row."""
 
     prompt: tuple[int, int] = (100, 1025)
@@ -38,7 +38,7 @@ class Traffic(NamedTuple):
     grammars: int = 0  # the first requests have one
 
 
-MIXED = Traffic()
+MIXED = RequestMix()
 
 
 def answer(plan: Plan, replica: int, vocab_size: int, rng: np.random.Generator) -> bytes:
@@ -55,7 +55,7 @@ def answer(plan: Plan, replica: int, vocab_size: int, rng: np.random.Generator) 
 class BusyScheduler:
     """A scheduler in this process under a closed loop: a new request arrives for each that ends."""
 
-    def __init__(self, settings: Settings, traffic: Traffic = MIXED, waiting: int = 0, prefixes: int = 0) -> None:
+    def __init__(self, settings: Settings, traffic: RequestMix = MIXED, waiting: int = 0, prefixes: int = 0) -> None:
         self._settings = settings
         self._traffic = traffic
         self._rng = np.random.default_rng(0)
