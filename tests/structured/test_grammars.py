@@ -116,7 +116,9 @@ def followed(grammars, letters, **fields):
                 raise mask
         return guide
 
-    return asyncio.run(follow())
+    # Every batch is weighed. Otherwise how many are depends on the heap that earlier tests have left.
+    with mock.patch("latentserve.runtime.tokenizer.weighing.SHARE", 1e9):
+        return asyncio.run(follow())
 
 
 def test_a_matcher_that_grows_is_weighed_and_one_whose_masks_grow_ever_dearer_runs_out_of_time(grammars, monkeypatch):
