@@ -81,6 +81,7 @@ class Supervisor:
         self._next_tick = 0.0
         self._last_update: WeightsChanged | None = None
         self._drained = threading.Event()
+        self.is_announced = False  # set before any client can be served
         self.stopped = threading.Event()
         self.stop_reason: str | None = None
         self.http_url: str | None = None
@@ -233,6 +234,7 @@ class Supervisor:
 
     def _announce(self) -> None:
         version = self.settings.reload.version if self.settings.reload else FIRST_WEIGHT_VERSION
+        self.is_announced = True
         self._tokenizer.send(replace(self._ready, processes=self._processes(), weight_version=version))
 
     def _processes(self) -> list[ProcessInfo]:

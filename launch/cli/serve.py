@@ -1,6 +1,8 @@
 """The command `serve`."""
 
+import signal
 from argparse import Namespace
+from types import FrameType
 from typing import Any
 
 from latentserve.errors import EngineError
@@ -16,11 +18,32 @@ USUAL_HTTP_PORT = 8000
 HTTP_OPTIONS = {"http_host", "api_key", "served_model_name"}
 
 
+class _HeldSigterm:
+    """Clients are let in before `start` returns. A SIGTERM between the two waits for `release`, so that it drains."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._has_come = False
+        self._usual = signal.signal(signal.SIGTERM, self._hold)
+
+    def _hold(self, _signal: int, _frame: FrameType | None) -> None:
+        if self._has_come or not self._supervisor.is_announced:
+            raise Terminated
+        self._has_come = True
+
+    def release(self) -> None:
+        signal.signal(signal.SIGTERM, self._usual)
+        if self._has_come:
+            raise Terminated
+
+
 def serve(args: Namespace, options: dict[str, Any]) -> None:
     supervisor = _supervisor(args, checked_options({"endpoint": DEFAULT_ENDPOINT} | with_http_port(options)))
     try:
+        sigterm = _HeldSigterm(supervisor)
         supervisor.start(args.model)
         try:
+            sigterm.release()
             supervisor.stopped.wait()
         except Terminated:
             supervisor.drain()

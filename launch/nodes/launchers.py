@@ -263,6 +263,7 @@ class Follower(Launcher):
         self._tell(Spawned(self._processes()))
         while not self._warm:
             self._read(POLL_SECONDS)
+        self.is_announced = True
         if member.port:
             self._console.info(
                 f"{member} is ready with {listed('worker', member.ranks)}; clients go to {member.noun} 0"

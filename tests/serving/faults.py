@@ -17,6 +17,7 @@ class Faults:
     """`rank0`, `rank1`: what that worker does at each step. `pace`: seconds that each step takes.
 
     `pages`: the size of a new worker's cache. `start`: what a new worker does once it has loaded.
+    `launcher`: what the command does once it has let clients in.
     """
 
     def __init__(self, folder):
@@ -41,6 +42,7 @@ class Faults:
         with (
             injected(in_worker, folder=self.folder),
             injected(in_tokenizer, "tokenizer", folder=self.folder, backlog_bytes=backlog_bytes),
+            injected(in_launcher, "launcher", folder=self.folder),
         ):
             yield self
 
@@ -104,3 +106,16 @@ def in_tokenizer(folder, backlog_bytes):
     TextCodec.encode = gated_encode
     if backlog_bytes:
         outbox.MAX_BACKLOG_BYTES, outbox.SOCKET_FRAMES = backlog_bytes, 4
+
+
+def in_launcher(folder):
+    from latentserve.launch.console import Console
+
+    faults, ready = Faults(folder), Console.ready
+
+    def late_ready(*arguments):
+        while faults.get("launcher") == "wait":
+            time.sleep(0.01)
+        ready(*arguments)
+
+    Console.ready = late_ready

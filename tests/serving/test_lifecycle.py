@@ -184,6 +184,23 @@ def test_sigterm_drains_until_the_requests_or_the_time_are_over_or_a_second_sign
     assert server.process.returncode == 128 + (signal.SIGINT if end == "SIGINT" else signal.SIGTERM)
 
 
+def test_sigterm_drains_from_the_moment_that_clients_are_served(serve_faulty, faults):
+    faults.set(launcher="wait", rank0="stuck device")
+    server = serve_faulty("--drain-timeout", "1000")
+    with WireClient(server.endpoint) as wire, Client(server.endpoint) as client:
+        client.wait_ready(timeout=DEADLINE)
+        request = wire.ask("Generate", prompt=PROMPT, params={"temperature": 0})
+        wire.stats()
+        assert "ready at" not in server.log()
+        server.process.terminate()
+        faults.set(launcher="go on")
+        wait_for(lambda: client.stats().draining)
+        faults.clear()
+        assert joined(wire.result(request), "text") == ANSWER
+        server.assert_gone()
+    assert server.process.returncode == 128 + signal.SIGTERM
+
+
 @pytest.mark.full
 def test_children_die_with_the_launcher_in_a_collective_holding_the_gil_or_stopped(serve_faulty, faults):
     server = serve_faulty("--dp", "2")
