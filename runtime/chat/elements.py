@@ -19,6 +19,7 @@ from .value_types import OTHER_KEYS, Types
 _SPACE = re.compile(r"[ \t\r\n]*")
 _UNQUOTED = re.compile(r"[-+.0-9E \t\r\n,:\[\]{}truefalsn]*")  # all that JSON has outside its strings
 _QUOTED = re.compile(r'(?:[^"\\\n]++|\\.)*+', re.DOTALL)
+_QUOTED_TO_TAG = re.compile(r'(?:[^"\\\n<]++|\\[^<])*+')
 _BY_FIRST = {
     **dict.fromkeys("-0123456789", Types.NUMBER),
     **{"n": Types.NULL, "t": Types.BOOLEAN, "f": Types.BOOLEAN, "[": Types.ARRAY, "{": Types.OBJECT},
@@ -46,10 +47,18 @@ class _Value:
     def may_quote(self) -> bool:
         return self._first in '"[{'
 
+    @property
+    def may_be_string(self) -> bool:
+        return bool(self._types & Types.STRING)
+
+    def add(self, text: str) -> None:
+        """What JSON can hold only in its quotes."""
+        (self.add_json if self.in_quotes else self.add_text)(text)
+
     def add_json(self, text: str) -> None:
         self._held.append(text)
         self._first = self._first or text.lstrip()[:1]
-        if self._first and self._types & Types.STRING and not self._types & _BY_FIRST.get(self._first, 0):
+        if self._first and self.may_be_string and not self._types & _BY_FIRST.get(self._first, 0):
             self.add_text("")
 
     def add_text(self, text: str) -> None:
@@ -60,13 +69,13 @@ class _Value:
         self._write(_escaped(text))
 
     def end(self) -> None:
-        if not self.is_string and self._is_json(text := "".join(self._held).strip()):
-            return self._write(text)
+        if not self.is_string and self._is_json(text := "".join(self._held)):
+            return self._write(text.strip())
         self.add_text("")
         self._write('"')
 
     def break_off(self, rest: str) -> None:
-        if self.is_string or self._types & Types.STRING:
+        if self.is_string or self.may_be_string:
             return self.add_text(rest)
         self._write("".join(self._held) + rest)
 
@@ -75,8 +84,11 @@ class _Value:
             msgspec.json.decode(text, type=msgspec.Raw)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return False
+        if not self.may_be_string:
+            return True
         is_fraction = _BY_FIRST.get(self._first) == Types.NUMBER and not text.lstrip("-").isdecimal()
-        return not (is_fraction and self._types & Types.STRING and not self._types & Types.FRACTION)
+        is_padded = text != text.strip()  # templates write no space around JSON
+        return not (is_padded or (is_fraction and not self._types & Types.FRACTION))
 
 
 class ElementReader:
@@ -180,10 +192,11 @@ class ElementReader:
         return self._until(signs, text, at, self._held.append, self._end_key)
 
     def _end_key(self, sign: str) -> bool:
-        if self._is_spelled(sign):
+        tags = self._tags
+        is_attribute = tags.states_types and sign in (tags.text_open, tags.json_open)  # with no token of its own
+        if self._is_spelled(sign) or (is_attribute and not "".join(self._held[-1:]).endswith(tags.key.close)):
             self._held.append(sign)
             return True
-        tags = self._tags
         key = self._take_held().rstrip().removesuffix(tags.key.close)
         self._json.append(f'{self._comma}"{_escaped(key)}"')
         self._comma = ", "
@@ -204,6 +217,8 @@ class ElementReader:
         close = self._tags.value_close
         if value.is_string:
             return self._until((close, *self._tags.quoting), text, at, value.add_text, self._cross_in_value)
+        if value.in_quotes and value.may_be_string and self._goes_by_tokens and text[at] != '"':
+            return self._step_quotes(text, at)
         run = (_QUOTED if value.in_quotes else _UNQUOTED).match(text, at)
         assert run
         if run[0]:
@@ -211,6 +226,7 @@ class ElementReader:
             return run.end()
         if text[at] == '"' and value.may_quote:
             value.in_quotes = not value.in_quotes
+            self._quoted = 0  # what JSON's quotes have opened ends with them
             value.add_json('"')
             return at + 1
         if value.in_quotes and text[at] == "\\":
@@ -219,6 +235,22 @@ class ElementReader:
             return self._until((close,), text, at, value.add_text, self._cross_in_value)
         value.add_text("")
         return at
+
+    def _step_quotes(self, text: str, at: int) -> int | None:
+        """These may be a raw string's own, which it never closes, so tags count in them as they do in a string."""
+        value = self._value
+        signs = (self._tags.value_close, self._tags.text_open)
+        if sign_finder(signs).match(text, at):
+            return self._until(signs, text, at, value.add, self._cross_in_value)
+        run = _QUOTED_TO_TAG.match(text, at + (text[at] == "<"))
+        assert run
+        if run.end() > at:
+            value.add_json(text[at : run.end()])
+        elif text[at] == "\\" and at + 1 == len(text):
+            return None
+        else:
+            value.add_text("")
+        return run.end()
 
     def _cross_in_value(self, sign: str) -> bool:
         is_spelled = self._is_spelled(sign)
@@ -229,7 +261,7 @@ class ElementReader:
             self._state = self._step_end
         else:
             self._quoted += not is_spelled
-            self._value.add_text(sign)
+            self._value.add(sign)
         return True
 
     def _step_end(self, text: str, at: int) -> int | None:
@@ -240,7 +272,7 @@ class ElementReader:
         assert space
         found = space if space[0] else sign_finder(signs).match(text, at)
         if not found:
-            self._value.add_text(self._take_held())
+            self._value.add(self._take_held())
             self._state = self._step_value
             return at
         if found is not space and found[0] not in signs:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 
 import jsonschema
@@ -39,6 +40,8 @@ forms = pytest.mark.parametrize(
 BYTES = LLTokenizer("byte")
 SCHEMA = {"properties": {"s": {"type": "string"}, "t": {"type": "string"}, "j": {"type": ["array", "number", "null"]}}}
 TYPES = {name: SchemaTypes(SCHEMA).of_arguments() for name in NAMES}
+JSON_PIECES = ['["a', '{"', '"]', "[", "\\", "null", "1", " ", "\n", ' string="true">', ' string="false">']
+DSML_KEY_END = re.compile('" string="(true|false)">')
 
 
 @pytest.fixture(scope="module")
@@ -98,14 +101,29 @@ def test_any_jumble_of_tags_reads_the_same_in_any_pieces(form, data, flags):
     assert {name for name, _ in calls} <= set(NAMES) and not (flags[2] and len(calls) > 1)
 
 
+def is_other_json(text):
+    try:
+        return text == text.strip() and not isinstance(json.loads(text), str)
+    except ValueError:
+        return False
+
+
 def any_calls_in(form):
-    """Their strings and keys hold any tags and parts of calls, paired or not."""
+    """Their strings and keys hold any tags and parts of calls or of JSON, paired or not.
+
+    Left out is only what the format writes as it does another call: see `test_what_the_format_cannot_tell_apart`.
+    """
     parts = [*written(form, s="@").split("@"), *written(form, s="@", t="@").split("@")[1:2], written(form, "g", s="a")]
     tags = sorted({*MARKERS, *tags_of(form), "<|end|>"})
-    raw = st.lists(st.sampled_from(parts) | st.sampled_from(tags) | st.sampled_from(PIECES), max_size=5).map("".join)
-    keys = raw.filter(lambda key: ' string="' not in key).map("k{}".format)  # DSML ends a key with no added token
+    pieces = st.one_of(*map(st.sampled_from, (parts, tags, PIECES, JSON_PIECES)))
+    raw = st.builds(
+        lambda a, b: "".join(a + b), st.lists(st.sampled_from(JSON_PIECES), max_size=1), st.lists(pieces, max_size=5)
+    )
+    keys = raw.filter(lambda key: key not in SCHEMA["properties"] and not (form == "dsml" and DSML_KEY_END.search(key)))
+    strings = raw.filter(lambda text: form == "dsml" or not is_other_json(text))
+    untyped = strings | st.none() | st.integers() | st.lists(raw, max_size=2) | st.dictionaries(raw, raw, max_size=1)
     known = st.fixed_dictionaries({}, optional={"s": raw, "j": st.none() | st.lists(raw, max_size=2), "t": raw})
-    arguments = st.builds(lambda a, b: dumps(a | b), known, st.dictionaries(keys, st.integers(), max_size=1))
+    arguments = st.builds(lambda a, b: dumps(a | b), known, st.dictionaries(keys, untyped, max_size=2))
     return st.lists(st.tuples(st.sampled_from(NAMES), arguments), min_size=1, max_size=3)
 
 
@@ -132,16 +150,42 @@ def test_any_calls_that_are_rendered_as_history_parse_back_from_their_tokens(mod
         assert calls_of(deltas_of(tokens, per_step, **reading)) == (calls if parallel else calls[:1])
 
 
+@pytest.mark.parametrize(
+    ("form", "one", "other"),
+    [
+        ("glm", {"u": None}, {"u": "null"}),
+        ("glm", {"u": [1, "a"]}, {"u": '[1, "a"]'}),
+        ("dsml", {"a": 'b" string="true">c'}, {'a" string="true">b': "c"}),
+    ],
+)
+def test_what_the_format_cannot_tell_apart(models, form, one, other):
+    def shown(arguments):
+        return job_of(models[form], [*user("Go."), calling(("x", "f", arguments)), result("x", "done")]).prompt
+
+    assert shown(one) == shown(other)
+    assert read_every_way(form, written(form, **other), types=TYPES)[2] == [("f", dumps(one))]
+
+
 @forms
-def test_tokens_in_a_string_may_quote_a_call_and_the_last_tags_may_be_spelled(models, form):
+@pytest.mark.parametrize(("key", "quoting"), [("s", str), ("u", lambda text: [text]), ("u", '["{}'.format)])
+def test_tokens_in_a_string_may_quote_a_call_and_the_last_tags_may_be_spelled(models, form, key, quoting):
     codec = models[form].codec
     reading = {"form": form_of(form, types=TYPES), "new_detokenizer": codec.new_detokenizer}
     reading["tag_ids"] = codec.ids_of(models[form].call_format.element_tokens)
-    arguments = {"s": written(form, "g", s="a") + "@"}
+    arguments = {key: quoting(written(form, "g", s="a") + "@")}
     head, tail = written(form, **arguments).split("@")
     for end in (codec.encode(f"@{tail}", False), TOKENIZER.encode(f"@{tail}", add_special_tokens=False).ids):
         deltas = deltas_of(codec.encode(head, False) + end, 1, **reading)
         assert calls_of(deltas) == [("f", dumps(arguments))] and deltas[-1].tool_calls_whole
+
+
+def test_json_may_hold_a_tag_s_token_alone(models):
+    codec = models["glm"].codec
+    reading = {"form": form_of("glm", types=TYPES), "new_detokenizer": codec.new_detokenizer}
+    arguments = {"u": ["<arg_value>", "</arg_value>."], "s": "a"}
+    ids = codec.encode(written("glm", **arguments), False)
+    deltas = deltas_of(ids, 1, tag_ids=codec.ids_of(GLM.element_tokens), **reading)
+    assert calls_of(deltas) == [("f", dumps(arguments))]
 
 
 @pytest.mark.parametrize(
@@ -161,6 +205,8 @@ def test_tokens_in_a_string_may_quote_a_call_and_the_last_tags_may_be_spelled(mo
         ({"$ref": "#/properties/a"}, "1", 1),
         ({}, '{"b": NaN}', '{"b": NaN}'),
         ({}, '{"b": false}', {"b": False}),
+        ({}, '{"b": false}\n', '{"b": false}\n'),
+        ({}, " 12", " 12"),
         ({}, "", ""),
     ],
 )
