@@ -94,15 +94,16 @@ class ChatModel:
         return [self.prepare_chat(body)] if isinstance(body, ChatBody) else self.prepare_completion(body)
 
     def chat_prompt(self, body: ChatBody) -> list[int]:
-        return self._prompter.encode(body, partial(self._short_enough, "messages", self._base)).ids
+        body, shown = self._prompter.with_all_tools(body)
+        return self._prompter.encode(body, shown, partial(self._short_enough, "messages", self._base)).ids
 
-    def prepare_chat(self, given: ChatBody, base: SamplingParams | None = None) -> Job:
-        body = self._prompter.with_all_tools(given)
+    def prepare_chat(self, body: ChatBody, base: SamplingParams | None = None) -> Job:
+        body, shown = self._prompter.with_all_tools(body)
         params = self._chat_params(body, base or self._base)
         demand = demand_of(body, base or self._base)
         calls = self._call_format(body, demand)
         bound = partial(self._short_enough, "messages", params)
-        prompt = self._prompter.encode(given, bound, any_role=base is not None)
+        prompt = self._prompter.encode(body, shown, bound, any_role=base is not None)
         ids = truncated(prompt.ids, params, self.context)
         self._check_volume(body, params, len(ids))
         if base is None:

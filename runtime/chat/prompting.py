@@ -39,22 +39,23 @@ class Prompter:
         self._codec = codec
         self._habits = habits
 
-    def with_all_tools(self, body: ChatBody) -> ChatBody:
-        """Tools that a message declares join the request's."""
-        declared = [each for message in body.messages for each in _declared_tools(message)]
-        if not declared:
-            return body
+    def with_all_tools(self, body: ChatBody) -> tuple[ChatBody, list[Tool]]:
+        """Tools that a message declares join the request's, if the model takes any. Also those to give the template."""
+        declaring = [message for message in body.messages if "tools" in message]
+        if not (declaring and self._takes_tools):
+            return body, body.tools
+        declared = [each for message in declaring for each in _declared_tools(message)]
         known = {tool.function.name for tool in body.tools}
         new = {tool.function.name: tool for tool in declared if tool.function.name not in known}
         if len(body.tools) + len(new) > MAX_TOOLS:
             raise RequestError(f"are over {MAX_TOOLS}, with those of the messages", "too_large", field="tools")
-        return msgspec.structs.replace(body, tools=[*body.tools, *new.values()])
+        tools = [*body.tools, *new.values()]
+        shown = body.tools if self._habits.reads_tools_of_messages else tools  # it shows the others where they stand
+        return msgspec.structs.replace(body, tools=tools), shown
 
-    def encode(self, body: ChatBody, bound: Edit, any_role: bool = False) -> Prompt:
+    def encode(self, body: ChatBody, tools: list[Tool], bound: Edit, any_role: bool = False) -> Prompt:
         """`bound` refuses or shortens a text that is too long."""
-        if not self._habits.reads_tools_of_messages:  # otherwise it shows them where they stand
-            body = self.with_all_tools(body)
-        check_floats("tools", [tool.function.parameters for tool in body.tools])
+        check_floats("tools", [tool.function.parameters for tool in tools])
         for field in ("messages", "documents", "chat_template_kwargs"):
             check_floats(field, getattr(body, field))
         turns = read_history(body.messages, any_role)
@@ -68,9 +69,9 @@ class Prompter:
             turns = with_one_system_turn(turns)
         if self._habits.wants_single_user_turns:
             turns = with_single_user_turns(turns)
-        if body.tools and self._shows_tools:
-            turns = self._with_tools(turns, variables, body.tools)
-        elif body.tools and body.tool_choice != "none":
+        if tools and self._shows_tools:
+            turns = self._with_tools(turns, variables, tools)
+        elif tools and body.tool_choice != "none":
             raise RequestError(NO_TOOLS, field="tools")
         tags = self._habits.thinking
         continues = body.continue_final_message or turns[-1].is_prefix
@@ -116,6 +117,10 @@ class Prompter:
             check_arguments(call.arguments for turn in turns for call in turn.calls)
         messages = template_messages(turns, style or CallStyle(), self._habits.call_format)
         return self._codec.encode_chat(messages, variables, edit)
+
+    @property
+    def _takes_tools(self) -> bool:
+        return self._habits.call_format is not None and (self._shows_tools or self._habits.reads_tools_of_messages)
 
     @property
     def _shows_tools(self) -> bool:

@@ -131,7 +131,6 @@ def test_a_template_that_insists_on_the_order_of_roles_gets_an_agents_history(tm
     ("message", "reason"),
     [
         (calling(("a", "f", {})), "messages: .*does not show tool calls"),
-        (SYSTEM | {"tools": [WEATHER]}, "tools: .*does not show tools"),
         (assistant("a", prefix=True), "messages: .*cannot continue"),
     ],
 )
@@ -158,6 +157,15 @@ def test_a_messages_tools_join_the_requests_unless_the_key_is_the_clients_own(mo
         job([tool(f"f{at}") for at in range(2048)], WEATHER)
     with pytest.raises(RequestError, match=r"^tools.*returns"):
         job([WEATHER, tool("g", returns={})])
+
+
+@pytest.mark.parametrize("start", ["", "{# <tool_call><arg_key><arg_value> #}", "{{ tools or '' }}"])
+def test_a_messages_tools_mean_nothing_to_a_model_that_takes_none(tmp_path, start):
+    model = model_with(tmp_path, start + "{% for m in messages %}{{ m.content }}{% endfor %}")
+    messages = [SYSTEM | {"tools": [WEATHER, tool("g", returns={})]}, *user("a")]
+    assert job_of(model, messages) == job_of(model, [SYSTEM, *user("a")])
+    with pytest.raises(RequestError, match=r"^tools: "):
+        job_of(model, messages, tools=[WEATHER])
 
 
 def test_tools_that_the_template_shows_in_their_message_can_be_called(tmp_path):
