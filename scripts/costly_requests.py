@@ -58,6 +58,11 @@ def tools(count: int, parameters: Json | None = None) -> list[Json]:
     return [{"type": "function", "function": {"name": f"f{at}", "parameters": parameters}} for at in range(count)]
 
 
+def distinct_tools(count: int) -> list[Json]:
+    schemas = ({"properties": {f"f{at}p{each}": {} for each in range(20)}} for at in range(count))
+    return [{"type": "function", "function": {"name": f"f{at}", "parameters": each}} for at, each in enumerate(schemas)]
+
+
 def forcing(parameters: Json) -> Json:
     return {"tools": tools(1, parameters), "tool_choice": "required"}
 
@@ -82,6 +87,20 @@ def lists_as_text(count: int) -> str:
 
 def wide(count: int) -> Json:
     return {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(count)}}
+
+
+def nested(count: int) -> Json:
+    """So many properties in all, in objects of ten, and no two of one name."""
+    groups = {f"g{at}": {"properties": {f"g{at}p{each}": {} for each in range(9)}} for at in range(count // 10)}
+    return {"type": "object", "properties": groups | {f"p{at}": {} for at in range(count % 10)}}
+
+
+def required(count: int) -> Json:
+    return wide(count) | {"required": list(wide(count)["properties"])}
+
+
+def union(count: int) -> Json:
+    return {"anyOf": [{"type": "object", "properties": {f"p{at}": {"enum": [1]}}} for at in range(count)]}
 
 
 def brackets(count: int) -> Json:
@@ -109,14 +128,13 @@ PART = {"type": "text", "text": "1"}
 AMBIGUOUS = "start: s\ns: s s | /[a-z ]/"
 # The CPU seconds that docs/structured.md states.
 TRYING = 0.05 + 3  # a new grammar, which is then refused or compiled once more
-COMPILING = TRYING + 3
 
 OF_SAMPLING = [
     Case("stop", 1024, lambda size: generate(stop=stops(size), max_tokens=size, n=16, **ALL_A)),
     Case("n, with full stops", 4096, lambda size: generate(n=size, stop=stops(1024), max_tokens=1)),
     Case("n, with a bias", 4096, lambda size: generate(n=size, max_tokens=1, **FULL_BIAS)),
     Case("n, with a grammar", 4096, lambda size: generate(n=size, regex="a+")),
-    Case("n, with a large grammar", 300, lambda size: generate(n=size, json_schema=wide(2000), max_tokens=4)),
+    Case("n, with a large grammar", 300, lambda size: generate(n=size, json_schema=wide(500), max_tokens=4)),
     Case("stop_token_ids", 65536, lambda size: generate(stop_token_ids=[7] * size, n=64)),
     Case("allowed_token_ids", 65536, lambda size: generate(allowed_token_ids=[A] * size, n=64)),
     Case("bad_words", 1024, lambda size: generate(bad_words=words(size), n=16, max_tokens=150, **ALL_A)),
@@ -140,7 +158,11 @@ OF_CHATS = [
     Case("arguments past the limit", 20_000_000, lambda size: chat(calling(lists_as_text(size))), refused("messages")),
 ]
 OF_GRAMMARS = [
-    Case("json_schema", 3000, lambda size: generate(json_schema=wide(size), max_tokens=20, n=4), budget=COMPILING),
+    Case("a schema, optional", 512, lambda size: generate(json_schema=wide(size))),
+    Case("a schema, required", 2048, lambda size: generate(json_schema=required(size))),
+    Case("a schema, nested", 2048, lambda size: generate(json_schema=nested(size))),
+    Case("a schema, union", 1024, lambda size: generate(json_schema=union(size))),
+    Case("forced tools' schemas", 350, lambda size: chat(tools=distinct_tools(size), tool_choice="required")),
     Case(
         "regex",
         100_000,

@@ -9,6 +9,7 @@ import msgspec
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 from latentserve.runtime.tokenizer.grammars import FIELDS, MAX_SOURCE_BYTES, check_size
+from latentserve.runtime.tokenizer.schema_size import check_schema_size, excess_of
 from latentserve.runtime.tokenizer.schemas import narrowed
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
@@ -99,11 +100,12 @@ def _arguments_rule(function: Function, follows_schema: bool) -> str:
 
 def _arguments_rules(functions: list[Function], calls: CallFormat, follows: bool) -> tuple[list[str], list[str]]:
     """A rule's body for each function, and the rules that those name."""
+    followed = [follows and not excess_of(function.parameters) for function in functions]
     if not calls.elements:
-        return [_arguments_rule(function, follows) for function in functions], []
+        return list(map(_arguments_rule, functions, followed)), []
     grammar = ElementGrammar(calls.elements)
     strict_first = sorted(enumerate(functions), key=lambda each: not each[1].strict)  # only the others can give way
-    bodies = {at: grammar.arguments(function, follows) for at, function in strict_first}
+    bodies = {at: grammar.arguments(function, followed[at]) for at, function in strict_first}
     blank = f" {literal(calls.margin)}?" if calls.margin else ""  # DSML has an empty line for no arguments
     return [(bodies[at] or '""') + blank for at in range(len(functions))], grammar.rules
 
@@ -145,9 +147,10 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
     functions = [tool.function for tool in body.tools if named in (None, tool.function.name)]
     check_size(_schemas_bytes(function for function in functions if function.strict), "tools")
     follows_schemas = forced and not loose and _schemas_bytes(functions) <= MAX_SOURCE_BYTES
-    for function in functions:
-        if function.strict and (function.parameters or {}).get("type", "object") != "object":
+    for function in (function for function in functions if function.strict):
+        if (function.parameters or {}).get("type", "object") != "object":
             raise RequestError(f"the parameters of {function.name!r:.100} must be of type object", field="tools")
+        check_schema_size(function.parameters, "tools", f"the schema of {function.name!r:.100}")
     schemas, shared = _arguments_rules(functions, calls, follows_schemas)
     rule_of = {schema: f"arguments_{at}" for at, schema in enumerate(schemas)}
     bodies = " | ".join(
@@ -170,5 +173,8 @@ def call_grammar(body: ChatBody, calls: CallFormat, demand: Demand | None = None
     begin, end = map(literal, calls.section or ("", ""))
     if margin := literal(calls.margin):
         begin, end = f"{literal(calls.margin * 2)}? {begin} {margin}", f"{margin} {end}"
-    instead = "" if forced or demand is None else f"| {json_rule(narrowed(_schema_of(demand)))}"
+    instead = ""
+    if demand and not forced:
+        check_schema_size(content := _schema_of(demand), demand.field)
+        instead = f"| {json_rule(narrowed(content))}"
     return "\n".join([*rules, f"start: {begin} {opening} rest {more} {end} {instead}"])

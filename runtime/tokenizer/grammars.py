@@ -13,6 +13,7 @@ from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
 
 from .heap import own_bytes
+from .schema_size import check_schema_size
 from .schemas import narrowed
 from .trial import TOO_DEEP, CompileTrial, complaint, new_matcher
 from .turns import Turns
@@ -81,12 +82,14 @@ def grammar_source(params: SamplingParams) -> Source | None:
 
 
 def _definition(source: Source) -> str:
-    """In llguidance's Lark. Raises `ValueError`."""
+    """In llguidance's Lark. Raises `ValueError` or `RequestError`."""
     if source.field == "grammar":  # which may also be llguidance's list of grammars, in JSON
         return source.text if source.text.lstrip().startswith("{") else source.text + NO_FORCING
     if source.field == "regex":
         return json.loads(LLMatcher.grammar_from_regex(source.text))["grammars"][0]["lark_grammar"] + NO_FORCING
-    schema = json.dumps(narrowed(msgspec.json.decode(source.text)))
+    given = msgspec.json.decode(source.text)
+    check_schema_size(given, source.field)
+    schema = json.dumps(narrowed(given))
     styled = json.loads(LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE))["grammars"][0]["json_schema"]
     return f"start: %json {json.dumps(styled)}{NO_FORCING}"
 

@@ -103,6 +103,7 @@ class Guide:
         self.unmatched: list[int] = []
         # A matcher grows with its tokens. `Scale` keeps these.
         self.matcher_bytes = rules.grammar.copy_size if rules.grammar else 0
+        self.mask_seconds = 0.0  # of CPU time, for the last one
         self.seconds_to_weighing = 0.0
         self._undecoded = b""  # the start of a character
         self._tail = b""  # of the text

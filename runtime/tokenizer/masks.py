@@ -30,6 +30,7 @@ MASK_THREADS = 8
 WATCHED_BATCHES = 8  # in a row that must be quick, before a grammar joins the others
 SMALL_BATCH = 4
 LARGE_BATCH = 32  # of one grammar among the others: its masks may turn dear at any token
+APART_BYTES = 2 << 20  # of a lexer's growth. Past it a grammar is weighed alone, so that no other is charged for it
 SLOW_SECONDS = 0.005  # a batch is slow if it takes this, and
 SECONDS_PER_MASK = 0.0002  # this for each of its masks
 MOST_SECONDS = 5  # for one mask
@@ -92,7 +93,7 @@ class MaskMaker:
                     self._route(ask)
                 else:
                     taken[grammar] += 1
-                    batches[grammar if is_watched else None].append(ask)
+                    batches[grammar if is_watched or grammar.grown > APART_BYTES else None].append(ask)
             await self._make(self._quick, b"", list(batches.values()), self._cores)
         self._is_busy = False
 
@@ -134,10 +135,7 @@ def _made_together(batch: list[_Ask], cores: Cores, scale: Scale) -> Masks:
     grammars = {ask.grammar for ask in batch}
     matchers = [guide.matcher for guide in guides]  # a new one is copied here, and must not pass for a lexer's growth
     words = np.zeros((len(batch), len(batch[0].grammar.first_mask) // 4), np.int32)
-    # A shared batch's time may be another's. After a slow one, each grammar is timed alone.
-    cpu_seconds = cores.cpu_seconds if len(grammars) == 1 else lambda: 0.0
-    cpu_before = cpu_seconds()
-    with scale.weighing(guides, grammars):
+    with scale.weighing(guides, grammars, cores.cpu_seconds):
         started = time.monotonic()
         for guide in guides:
             if len(guide.unmatched) > 1:
@@ -148,9 +146,8 @@ def _made_together(batch: list[_Ask], cores: Cores, scale: Scale) -> Masks:
 
     for grammar in grammars:
         _judge(grammar, seconds / (SLOW_SECONDS + SECONDS_PER_MASK * len(batch)), is_alone=len(grammars) == 1)
-    overrun = (cpu_seconds() - cpu_before) / len(batch) - ALLOWANCE_SECONDS
-    for guide in guides:
-        guide.rules.mask_overrun += overrun
+    for guide in guides:  # a shared batch's time may be another's; after a slow one, each grammar is timed alone
+        guide.rules.mask_overrun += (guide.mask_seconds if len(grammars) == 1 else 0) - ALLOWANCE_SECONDS
     masks = zip(batch, words.view(np.uint8), strict=True)
     return {ask.sample_id: _failure(ask, seconds / len(batch)) or mask for ask, mask in masks}
 

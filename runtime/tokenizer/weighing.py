@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .grammars import Grammar
 from .guide import Guide
@@ -11,25 +11,29 @@ from .heap import growth, heap_mark, own_bytes
 SHARE = 0.05
 MATCHER_SECONDS = 0.01  # of its masks between two weighings, at least
 MOST_GROWN_BYTES = 128 << 20  # llguidance lets no lexer grow much more, so the rest is the estimate's error
+MOST_GROWTH_RATE = 1 << 30  # bytes for a CPU second of masks: three times the fastest that was measured
 
 
 class Scale:
-    """Other threads' allocations meanwhile pass for a lexer's, but never for a matcher's."""
+    """Other threads' allocations meanwhile pass for a lexer's, as far as its masks had the time to make them, but
+    never for a matcher's.
+    """
 
     def __init__(self) -> None:
         self._mark_seconds = 0.0  # the last of each: a mark's depends on the state of the heap
         self._batch_seconds = 0.0
 
     @contextlib.contextmanager
-    def weighing(self, guides: list[Guide], grammars: set[Grammar]) -> Iterator[None]:
+    def weighing(self, guides: list[Guide], grammars: set[Grammar], cpu_seconds: Callable[[], float]) -> Iterator[None]:
         """Around a batch of masks. One that is weighed stands for those since the last."""
         unweighed = max(each.unweighed_seconds for each in grammars) + self._batch_seconds
         is_due = unweighed * SHARE >= 2 * self._mark_seconds
         before = self._mark() if is_due else 0
-        started = time.monotonic()
+        started = cpu_seconds()
         yield
-        seconds = self._batch_seconds = time.monotonic() - started
+        seconds = self._batch_seconds = max(cpu_seconds() - started, 1e-9)
         rate = growth(before, self._mark()) / seconds if is_due else 0
+        rate = min(max(rate, -MOST_GROWTH_RATE), MOST_GROWTH_RATE)
         for grammar in grammars:
             grammar.unweighed_seconds += seconds
             if is_due:
@@ -37,7 +41,8 @@ class Scale:
                 grammar.grown = min(max(grown, 0), MOST_GROWN_BYTES)
                 grammar.unweighed_seconds = 0
         for guide in guides:
-            guide.seconds_to_weighing -= seconds / len(guides)
+            guide.mask_seconds = seconds / len(guides)
+            guide.seconds_to_weighing -= guide.mask_seconds
         guide = min(guides, key=lambda each: each.seconds_to_weighing)  # only one: marks hold the GIL
         if is_due and guide.seconds_to_weighing < -MATCHER_SECONDS:
             started = time.thread_time()

@@ -46,7 +46,7 @@ def break_on_request():
 
     TextCodec.encode, Sample.add, frontend.LOGPROB_WEIGHT = breaking_encode, breaking_add, 100_000
     grammar_quota.MAX_GRAMMAR_BYTES = GRAMMAR_BYTES
-    grammars.own_bytes = lambda matcher: 4 * heap.own_bytes(matcher)
+    grammars.own_bytes = lambda matcher: 24 * heap.own_bytes(matcher)
 
 
 @pytest.fixture(scope="module")
@@ -242,12 +242,27 @@ def test_a_compiled_grammar_is_charged_once_to_each_caller_that_has_it_in_use(en
 
 @pytest.mark.full
 def test_matchers_that_can_never_fit_are_too_large(engine):
-    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(3000)}}  # 0.17 MiB a matcher
+    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(512)}}  # 0.03 MiB a matcher
     params = replace(GREEDY, json_schema=wide, max_tokens=6, logit_bias={ord("}") - ord("a") + A: -100})
     with pytest.raises(RequestError, match=r"^json_schema: the matchers") as refusal:
         engine.generate(PROMPT, replace(params, n=64))
     assert refusal.value.code == "too_large"
     assert len(engine.generate(PROMPT, params).token_ids) == 6  # all was given back
+
+
+@pytest.mark.full
+def test_lexers_that_grow_past_the_limit_end_their_caller_s_answers_and_no_other(wire):
+    def ask(regex, caller):
+        params = {"regex": regex, "max_tokens": 250, "temperature": 100, "seed": 1}
+        return wire.ask("Generate", prompt="1", params=params, caller=caller)
+
+    growing = [ask(f"(?s:.*)[a-m](?s:.{{{400 + at}}})#", "a") for at in range(8)]  # over 10 MiB each
+    others = [ask(f"[a-z]{{{5000 + at}}}", "b") for at in range(8)]
+    ends = [wire.result(request)[-1] for request in growing]
+    refusals = [end for end in ends if "finish_reason" not in end]
+    assert 0 < len(refusals) < len(ends)
+    assert all(end["code"] == "too_large" and "lexers" in end["reason"] for end in refusals)
+    assert [wire.result(request)[-1]["finish_reason"] for request in others] == ["length"] * 8
 
 
 @pytest.mark.full

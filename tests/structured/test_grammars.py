@@ -21,6 +21,7 @@ from latentserve.runtime.tokenizer.guide import Guide, Rules
 from latentserve.runtime.tokenizer.masks import MaskMaker
 from latentserve.runtime.tokenizer.text import TextCodec
 from latentserve.runtime.tokenizer.vocabulary import Vocabulary
+from latentserve.runtime.tokenizer.weighing import Scale
 from tests.http.harness import COUNT, WEATHER
 from tests.http.templates import written_calls
 from tests.text import vocabularies
@@ -48,6 +49,11 @@ def chain(length):
     return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {}}}
 
 
+def wide(count, required=(), value=True):
+    names = [f"p{at}" for at in range(count)]
+    return {"properties": dict.fromkeys(names, value), "required": [names[at] for at in required]}
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
@@ -59,6 +65,10 @@ def chain(length):
         ({"json_schema": "{'type': 1}"}, "json_schema: cannot be read"),
         ({"json_schema": {"const": {(1, 2): 3}}}, "json_schema: is not JSON"),
         ({"json_schema": {"const": "a" * 300_000}}, "json_schema: is larger"),
+        ({"json_schema": {"items": wide(513)}}, "json_schema: has an object with more than 512 optional properties"),
+        ({"json_schema": wide(2049, range(2049))}, "json_schema: has more than 2048 properties"),
+        ({"json_schema": {"$ref": "#/$defs/a", "$defs": {"a": wide(45, value=wide(45))}}}, "json_schema: has more"),
+        ({"json_schema": {"anyOf": [wide(1)] * 1025}}, "json_schema: has more than 2048 properties and branches"),
         ({"json_schema": chain(4000)}, "json_schema: is too deeply nested"),  # it overflows llguidance's stack
         # With a token that the trial's vocabulary lacks, it stops before it meets the chain.
         (
@@ -76,6 +86,28 @@ def chain(length):
 def test_refusals(grammars, fields, reason):
     with pytest.raises(RequestError, match=f"^{reason}"):
         start_of(grammars, **fields)
+
+
+def test_a_schema_s_size_is_what_gets_compiled(grammars):
+    nullable = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    shared = wide(100, value={"$ref": "#/$defs/used"}) | {"$defs": {"used": wide(100), "unused": wide(3000)}}
+    for schema in (wide(512), wide(1025, [512]), wide(2048, range(2048), nullable), shared):
+        assert start_of(grammars, json_schema=schema).consume_tokens(CODEC.encode('{"p0":', False))
+
+
+@pytest.mark.parametrize("calls", [markers.KIMI, markers.GLM])
+def test_a_schema_past_the_limits_is_refused_beside_tools_or_of_a_strict_one(calls):
+    def grammar(parameters, strict=False, **fields):
+        tool = {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}
+        body = convert({"messages": [], "tools": [tool]} | fields, ChatBody)
+        return call_grammar(body, calls, demand_of(body, SamplingParams()))
+
+    assert "p511" in grammar(wide(512), tool_choice="required")
+    assert "p511" not in grammar(wide(513), tool_choice="required")
+    with pytest.raises(RequestError, match=r"^tools: the schema of 'f' has an object with more than 512"):
+        grammar(wide(513), strict=True)
+    with pytest.raises(RequestError, match=r"^guided_json: has an object with more than 512"):
+        grammar(None, guided_json=wide(513))
 
 
 def test_gbnf_becomes_the_librarys_own_rules_with_two_looks_at_each():
@@ -142,6 +174,33 @@ def test_a_lexer_s_growth_and_other_callers_keep_out_new_grammars_and_end_no_ans
     quota.follow(b"a", 0, guide)
     with pytest.raises(RequestError, match=r"^queue: .*bytes of grammars"):
         quota.take(b"a", followed(grammars, "", regex="a+z").rules.grammar)
+
+
+def test_what_a_caller_s_masks_add_to_lexers_ends_its_own_answer_and_no_other(grammars, monkeypatch):
+    monkeypatch.setattr("latentserve.runtime.tokenizer.grammar_quota.MAX_GRAMMAR_BYTES", 10 << 20)
+    quota = GrammarQuota()
+    for _ in range(2):  # all is given back
+        guides = [followed(grammars, "a", regex=regex) for regex in ("a+v", "a+w") * 2]
+        callers = b"a", b"a", b"b", b"b"
+        for caller, guide in zip(callers, guides, strict=True):
+            guide.rules.grammar.grown = 0
+            guide.mask_seconds = 1 if caller == b"a" else 0.001
+            quota.take(caller, guide.rules.grammar)
+        guides[0].rules.grammar.grown = guides[1].rules.grammar.grown = 6 << 20
+        for sample in (0, 2, 3):
+            quota.follow(callers[sample], sample, guides[sample])
+        with pytest.raises(RequestError, match=r"^regex: the matchers and lexers of this client's answers"):
+            quota.follow(b"a", 1, guides[1])
+        for sample, caller in enumerate(callers):
+            quota.drop_sample(caller, sample)
+            quota.give_back(caller, guides[sample].rules.grammar)
+
+
+def test_another_thread_s_large_allocation_does_not_pass_for_a_lexer_s(grammars):
+    guide = followed(grammars, "", regex="a+u")
+    with Scale().weighing([guide], {guide.rules.grammar}, iter([0, 0.001]).__next__):
+        frame = bytearray(60 << 20)
+    assert 0 < guide.rules.grammar.grown < len(frame) // 50
 
 
 def test_a_grammar_whose_lexer_has_grown_or_is_full_is_compiled_anew(grammars, monkeypatch):

@@ -83,7 +83,7 @@ def test_a_marker_token_is_in_the_mask_after_a_call(engine):
 
 
 def test_the_limits_of_the_grammar_library_do_not_show(engine):
-    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(600)}}
+    wide = {"type": "object", "properties": {f"p{at}": {"enum": [1]} for at in range(512)}}
     address = {"type": "string", "pattern": r"^(?!-)[a-z-]{1,5}@[a-z]{1,5}\.org$"}
     for schema in (wide | {"additionalProperties": False}, address, {"type": "string", "format": "url"}):
         bias = {ID("9"): 30, ID("}"): 15, ID('"'): 25, ID(":"): 20, ID("-"): 10}
