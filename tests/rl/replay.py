@@ -12,18 +12,20 @@ from tests.tiny.references import reference_logprobs, reference_model
 SIZES = {"max_running": 6, "max_step_tokens": 64, "kv_tokens": 192, "page_size": 16}
 
 
-def reference_choices(folder, tokens):
-    """[tokens, MoE layers, top-k], sorted: the integers among each router's outputs."""
-    chosen = []
-
-    def note(_router, _inputs, outputs):
-        chosen.extend(each.numpy() for each in outputs if not each.is_floating_point())
-
+def router_calls(folder, tokens):
+    """Each MoE layer's router in transformers, and its outputs."""
+    calls = []
     routers = [each for each in reference_model(str(folder)).modules() if type(each).__name__.endswith("Router")]
-    hooks = [each.register_forward_hook(note) for each in routers]
+    hooks = [each.register_forward_hook(lambda router, _, outputs: calls.append((router, outputs))) for each in routers]
     reference_logprobs(folder, tokens)
     for hook in hooks:
         hook.remove()
+    return calls
+
+
+def reference_choices(folder, tokens):
+    """[tokens, MoE layers, top-k], sorted: the integers among each router's outputs."""
+    chosen = [each for _, outputs in router_calls(folder, tokens) for each in outputs if not each.is_floating_point()]
     return np.sort(np.stack(chosen, axis=1))
 
 

@@ -16,7 +16,7 @@ from tests.models.harness import case, random_tokens, sampled
 from tests.serving.harness import replace, start_engine
 
 from . import probes
-from .replay import SIZES, assert_routed_as_reference, check_rollouts, reference_choices
+from .replay import SIZES, assert_routed_as_reference, check_rollouts, reference_choices, router_calls
 
 LAYOUTS = {
     "one": {},
@@ -77,6 +77,15 @@ def test_cached_prompts_and_prompts_that_are_only_scored(server, tiny):
         assert_routed_as_reference(tiny("v3"), prompt, output)
     alone = server.generate([5], sampled(0, routed_experts=True))
     assert np.asarray(alone.routed_experts).shape[:2] == (0, 2)
+
+
+def test_they_come_best_first_by_score_and_bias(server, tiny):
+    prompt = random_tokens(30, "best first")
+    output = server.generate(prompt, sampled(10, routed_experts=True))
+    calls = router_calls(tiny("v3"), prompt + output.token_ids[:-1])
+    merits = [logits.sigmoid() + router.e_score_correction_bias for router, (logits, *_) in calls]
+    chosen = np.take_along_axis(np.stack(merits, axis=1), np.asarray(output.routed_experts), axis=-1)
+    assert chosen.shape[-1] > 1 and (np.diff(chosen) < 0).all()
 
 
 def test_a_stream_keeps_the_choices_that_made_each_token_across_an_update_and_an_abort(server, tiny, other):
