@@ -46,6 +46,7 @@ class Grammar:
     copy_size: int
     # What `MaskMaker` has learnt of its masks.
     grown: int = 0  # an estimate of the bytes that they have added to its lexer, which all copies share
+    least_grown: int = 0  # the same without sudden leaps, which may be another thread's: about half, if none is
     unweighed_seconds: float = 0
     has_failed: bool = False
     quick_batches: int = 0  # in a row

@@ -14,10 +14,12 @@ MOST_GROWN_BYTES = 128 << 20  # llguidance lets no lexer grow much more, so the 
 MOST_GROWTH_RATE = 1 << 30  # bytes for a CPU second of masks: three times the fastest that was measured
 
 
+def _bounded(grown: float) -> int:
+    return min(max(int(grown), 0), MOST_GROWN_BYTES)
+
+
 class Scale:
-    """Other threads' allocations meanwhile pass for a lexer's, as far as its masks had the time to make them, but
-    never for a matcher's.
-    """
+    """Other threads' allocations meanwhile pass for a lexer's, but never for a matcher's."""
 
     def __init__(self) -> None:
         self._mark_seconds = 0.0  # the last of each: a mark's depends on the state of the heap
@@ -33,12 +35,13 @@ class Scale:
         yield
         seconds = self._batch_seconds = max(cpu_seconds() - started, 1e-9)
         rate = growth(before, self._mark()) / seconds if is_due else 0
-        rate = min(max(rate, -MOST_GROWTH_RATE), MOST_GROWTH_RATE)
+        possible = min(max(rate, -MOST_GROWTH_RATE), MOST_GROWTH_RATE)
         for grammar in grammars:
             grammar.unweighed_seconds += seconds
             if is_due:
-                grown = grammar.grown + int(rate * grammar.unweighed_seconds / len(grammars))
-                grammar.grown = min(max(grown, 0), MOST_GROWN_BYTES)
+                share = grammar.unweighed_seconds / len(grammars)
+                grammar.grown = _bounded(grammar.grown + rate * share)
+                grammar.least_grown = _bounded(grammar.least_grown + possible * share)
                 grammar.unweighed_seconds = 0
         for guide in guides:
             guide.mask_seconds = seconds / len(guides)

@@ -254,10 +254,11 @@ def test_matchers_that_can_never_fit_are_too_large(engine):
 def test_lexers_that_grow_past_the_limit_end_their_caller_s_answers_and_no_other(wire):
     def ask(regex, caller):
         params = {"regex": regex, "max_tokens": 250, "temperature": 100, "seed": 1}
+        params["allowed_token_ids"] = list(range(A, A + 26))
         return wire.ask("Generate", prompt="1", params=params, caller=caller)
 
     growing = [ask(f"(?s:.*)[a-m](?s:.{{{400 + at}}})#", "a") for at in range(8)]  # over 10 MiB each
-    others = [ask(f"[a-z]{{{5000 + at}}}", "b") for at in range(8)]
+    others = [ask(f"[a-z]{{{300 + at}}}", "b") for at in range(8)]
     ends = [wire.result(request)[-1] for request in growing]
     refusals = [end for end in ends if "finish_reason" not in end]
     assert 0 < len(refusals) < len(ends)

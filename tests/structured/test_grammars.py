@@ -183,10 +183,10 @@ def test_what_a_caller_s_masks_add_to_lexers_ends_its_own_answer_and_no_other(gr
         guides = [followed(grammars, "a", regex=regex) for regex in ("a+v", "a+w") * 2]
         callers = b"a", b"a", b"b", b"b"
         for caller, guide in zip(callers, guides, strict=True):
-            guide.rules.grammar.grown = 0
+            guide.rules.grammar.least_grown = 0
             guide.mask_seconds = 1 if caller == b"a" else 0.001
             quota.take(caller, guide.rules.grammar)
-        guides[0].rules.grammar.grown = guides[1].rules.grammar.grown = 6 << 20
+        guides[0].rules.grammar.least_grown = guides[1].rules.grammar.least_grown = 6 << 20
         for sample in (0, 2, 3):
             quota.follow(callers[sample], sample, guides[sample])
         with pytest.raises(RequestError, match=r"^regex: the matchers and lexers of this client's answers"):
@@ -196,11 +196,11 @@ def test_what_a_caller_s_masks_add_to_lexers_ends_its_own_answer_and_no_other(gr
             quota.give_back(caller, guides[sample].rules.grammar)
 
 
-def test_another_thread_s_large_allocation_does_not_pass_for_a_lexer_s(grammars):
+def test_another_thread_s_large_allocation_is_not_charged_to_an_answer(grammars):
     guide = followed(grammars, "", regex="a+u")
     with Scale().weighing([guide], {guide.rules.grammar}, iter([0, 0.001]).__next__):
         frame = bytearray(60 << 20)
-    assert 0 < guide.rules.grammar.grown < len(frame) // 50
+    assert 0 < guide.rules.grammar.least_grown < len(frame) // 50
 
 
 def test_a_grammar_whose_lexer_has_grown_or_is_full_is_compiled_anew(grammars, monkeypatch):
