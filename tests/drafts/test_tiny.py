@@ -21,7 +21,7 @@ seeds = itertools.count(100)
 @pytest.fixture(
     scope="module",
     params=[  # tp, dp, ep, drafts
-        case(1, 1, 1, 3),
+        case(1, 1, 1, 3, full=True),
         case(1, 2, 2, 2),
         case(2, 1, 1, 3, full=True),
         case(2, 2, 2, 3, full=True),

@@ -20,11 +20,11 @@ VARIANTS = {
 QUICK = [
     ("fp8-block", "v3", 2, 1, 1),
     ("int8-channel-no-config", "two shared", 1, 2, 2),
-    ("fp8-tensor-static", "plain q_a and shared", 1, 1, 1),
-    ("awq-128", "gqa", 2, 1, 1),
 ]
 FULL = [
     *((kind, "v3", *layout) for kind in SPELLINGS for layout in [(1, 1, 1), (2, 1, 1), (1, 2, 2)]),
+    ("fp8-tensor-static", "plain q_a and shared", 1, 1, 1),
+    ("awq-128", "gqa", 2, 1, 1),
     ("fp8-block", "plain q_a and shared", 2, 1, 2),
     ("fp8-block", "two shared", 2, 2, 1),  # more ranks than an expert has blocks
     ("fp8-block", "gqa", 2, 1, 1),

@@ -77,7 +77,7 @@ def test_experts(kind):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "rope", "page_size", "longest"),
     [
-        (43, 1, 24, 8, 64, 1030),
+        pytest.param(43, 1, 24, 8, 64, 1030, marks=pytest.mark.full),
         (6, 2, 16, 0, 16, 520),
         full_size(16, 1, 512, 64, 64, 9000),
         full_size(128, 1, 512, 64, 16, 3100),

@@ -5,7 +5,8 @@ import pytest
 from .harness import case, random_tokens, sampled, start_rig
 
 
-@pytest.mark.parametrize("setup", [case(1), case(2, full=True)])
+@pytest.mark.full
+@pytest.mark.parametrize("setup", [case(1), case(2)])
 def test_abort_after_every_step(tiny, tmp_path, setup):
     """The victim is queued, prefills in chunks, decodes, is preempted, resumes and finishes."""
     with start_rig(tiny("v3"), tmp_path, *setup, page_size=4, max_step_tokens=8, kv_tokens=48) as rig:

@@ -8,7 +8,7 @@ from .harness import case, random_tokens, sampled, start_rig
 PAGE, STEP_TOKENS = 8, 128
 
 
-@pytest.fixture(scope="module", params=[case("v3", 1), case("llama3", 1), case("v2", 2, full=True)])
+@pytest.fixture(scope="module", params=[case("v3", 1), case("llama3", 1, full=True), case("v2", 2, full=True)])
 def rig(request, tiny, tmp_path_factory):
     kind, tp = request.param
     options = {"page_size": PAGE, "max_step_tokens": STEP_TOKENS, "kv_tokens": 1024}
@@ -54,7 +54,7 @@ def test_equal_prompts_in_one_batch_are_computed_once(rig):
 @pytest.mark.parametrize(
     "setup",  # tokens in a step, tokens in a page, prefix cache
     [
-        case(1, 4, True),
+        case(1, 4, True, full=True),
         case(37, 16, False),
         case(45, 1, True),
         case(7, 16, True, full=True),

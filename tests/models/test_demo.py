@@ -39,6 +39,7 @@ def test_the_answer_key(number, words):
     assert in_words(number) == words
 
 
+@pytest.mark.full
 def test_it_spells_99_in_100_held_out_numbers():
     rng, params = random.Random(2024), SamplingParams(max_tokens=40, temperature=0, logprobs=2, prompt_logprobs=0)
     numbers = [draw_number(rng, held_out=True) for _ in range(500)]

@@ -35,7 +35,12 @@ def log_shapes(folder):
 
 @pytest.mark.parametrize(
     "setup",
-    [case("v3", 1, 1, 0), case("llama3", 1, 2, 0), case("v3", 1, 1, 2, full=True), case("v3", 2, 2, 2, full=True)],
+    [
+        case("v3", 1, 1, 0, full=True),
+        case("llama3", 1, 2, 0),
+        case("v3", 1, 1, 2, full=True),
+        case("v3", 2, 2, 2, full=True),
+    ],
 )
 def test_prompts_beside_decode_rows_in_padded_steps(tiny, tmp_path, setup):
     kind, tp, dp, drafts = setup

@@ -9,13 +9,13 @@ from .harness import case, random_tokens, sampled, start_rig
 
 STEP_TOKENS = 64
 LAYOUTS = [(1, 1, 1), (2, 1, 1), (2, 1, 2), (3, 1, 1), (1, 2, 1), (1, 2, 2), (2, 2, 2), (2, 2, 4)]
-QUICK = {"v2": [(1, 1, 1), (2, 1, 2), (1, 2, 1)], "v3": [(2, 1, 1), (3, 1, 1), (1, 2, 2), (2, 2, 2)]}
+QUICK = {"v2": [(1, 1, 1), (1, 2, 1)], "v3": [(2, 1, 1), (2, 2, 2)]}
 # Every family runs in the three basic layouts; these always, and the others in the full suite.
 BASIC = [(1, 1, 1), (2, 1, 1), (1, 2, 2)]
 FAMILIES = {
     "llama3": [(2, 1, 1)],
     "granite": [(1, 2, 2)],
-    "longcat": [(1, 1, 1)],
+    "longcat": [],
     "deepseek-moe": [(1, 1, 1)],
     "chatglm3": [],
     "glm4": [(1, 1, 1)],
@@ -35,9 +35,9 @@ CASES = [
     case("command-r-plus", 2, 2, 1, full=True),
     case("dbrx", 2, 2, 2, full=True),
     *(case(kind, *layout, full=layout not in QUICK[kind]) for kind in QUICK for layout in LAYOUTS),
-    case("v2-lite", 1, 1, 1),
+    case("v2-lite", 1, 1, 1, full=True),
     case("kimi", 1, 1, 1),
-    case("moonlight", 1, 1, 1),
+    case("moonlight", 1, 1, 1, full=True),
     case("llama", 3, 1, 1),  # more ranks than KV heads
     case("v2-lite", 5, 1, 5, full=True),  # one head a rank
     case("v3", 3, 2, 3, full=True),  # an expert group spans two replicas

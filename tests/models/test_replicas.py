@@ -7,7 +7,7 @@ from .harness import case, random_tokens, sampled, start_rig
 
 CASES = [
     case("v3", 1, 2, 2),
-    case("v3", 2, 2, 4),
+    case("v3", 2, 2, 4, full=True),
     case("v3", 1, 2, 1, full=True),
     case("v3", 2, 2, 2, full=True),
     case("granite", 2, 2, 4, full=True),

@@ -89,7 +89,6 @@ def serve(tmp_path_factory):
 
 QUICK = {
     ("worker", "SIGKILL", "streaming"),
-    ("scheduler", "SIGKILL", "loading"),
     ("tokenizer", "SIGKILL", "idle"),
     ("launcher", "SIGKILL", "loading"),
     ("launcher", "SIGINT", "streaming"),
@@ -156,9 +155,8 @@ def serve_faulty(serve, faults):
     return serve_faulty
 
 
-@pytest.mark.parametrize(
-    "end", ["done", *(pytest.param(end, marks=pytest.mark.full) for end in ("deadline", "SIGTERM", "SIGINT"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("end", ["done", "deadline", "SIGTERM", "SIGINT"])
 def test_sigterm_drains_until_the_requests_or_the_time_are_over_or_a_second_signal(serve_faulty, faults, end):
     server = serve_faulty("--drain-timeout", "2" if end == "deadline" else "1000")
     with WireClient(server.endpoint) as wire, Client(server.endpoint) as client:
@@ -291,7 +289,8 @@ def test_a_death_during_the_download_is_noticed_before_it_ends(caplog):
         start_engine()
 
 
-@pytest.mark.parametrize("scheme", ["ipc", pytest.param("tcp", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("scheme", ["ipc", "tcp"])
 def test_a_client_outlives_a_killed_server_and_finds_its_successor(serve, tmp_path_factory, scheme):
     endpoint = free_endpoint() if scheme == "tcp" else f"ipc://{tmp_path_factory.mktemp('s')}/socket"
     server = serve(endpoint)

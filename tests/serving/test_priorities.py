@@ -26,7 +26,7 @@ def expected(engine):
     return tokens_of(list(engine.stream(PROMPT, LONG)))
 
 
-@pytest.mark.parametrize("who", ["urgent", "another client"])
+@pytest.mark.parametrize("who", ["urgent", pytest.param("another client", marks=pytest.mark.full)])
 def test_a_request_starts_at_once_although_long_ones_have_every_row(engine, expected, who):
     before = engine.stats()
     with Client(engine.endpoint) as other:

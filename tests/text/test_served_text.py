@@ -53,7 +53,7 @@ def test_a_stop_string_ends_the_work_and_max_tokens_releases_a_near_match(demo):
     assert deltas[-1].finish_reason == "length"
 
 
-@pytest.mark.parametrize("served", ["demo", "sentencepiece"])
+@pytest.mark.parametrize("served", [pytest.param("demo", marks=pytest.mark.full), "sentencepiece"])
 def test_single_bytes_equal_a_one_shot_decode(request, served):
     engine, tokenizer = request.getfixturevalue(served)
     allowed = {*tokenizer.encode("語 a").ids, 0, 511}
