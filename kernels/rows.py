@@ -1,8 +1,8 @@
 """The progress of each request row, which lives on the device, and the kernels that read and move it.
 
-A decode row has `queries` = k + 1 input tokens: its last sample and k drafts. Row 0 and page 0 are
-null: padding reads and writes them. Drafts can run past a request's end, where it has no pages and the
-model may have no positions: such a token stands at the row's last position and writes the null page.
+A decode row has `queries` = k + 1 input tokens: its last sample and k drafts, or none in some steps.
+Row 0 and page 0 are null: padding reads and writes them. Drafts can run past a request's end, where it has no pages
+and the model may have no positions: such a token stands at the row's last position and writes the null page.
 """
 
 from dataclasses import dataclass
@@ -82,29 +82,31 @@ def map_slots(
     tl.store(seq_lens, tl.where(row > 0, position + 1, 0), inside)
 
 
-def lay_out_tokens_torch(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
+def lay_out_tokens_torch(
+    decode_rows: Tensor, queries: int, prompt: Tensor, progress: RowProgress, step: StepTokens
+) -> StepTokens:
     """Fill and return `step`. decode_rows [rows]; prompt [prompt tokens, (id, row, position)]."""
-    queries = progress.next_ids.shape[1]
     tokens = len(step.ids)
     positions = progress.lengths[decode_rows, None] + torch.arange(queries, device=prompt.device)
-    decode = [progress.next_ids[decode_rows].flatten(), decode_rows.repeat_interleave(queries), positions.flatten()]
+    next_ids = progress.next_ids[decode_rows, :queries]
+    decode = [next_ids.flatten(), decode_rows.repeat_interleave(queries), positions.flatten()]
     real = torch.cat([torch.stack(decode, dim=1).int(), prompt])
     ids, rows, positions = torch.cat([real, real.new_zeros(tokens - len(real), 3)]).T
     return StepTokens(*map(Tensor.copy_, step, map_slots_torch(ids, rows, positions, progress)))
 
 
-@triton.jit(do_not_specialize=["decode_tokens", "prompt_tokens", "tokens"])
+@triton.jit(do_not_specialize=["queries", "decode_tokens", "prompt_tokens", "tokens"])
 def _lay_out_tokens(
     decode_rows: Pointer, prompt: Pointer, lengths: Pointer, next_ids: Pointer, block_table: Pointer, limits: Pointer,
-    ids: Pointer, rows: Pointer, positions: Pointer, slot_mapping: Pointer, seq_lens: Pointer, decode_tokens: Value,
-    prompt_tokens: Value, tokens: Value,
-    QUERIES: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, BLOCK: constexpr, PDL: constexpr,
+    ids: Pointer, rows: Pointer, positions: Pointer, slot_mapping: Pointer, seq_lens: Pointer, queries: Value,
+    decode_tokens: Value, prompt_tokens: Value, tokens: Value,
+    IDS_ROW: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    row = tl.load(decode_rows + token // QUERIES, token < decode_tokens, 0)
-    token_id = tl.load(next_ids + row * QUERIES + token % QUERIES, row > 0, 0)
-    position = tl.where(row > 0, tl.load(lengths + row) + token % QUERIES, 0)
+    row = tl.load(decode_rows + token // queries, token < decode_tokens, 0)
+    token_id = tl.load(next_ids + row * IDS_ROW + token % queries, row > 0, 0)
+    position = tl.where(row > 0, tl.load(lengths + row) + token % queries, 0)
     given = (token >= decode_tokens) & (token < decode_tokens + prompt_tokens)
     prompt += (token - decode_tokens) * 3
     token_id += tl.load(prompt, given, 0)
@@ -119,14 +121,16 @@ def _lay_out_tokens(
     )  # fmt: skip
 
 
-def lay_out_tokens_triton(decode_rows: Tensor, prompt: Tensor, progress: RowProgress, step: StepTokens) -> StepTokens:
-    queries = progress.next_ids.shape[1]
+def lay_out_tokens_triton(
+    decode_rows: Tensor, queries: int, prompt: Tensor, progress: RowProgress, step: StepTokens
+) -> StepTokens:
     tokens = step.ids.shape[0]
     launch(
         _lay_out_tokens, (ceil_div(tokens, BLOCK),),
         decode_rows, prompt, progress.lengths, progress.next_ids, progress.block_table, progress.limits, *step,
-        decode_rows.shape[0] * queries, prompt.shape[0], tokens,
-        QUERIES=queries, TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size, BLOCK=BLOCK,
+        queries, decode_rows.shape[0] * queries, prompt.shape[0], tokens,
+        IDS_ROW=progress.next_ids.stride(0), TABLE_ROW=progress.block_table.stride(0), PAGE=progress.page_size,
+        BLOCK=BLOCK,
     )  # fmt: skip
     zero_while_compiling(*step)
     return step

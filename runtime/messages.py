@@ -134,6 +134,7 @@ class DecodeGraph(_Form, frozen=True):
     """A step that only decodes, replayed as a CUDA graph from token layout to drafts, with one cut for masks."""
 
     rows: int  # the graph's batch size
+    queries: int = 1
 
 
 class PrefillGraph(_Form, frozen=True):
@@ -162,8 +163,8 @@ class Header(_Message, kw_only=True):
     packed: bool  # the MLPs take the live tokens alone
     num_logits: int  # rows of logits to sample from, and
     num_scored: int  # to score prompts with: the most of any replica
-    queries: int  # of a decode row: its drafts and one
-    drafting: list[int]  # each replica's rows that sample, and so get new drafts; empty without drafts
+    queries: int  # of a decode row: its drafts and one. A step with 1 also draws no drafts
+    drafting: list[int]  # each replica's rows that sample, and so get new drafts; empty without an MTP layer
 
 
 class Admission(_Message):

@@ -83,6 +83,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     graph_rows: list[int]  # the decode batch sizes that have a CUDA graph, ascending
     graph_tokens: list[int] = []  # and the sizes of a step with prompt chunks
     draft_tokens: int = 0
+    always_draft_rows: int = 16  # a replica's batch above which steps may do without drafts
     deterministic: bool = False
     routed_experts: RoutingShape | None = None  # with --return-routed-experts
     max_queue: int = 65536  # one client's open samples
@@ -100,7 +101,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def queries(self) -> int:
-        """The tokens of a decode row: its last sample and its drafts."""
+        """The most tokens of a decode row: its last sample and its drafts."""
         return self.draft_tokens + 1
 
     @property

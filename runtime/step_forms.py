@@ -18,14 +18,20 @@ LEAST_PACKED = 64  # tokens
 LEAST_DEALT = 16  # for fewer samples, a second collective costs more than the bytes that dealing them out saves
 
 
-def choose_form(live: int, works: Sequence[Work], settings: Settings) -> tuple[StepForm, int]:
+def choose_form(live: int, queries: int, works: Sequence[Work], settings: Settings) -> tuple[StepForm, int]:
     """The form that fits every replica's work, and the tokens that each pads to. `live` is the busiest one's."""
-    rows = live // settings.queries
     only_decodes = not any(work.chunks for work in works)
-    if only_decodes and (batch_size := _bucket(settings.graph_rows, rows)):
-        return DecodeGraph(batch_size), settings.padded(batch_size * settings.queries)
+    if only_decodes and (batch_size := _bucket(graph_rows(queries, settings), live // queries)):
+        return DecodeGraph(batch_size, queries), settings.padded(batch_size * queries)
     tokens = settings.padded(_bucket(settings.graph_tokens, live) or live)
-    return prefill_graph(tokens, works, settings) or Eager(), tokens
+    return prefill_graph(tokens, queries, works, settings) or Eager(), tokens
+
+
+def graph_rows(queries: int, settings: Settings) -> list[int]:
+    """The batch sizes that have a decode graph. Steps that leave their drafts out have every other large one."""
+    if queries == settings.queries:
+        return settings.graph_rows
+    return sorted(rows for rows in settings.graph_rows[::-2] if rows > settings.always_draft_rows)
 
 
 def _bucket(sizes: list[int], needed: int) -> int | None:
@@ -75,7 +81,7 @@ def graph_paged_tokens(tokens: int, settings: Settings) -> int:
     return min(tokens, settings.max_running * settings.queries)
 
 
-def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> PrefillGraph | None:
+def prefill_graph(tokens: int, queries: int, works: Sequence[Work], settings: Settings) -> PrefillGraph | None:
     """The graph that fits every replica's work, if there is one. `tokens` is the header's."""
     if not settings.graph_tokens or tokens > settings.padded(settings.graph_tokens[-1]):
         return None
@@ -83,7 +89,7 @@ def prefill_graph(tokens: int, works: Sequence[Work], settings: Settings) -> Pre
     for work in works:
         if any(chunk.embeds for chunk in work.chunks):  # a graph looks all its tokens up
             return None
-        decode_tokens = work.num_decodes * settings.queries
+        decode_tokens = work.num_decodes * queries
         paged = paged_chunks(decode_tokens, work.chunks, settings)
         expanded = [chunk for chunk, is_paged in zip(work.chunks, paged, strict=True) if not is_paged]
         if len(expanded) > GRAPH_CHUNKS:

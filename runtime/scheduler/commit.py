@@ -44,7 +44,6 @@ class Committer:
         self._replica = replica
         self._totals = replica.totals
         self._page_size = settings.page_size
-        self._queries = settings.queries
 
     def commit(self, step: InFlightStep, result: Result) -> list[Progress]:
         if routing := self._replica.routed_experts:
@@ -64,7 +63,7 @@ class Committer:
 
         Most of the scheduler's time goes here, so it makes no call for a run that ends no page or request.
         """
-        queries = self._queries
+        queries = step.queries
         tokens = tokens[: len(step.decoding) * queries]
         kept = tokens >= 0
         counts = kept.reshape(-1, queries).sum(1)
@@ -100,7 +99,8 @@ class Committer:
             start = end
         if queries > 1:
             rows = np.frombuffer(step.work.decode_rows, np.int32)
-            self._replica.accept_drafts(*(np.delete(each, dropped) if dropped else each for each in (rows, counts - 1)))
+            rows, accepted = (np.delete(each, dropped) if dropped else each for each in (rows, counts - 1))
+            self._replica.accept_drafts(rows, accepted, queries - 1)
         if routing := self._replica.routed_experts:
             by_id = {update.id: update for update in updates}
             for index, running in enumerate(step.decoding):
@@ -116,7 +116,7 @@ class Committer:
     ) -> list[Progress]:
         """Only the last chunk of a prefill has something to report."""
         updates = []
-        sample = len(step.decoding) * self._queries  # the index of the next chunk's
+        sample = len(step.decoding) * step.queries  # the index of the next chunk's
         score = 0  # and of its first prompt logprob
         for running, chunk in zip(step.prefilling, step.work.chunks, strict=True):
             request = running.request

@@ -46,6 +46,7 @@ class InFlightStep:
     """One replica's part of a step whose result has not come, and who asked for each part of it."""
 
     work: Work
+    queries: int  # of a decode row
     decoding: list[Running]  # one for each decode row
     prefilling: list[Running] = field(default_factory=list)  # one for each chunk
     masked: list[Running] = field(default_factory=list)  # those that sample under a mask
@@ -75,7 +76,6 @@ class Replica:
         self._settings = settings
         self._page_size = settings.page_size
         self._drafts = settings.draft_tokens
-        self._queries = settings.queries
         self._lookahead = min(self._drafts, 1)  # the draft layer's KV entry i is made from token i + 1
         self._forks = settings.prefix_cache and not self._drafts  # so with drafts, samples differ in their last entry
         self._allocate(pages)
@@ -111,6 +111,10 @@ class Replica:
             kv_tokens_in_use=(self._pool.size - self._pool.available) * self._page_size,
             kv_tokens_cached=self._pool.cached * self._page_size,
         )
+
+    @property
+    def batch(self) -> int:
+        return len(self._running)
 
     @property
     def reports_logprobs(self) -> bool:
@@ -194,17 +198,17 @@ class Replica:
 
     # Planning.
 
-    def schedule(self, only: Request | None = None, *, admit: bool = True) -> InFlightStep:
+    def schedule(self, queries: int, only: Request | None = None, *, admit: bool = True) -> InFlightStep:
         """Decode rows first, then prefill chunks up to the step's token budget. `only` keeps all others waiting."""
         preemptions = self.totals.preemptions
-        rows = self._schedule_decodes()
-        step = InFlightStep(Work(), list(map(self._running.__getitem__, rows.tolist())))
+        rows = self._schedule_decodes(queries - 1)
+        step = InFlightStep(Work(), queries, list(map(self._running.__getitem__, rows.tolist())))
         work = step.work
         admit = admit and self.totals.preemptions == preemptions
         if admit and not only:
             self._interrupt_prefill()
 
-        budget = self._settings.max_step_tokens - len(rows) * self._queries
+        budget = self._settings.max_step_tokens - len(rows) * queries
         entries = 0
         while budget or not self._chunked:  # forks need no budget
             running = self._chunked
@@ -242,12 +246,12 @@ class Replica:
     def _decodes(self) -> np.ndarray:
         return self._can_decode & (self._seq_lens < self._max_seq_lens)
 
-    def _schedule_decodes(self) -> np.ndarray:
+    def _schedule_decodes(self, drafts: int) -> np.ndarray:
         """The rows that decode in this step. Each gets the pages that it may write, by preemption if need be."""
         decodes = self._decodes()
         furthest = self._seq_lens  # the last position that a row's step can write
         if self._drafts:  # k to verify, and k - 1 more to draft from
-            furthest = np.minimum(furthest + self._drafts_in_flight + (2 * self._drafts - 1), self._max_seq_lens - 1)
+            furthest = np.minimum(furthest + self._drafts_in_flight + max(2 * drafts - 1, 0), self._max_seq_lens - 1)
         for row in np.flatnonzero(decodes & (furthest >= self._allocated_lens)).tolist():
             while row in self._running and furthest[row] >= self._allocated_lens[row]:
                 if self._pool.available:
@@ -258,14 +262,14 @@ class Replica:
                 decodes[victim.row] = False
         rows = np.flatnonzero(decodes)
         self._seq_lens[rows] += 1
-        if self._drafts:
-            self._drafts_in_flight[rows] += self._drafts
+        if drafts:
+            self._drafts_in_flight[rows] += drafts
         return rows
 
-    def accept_drafts(self, rows: np.ndarray, accepted: np.ndarray) -> None:
-        """These rows' oldest step in flight has landed, and accepted so many of their drafts."""
+    def accept_drafts(self, rows: np.ndarray, accepted: np.ndarray, drafts: int) -> None:
+        """These rows' oldest step in flight has landed, and accepted so many of their `drafts`."""
         self._seq_lens[rows] += accepted
-        self._drafts_in_flight[rows] -= self._drafts
+        self._drafts_in_flight[rows] -= drafts
 
     def _give_way(self, victim: Running) -> None:
         self.preempt(victim.request)
@@ -455,7 +459,7 @@ class Replica:
             if running.is_current:
                 step.decoding[index] = Running(running.request, running.row, [], [])  # which is not current
                 self._seq_lens[running.row] -= 1
-                self._drafts_in_flight[running.row] -= self._drafts
+                self._drafts_in_flight[running.row] -= step.queries - 1
                 self._can_decode[running.row] = False
         return masks
 

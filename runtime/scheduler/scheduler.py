@@ -12,6 +12,7 @@ from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import choose_form, packs
 
 from .commit import Committer
+from .draft_policy import DraftPolicy
 from .placement import PrefillGate, place
 from .replica import InFlightStep, Replica
 from .request import Request
@@ -28,6 +29,8 @@ class Scheduler:
         self._replicas = [Replica(settings, pages) for _ in range(settings.replicas)]
         self._committers = [Committer(replica, settings) for replica in self._replicas]
         self._gate = PrefillGate()
+        totals = [replica.totals for replica in self._replicas]
+        self._draft_policy = DraftPolicy(settings, totals) if settings.draft_tokens else None
         self._requests: dict[int, tuple[Request, Replica]] = {}
         self._in_flight: dict[int, dict[int, InFlightStep]] = {}  # by step, then replica; until the results come
         self._step = 0  # the last that was planned
@@ -93,6 +96,8 @@ class Scheduler:
             self._oldest_since = time.monotonic()
         self.halted = True
         self._in_flight.clear()
+        if self._draft_policy:
+            self._draft_policy.drop_steps_in_flight()
         self._unmasked = []
         self.forget_kv()
         return failures
@@ -122,8 +127,9 @@ class Scheduler:
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None
         admit = self._gate.admits(self._step, self._replicas)
-        parts = [replica.schedule(self._alone, admit=admit) for replica in self._replicas]
-        queries = self._settings.queries
+        batch = max(replica.batch for replica in self._replicas)
+        queries = self._draft_policy.queries(batch) if self._draft_policy else 1
+        parts = [replica.schedule(queries, self._alone, admit=admit) for replica in self._replicas]
         live = [len(part.decoding) * queries + sum(len(chunk.tokens) for chunk in part.work.chunks) for part in parts]
         if not any(live):
             return None
@@ -132,7 +138,9 @@ class Scheduler:
             self._oldest_since = time.monotonic()
         self._in_flight[self._step] = dict(enumerate(parts))
         self._unmasked = parts if any(part.unmasked for part in parts) else []
-        header = self._header(parts, live)
+        if self._draft_policy:
+            self._draft_policy.note_planned(batch, queries, prefills=any(part.prefilling for part in parts))
+        header = self._header(parts, live, queries)
         top_logprobs = max(part.work.top_logprobs for part in parts)
         for replica, part in zip(self._replicas, parts, strict=True):
             if self._settings.layout.tp > 1:  # it then sizes a collective
@@ -159,6 +167,8 @@ class Scheduler:
         if not parts:
             del self._in_flight[result.step]
             self.steps += 1
+            if self._draft_policy:
+                self._draft_policy.note_landed(time.monotonic() - self._oldest_since)
             self._oldest_since = time.monotonic()
         for update in updates:
             if update.finish_reason:
@@ -186,11 +196,10 @@ class Scheduler:
             f"and this request may need {request.final_length}"
         )
 
-    def _header(self, parts: list[InFlightStep], live: list[int]) -> Header:
+    def _header(self, parts: list[InFlightStep], live: list[int], queries: int) -> Header:
         """All replicas run the same shapes, so each size is that of the busiest."""
         settings = self._settings
-        queries = settings.queries
-        form, tokens = choose_form(max(live), [part.work for part in parts], settings)
+        form, tokens = choose_form(max(live), queries, [part.work for part in parts], settings)
         samples = 0
         scored = 0
         drafting = []

@@ -2,6 +2,9 @@
 
 The first pass has the step's own tokens. Each further pass has one token for each row that sampled, and
 the header says how many those are, so all ranks run the same passes.
+
+A step that verifies no drafts runs the first pass alone, which keeps the cache whole. Its rows keep stale drafts,
+which the next step that verifies takes as it would any wrong ones.
 """
 
 from collections.abc import Callable
@@ -44,7 +47,7 @@ class Drafter:
         hidden_states = self._model.draft(
             replace(batch, tokens=batch.tokens._replace(ids=draft.shifted_ids)), hidden_states
         )
-        if inputs.header.num_logits:
+        if inputs.header.num_logits and inputs.header.queries > 1:
             later = AttentionInputs.all_paged(len(draft.rows), 1, like=draft.rows)
             if self._model.drafts_select_once and self._settings.draft_tokens > 1:
                 later = replace(later, selected=self._last_selection(inputs, batch, samples, draft.rows))

@@ -14,7 +14,7 @@ from latentserve.runtime.messages import (
     mask_words,
 )
 from latentserve.runtime.settings import Settings
-from latentserve.runtime.step_forms import SHORT_EXTENSION, graph_paged_tokens, most_paged_tokens, packs
+from latentserve.runtime.step_forms import SHORT_EXTENSION, graph_paged_tokens, graph_rows, most_paged_tokens, packs
 
 from .sampler import SCORING_ROWS
 
@@ -43,7 +43,7 @@ def _header(
         packed=packed,
         num_logits=samples,
         num_scored=scored,
-        queries=settings.queries,
+        queries=form.queries if isinstance(form, DecodeGraph) else settings.queries,
         drafting=[sampling_rows if real else 0] * replicas if settings.draft_tokens else [],
     )
 
@@ -91,10 +91,11 @@ def graph_plans(settings: Settings) -> list[Plan]:
         tokens = settings.padded(size)
         for paged in (graph_paged_tokens(tokens, settings), 0):
             headers.append(_header(settings, PrefillGraph(tokens, paged), tokens=tokens, samples=0, sampling_rows=0))
-    for rows in reversed(settings.graph_rows):
-        tokens = rows * settings.queries
-        form = DecodeGraph(rows)
-        headers.append(_header(settings, form, tokens=tokens, samples=tokens, sampling_rows=rows, prefills=False))
+    for queries in sorted({settings.queries, 1}, reverse=True):
+        for rows in reversed(graph_rows(queries, settings)):
+            tokens = rows * queries
+            form = DecodeGraph(rows, queries)
+            headers.append(_header(settings, form, tokens=tokens, samples=tokens, sampling_rows=rows, prefills=False))
     return [Plan(header, Work()) for header in headers]
 
 

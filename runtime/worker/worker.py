@@ -140,7 +140,7 @@ class Worker:
             tokens = StepTokens(*(field[:count] for field in self._prefill_graph_input))
         else:
             tokens = StepTokens.empty(inputs.live, count)
-        return lay_out_tokens(inputs.decode_rows, inputs.prompt, self.rows.progress, tokens)
+        return lay_out_tokens(inputs.decode_rows, inputs.header.queries, inputs.prompt, self.rows.progress, tokens)
 
     def _graphed_forward(self, inputs: StepInputs, tokens: StepTokens) -> None:
         self._prefill_graph_output[: inputs.header.num_tokens] = self.model(self._step_batch(inputs, tokens))
@@ -192,14 +192,13 @@ class Worker:
             routed_experts=self._routed_experts,
         )
 
-    def _await_masks(self, sampling_rows: Tensor, drafting_rows: Tensor) -> None:
+    def _await_masks(self, queries: int, sampling_rows: Tensor, drafting_rows: Tensor) -> None:
         """The device meanwhile runs the forward pass. A row that is skipped becomes the null row from here on."""
         if not self._masks_follow:
             return
         changes, skipped = self._packer.pack_masks(self.receive_masks())
         self.rows.apply(changes)
         if len(skipped):
-            queries = self._settings.queries
             sampling_rows.unfold(0, queries, queries).index_fill_(0, skipped.long(), 0)
             if len(drafting_rows):
                 drafting_rows.index_fill_(0, skipped.long(), 0)
@@ -211,8 +210,9 @@ class Worker:
         rows = tokens.rows[inputs.logits_indices] if inputs.sample_rows is None else inputs.sample_rows
         positions = tokens.positions[inputs.logits_indices]
         samples = self._samples[: len(rows)]
-        num_decodes = len(inputs.decode_rows)
-        self._graphs.cut(self._await_masks, rows, inputs.draft.rows if inputs.draft else rows[:0])
+        queries = inputs.header.queries
+        num_decodes = len(inputs.decode_rows) if queries > 1 else 0  # a row with one sample is as a chunk's
+        self._graphs.cut(partial(self._await_masks, queries), rows, inputs.draft.rows if inputs.draft else rows[:0])
         self._sampler.draw(
             hidden_states[inputs.padded_logits_indices], rows, positions, self._logits, samples, num_decodes
         )

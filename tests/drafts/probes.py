@@ -1,5 +1,6 @@
 """Code that tests of drafts inject into an engine's processes."""
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -33,6 +34,20 @@ def log_drafts(folder):
     sampler.sample, drafter.append_drafts = sample_and_keep, append_and_log
 
 
+def draft_in_turns(switch=None):
+    """For the scheduler: at any batch size, three steps verify drafts and two do not. Or only while `switch` exists."""
+    from latentserve.runtime.scheduler.draft_policy import DraftPolicy
+
+    note_planned, turns, drafts = DraftPolicy.note_planned, itertools.cycle([1, 0, 0, 1, 1]), [1]
+
+    def note_and_turn(*args, **options):
+        drafts[0] = next(turns) or (switch and not Path(switch).exists())
+        note_planned(*args, **options)
+
+    DraftPolicy.note_planned = note_and_turn
+    DraftPolicy.queries = lambda self, batch: self._settings.queries if drafts[0] else 1
+
+
 def plan_for_graphs(rows):
     """For the scheduler. Workers without graphs run such steps in the same shapes, kernel by kernel."""
     import msgspec
@@ -41,5 +56,5 @@ def plan_for_graphs(rows):
 
     start = Scheduler.__init__
     Scheduler.__init__ = lambda self, settings, pages: start(
-        self, msgspec.structs.replace(settings, graph_rows=rows), pages
+        self, msgspec.structs.replace(settings, graph_rows=rows, always_draft_rows=1), pages
     )

@@ -6,9 +6,15 @@ from unittest import mock
 
 import msgspec
 import pytest
+from tokenizers import Tokenizer
 
 from latentserve import Engine, SamplingParams
-from latentserve.demo import draw_number
+from latentserve.demo import CHECKPOINT, draw_number
+from tests.injection import injected
+from tests.rl.replay import assert_routed_as_reference
+from tests.structured.scenario import run_crowd
+
+from . import probes
 
 PROMPTS = [str(draw_number(random.Random(seed), held_out=True)) for seed in range(24)]
 GREEDY = SamplingParams(max_tokens=40, temperature=0, logprobs=2)
@@ -56,6 +62,26 @@ def test_greedy_answers_are_the_same_at_over_two_tokens_a_step(engines):
 def test_sampling_gives_the_same_tokens_for_the_same_seed(engines, fields):
     params = [SamplingParams(max_tokens=24, seed=seed, logprobs=2, **fields) for seed in range(10)]
     assert compare(engines, PROMPTS[:10], params)[1] > 1.4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [{"dp": 2}, {"tp": 2}], ids=str)
+def test_grammars_seeds_and_routing_replay_when_only_some_steps_draft(engines, layout):
+    with (
+        injected(probes.plan_for_graphs, role="scheduler", rows=[4, 24]),
+        injected(probes.draft_in_turns, role="scheduler"),
+    ):
+        engine = Engine("demo", device="cpu", quiet=True, draft_tokens=3, return_routed_experts=True, **layout)
+    with engine:
+        seeded = [SamplingParams(temperature=3.0, max_tokens=24, seed=seed, logprobs=2) for seed in range(24)]
+        assert compare((engines[0], engine), PROMPTS, GREEDY)[1] > 1.2
+        compare((engines[0], engine), PROMPTS, seeded)
+        wanted, outputs = (run_crowd(each, 24) for each in (engines[0], engine))
+        assert [output.token_ids for output in outputs] == [output.token_ids for output in wanted]
+        prompts = [Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json")).encode(text).ids for text in PROMPTS[:4]]
+        outputs = engine.generate_batch(prompts, SamplingParams(temperature=0, routed_experts=True))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_routed_as_reference(CHECKPOINT, prompt, output)
 
 
 def test_stops_and_limits_inside_an_accepted_run(engines):

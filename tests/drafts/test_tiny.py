@@ -35,14 +35,22 @@ def rig(request, tmp_path_factory):
     logging = injected(probes.log_drafts, folder=logs)
     with (
         injected(probes.plan_for_graphs, role="scheduler", rows=[1, 3]),
+        injected(probes.draft_in_turns, role="scheduler", switch=logs / "turns"),
         start_rig(folder, logs, *layout, page_size=PAGE, draft_tokens=drafts, also=logging, **sizes) as rig,
     ):
         rig.drafts, rig.logs = drafts, logs
         yield rig
 
 
-def run_checking_drafts(rig, *prompts):
-    requests = [(prompt, sampled(7, seed=next(seeds), temperature=HOT)) for prompt in prompts]
+@pytest.fixture
+def in_turns(rig):
+    (rig.logs / "turns").touch()
+    yield
+    (rig.logs / "turns").unlink()
+
+
+def run_checking_drafts(rig, *prompts, tokens=7):
+    requests = [(prompt, sampled(tokens, seed=next(seeds), temperature=HOT)) for prompt in prompts]
     outputs = rig.run(*requests)
     sequences = {params.seed: prompt + out.token_ids for (prompt, params), out in zip(requests, outputs, strict=True)}
     depths = assert_drafts_match(rig.folder, rig.logs, rig.tp, sequences)
@@ -59,6 +67,13 @@ def test_draft_logits_beside_chunks_and_in_the_shapes_of_graphs(rig):
     run_checking_drafts(rig, [5], random_tokens(6, seed=1), random_tokens(58, seed=2))
     steps = [step for replica in rig.steps() for step in replica]
     assert any(step.graph for step in steps) and any(start for step in steps for start, _ in step.chunks)
+
+
+def test_draft_logits_after_steps_without_drafts(rig, in_turns):
+    run_checking_drafts(rig, [7], random_tokens(6, seed=4), random_tokens(50, seed=5), tokens=16)
+    steps = rig.steps()[0]
+    assert (1, 1 + rig.drafts) in itertools.pairwise(step.queries for step in steps)
+    assert any(step.graph and step.queries == 1 for step in steps)
 
 
 @pytest.mark.parametrize("new", [2, 34], ids=["paged", "expanded"])
@@ -83,6 +98,15 @@ def test_preempted_requests_resume_with_their_drafts(rig):
     rig.run(*((random_tokens(9, seed=f"crowd {each.seed}"), each) for each in params))
     rig.steps()
     assert rig.stats().preemptions > before.preemptions and accepted_length(rig, before) > 1.5
+
+
+def test_preemption_and_penalties_across_steps_without_drafts(rig, in_turns):
+    params = [sampled(28, seed=seed, temperature=HOT, frequency_penalty=1.0) for seed in range(4 * rig.dp)]
+    params += [sampled(1 + seed % 4, temperature=HOT, seed=50 + seed) for seed in range(1, 16 * rig.dp)]
+    before = rig.stats()
+    rig.run(*((random_tokens(9, seed=f"turns {each.seed}"), each) for each in params))
+    assert any(step.chunks and step.decoding and step.queries == 1 for steps in rig.steps() for step in steps)
+    assert rig.stats().preemptions > before.preemptions and rig.stats().kv_tokens_in_use == 0
 
 
 def test_requests_end_at_the_context_limit(rig):

@@ -6,6 +6,7 @@ import pytest
 
 from latentserve import Engine, SamplingParams
 from latentserve.launch.tools.bench.checkpoints import CONFIGS, write_checkpoint
+from tests.drafts.probes import draft_in_turns
 from tests.injection import injected
 
 from . import probes
@@ -87,9 +88,16 @@ def test_three_replicas_sum_in_rank_order():
 
 
 def test_drafts_chunks_graphs_and_a_new_engine_change_nothing(tmp_path):
-    with start(tmp_path, deterministic=True, draft_tokens=2) as engine:
+    switch = tmp_path / "turns"
+    with (
+        injected(draft_in_turns, role="scheduler", switch=switch),
+        start(tmp_path, deterministic=True, draft_tokens=2) as engine,
+    ):
         drafted = in_a_crowd(engine)
         assert engine.stats().mean_accepted_length > 1.1
+        switch.touch()
+        assert list(map(bits, in_a_crowd(engine))) == list(map(bits, drafted))
+    assert set(probes.events(tmp_path, 0)) == {"replay"}
     with start(tmp_path, deterministic=True, max_step_tokens=100, no_cuda_graphs=True) as engine:
         assert list(map(bits, in_a_crowd(engine))) == list(map(bits, drafted))
 

@@ -7,8 +7,10 @@ import pytest
 from latentserve import Engine, SamplingParams
 from latentserve.demo import draw_number, in_words
 from tests import tiny
+from tests.drafts.probes import draft_in_turns
 from tests.injection import injected
 from tests.models.harness import assert_matches_reference, sampled
+from tests.structured.scenario import run_crowd
 
 from . import probes
 
@@ -35,6 +37,26 @@ def test_demo_model_is_right_at_over_two_tokens_a_step(tp, dp, ep, tmp_path):
     assert all(replica.mean_accepted_length > 2 for replica in stats.replicas), stats
     for rank in range(world):
         assert set(probes.events(tmp_path, rank)) == {"replay"}
+
+
+def test_steps_with_and_without_drafts_take_turns(tmp_path):
+    switch = tmp_path / "turns"
+    sizes = {"max_running": 48, "max_step_tokens": 256, "kv_tokens": 8192}
+    with injected(probes.watch_serving, folder=tmp_path), injected(draft_in_turns, role="scheduler", switch=switch):
+        engine = Engine("demo", device="cuda", draft_tokens=3, **sizes)
+    numbers = [draw_number(random.Random(seed), held_out=True) for seed in range(120)]
+    params = [SamplingParams(max_tokens=30, temperature=seed % 2 * 0.1, seed=seed, logprobs=2) for seed in range(120)]
+    with engine:
+        engine.generate_batch(map(str, numbers), params)
+        before = engine.stats()
+        switch.touch()
+        in_turns = engine.generate_batch(map(str, numbers), params)
+        after = engine.stats()
+        run_crowd(engine, 24)
+    accepted_length = (after.decoded_tokens - before.decoded_tokens) / (after.decode_steps - before.decode_steps)
+    assert 1.2 < accepted_length < 0.8 * before.mean_accepted_length
+    assert sum(out.text == in_words(number) for out, number in zip(in_turns, numbers, strict=True)) >= 0.98 * 120
+    assert set(probes.events(tmp_path, 0)) == {"replay"}
 
 
 def test_fp32_logprobs_match_transformers_up_to_the_context_limit(tmp_path):

@@ -33,7 +33,7 @@ def unmarked():
 
 @pytest.mark.parametrize("run", [rows.lay_out_tokens_triton, rows.lay_out_tokens_torch])
 def test_lay_out_tokens(run):
-    step = run(ints([2, 1, 0]), ints([[77, 3, 5]]), progress_with(queries=2), rows.StepTokens.empty(ints([]), 8))
+    step = run(ints([2, 1, 0]), 2, ints([[77, 3, 5]]), progress_with(queries=2), rows.StepTokens.empty(ints([]), 8))
     assert step.ids.tolist() == [14, 15, 12, 13, 0, 0, 77, 0]
     assert step.rows.tolist() == [2, 2, 1, 1, 0, 0, 3, 0]
     assert step.positions.tolist() == [6, 7, 3, 4, 0, 0, 5, 0]
@@ -42,9 +42,16 @@ def test_lay_out_tokens(run):
 
 
 @pytest.mark.parametrize("run", [rows.lay_out_tokens_triton, rows.lay_out_tokens_torch])
+def test_a_step_may_leave_the_drafts_out(run):
+    step = run(ints([2, 1, 0]), 1, ints([[77, 3, 5]]), progress_with(queries=3), rows.StepTokens.empty(ints([]), 5))
+    assert step.ids.tolist() == [16, 13, 0, 77, 0]
+    assert step.slot_mapping.tolist() == [38, 19, 0, 53, 0]
+
+
+@pytest.mark.parametrize("run", [rows.lay_out_tokens_triton, rows.lay_out_tokens_torch])
 def test_queries_past_a_limit_stand_at_it_and_write_the_null_page(run):
     progress = progress_with(queries=3, limits=ints([1, 5, 6, 6]))
-    step = run(ints([1, 2]), ints([[77, 3, 5]]), progress, rows.StepTokens.empty(ints([]), 8))
+    step = run(ints([1, 2]), 3, ints([[77, 3, 5]]), progress, rows.StepTokens.empty(ints([]), 8))
     assert step.positions.tolist() == [3, 4, 4, 5, 5, 5, 5, 0]
     assert step.slot_mapping.tolist() == [19, 20, 0, 1, 1, 1, 53, 0]
     assert step.seq_lens.tolist() == [4, 5, 5, 6, 6, 6, 6, 0]

@@ -77,6 +77,7 @@ def log_steps(folder):
         entry = {
             "number": plan.header.step,
             "live": plan.header.live,
+            "queries": plan.header.queries,
             "graph": type(plan.header.form).__name__ == "DecodeGraph",
             "form": type(plan.header.form).__name__,
             "decoding": len(plan.work.decode_rows) // 4,

@@ -95,7 +95,7 @@ class StandInWorker:
         self._masked, self._masks = {}, {}
 
     def run(self, plan, following=None):
-        header, work, queries = plan.header, plan.work, self._settings.queries
+        header, work, queries = plan.header, plan.work, plan.header.queries
         for admission in work.admissions:
             self._seeds[admission.row], self._tables[admission.row] = admission.seed, {}
             self._limits[admission.row] = admission.prompt_length - 1 + (admission.params.max_tokens or 1)
@@ -111,12 +111,12 @@ class StandInWorker:
         following = following or Masks({}, [])
         self._masks |= following.masks
         skipped = [rows[index] for index in following.skipped]
-        runs = [Chunk(row, self._lengths[row], self._pending.pop(row), True, []) for row in rows] + work.chunks
+        runs = [Chunk(row, self._lengths[row], self._pending[row][:queries], True, []) for row in rows] + work.chunks
 
         assert len({run.row for run in runs}) == len(runs), "a row runs twice"
         live = sum(len(run.tokens) for run in runs)
         assert live == header.live[self._replica] <= min(header.num_tokens, self._settings.max_step_tokens)
-        assert queries == 1 or header.drafting[self._replica] == sum(run.sample for run in runs)
+        assert not self._settings.draft_tokens or header.drafting[self._replica] == sum(run.sample for run in runs)
         # As on the device, all of a step's writes come before its reads.
         states = [self._write(run) if run.tokens else [] for run in runs]
         for target, source in work.page_copies.items():
@@ -128,7 +128,6 @@ class StandInWorker:
                 assert self._read(run.row, run.start + len(written)) == written[-1], "another row wrote to its page"
             if run.row in skipped:  # its forward pass has run, and leaves garbage in the draft layer's entries
                 self._draft_kv |= {self._slot(run.row, run.start + offset): None for offset in range(queries)}
-                self._pending[run.row] = run.tokens
                 tokens += [-1] * queries
                 sampled += [(0, None)] * queries
                 continue
@@ -146,10 +145,12 @@ class StandInWorker:
             seed = self._seeds[run.row]
             sampled += [(each, None if is_spoiled(each, seed) else next_token(each, seed)) for each in judged]
             self._lengths[run.row] = run.start + len(own) - len(drawn) + kept
-            if queries > 1:
+            if self._settings.draft_tokens:
                 self._follow(run, own, drawn if run.row in rows else [*run.tokens[1:], *drawn, run.next_token])
-            if run.sample:
+            if run.sample and queries > 1:
                 self._pending[run.row] = self._draft(run.row, judged[kept - 1], drawn[kept - 1])
+            elif run.sample:  # with stale drafts
+                self._pending[run.row] = drawn + [0] * self._settings.draft_tokens
         assert len(sampled) <= header.num_logits and len(scored) <= header.num_scored
         scores = (_scores(pairs, work.top_logprobs) for pairs in (sampled, scored))
         return Result(header.step, self._replica, np.array(tokens, np.int32).tobytes(), *scores)
@@ -202,7 +203,7 @@ class Simulation:
             "page_size": 4,
             "prefix_cache": True,
         }
-        fields |= {"graph_rows": [], "graph_tokens": [], "draft_tokens": 0}
+        fields |= {"graph_rows": [], "graph_tokens": [], "draft_tokens": 0, "always_draft_rows": 16}
         self.settings, self._pages = Settings(**fields | changes), pages
         self.scheduler = Scheduler(self.settings, pages)
         self._start_workers()

@@ -18,7 +18,7 @@ def test_headers_count_every_query_and_the_rows_that_draft():
     ] == [
         ([2, 16], 16, 2, [2, 0], Eager()),
         ([6, 4], 6, 6, [2, 1], Eager()),
-        ([6, 3], 12, 12, [2, 1], DecodeGraph(4)),
+        ([6, 3], 12, 12, [2, 1], DecodeGraph(4, queries=3)),
     ]
 
 

@@ -1,6 +1,7 @@
 """Hypothesis picks the order of arrivals, aborts, plans, late results and masks, crashes and restarts."""
 
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from hypothesis import seed, settings
@@ -75,6 +76,11 @@ class Machine(RuleBasedStateMachine):
     def abort(self, which):
         self.sim.cancel(self.requests[which % len(self.requests)])
 
+    @rule(drafts=st.booleans())
+    def choose_drafts(self, drafts):
+        if policy := self.sim.scheduler._draft_policy:
+            policy.queries = lambda batch: self.sim.settings.queries if drafts else 1
+
     @rule()
     def plan(self):
         self.sim.plan()
@@ -118,6 +124,9 @@ class Machine(RuleBasedStateMachine):
             failures = [*self.sim.failures.values(), *(u.failure for us in self.sim.updates.values() for u in us)]
             self.seen.update(failure.partition(":")[0] for failure in failures if failure)
             self.seen.update(preempted=sum(load.preemptions for load in loads))
+            if self.sim.settings.draft_tokens:
+                drafted = [plan.header.queries > 1 for plan, *_ in self.sim.plans]
+                self.seen.update(back_to_drafts=list(pairwise(drafted)).count((False, True)))
             self.seen.update(cached=sum(load.cached_tokens for load in loads))
 
 
@@ -131,4 +140,4 @@ def test_any_order_of_events(examples):
 
     limits = settings(max_examples=examples, stateful_step_count=25, deadline=None, database=None)
     run_state_machine_as_test(machine, settings=limits)
-    assert set(+seen) == {"preempted", "cached", "logits", "request", "max_tokens"}, seen
+    assert set(+seen) == {"preempted", "cached", "logits", "request", "max_tokens", "back_to_drafts"}, seen

@@ -77,8 +77,8 @@ class _Rows:
         return [scheduler.step_ms(8 * STEPS) for _ in self._runs]
 
     def drafts_3(self) -> list[float]:
-        """Answers are so long that all steps only decode."""
-        node = msgspec.structs.replace(self._settings, layout=Layout(dp=8))
+        """Answers are so long that all steps only decode, and every step has its drafts."""
+        node = msgspec.structs.replace(self._settings, layout=Layout(dp=8), always_draft_rows=RUNNING)
         traffic = RequestMix(prompt=(20, 40), answer=(30_000, 40_000))
         return self._slowdown(*(BusyScheduler(msgspec.structs.replace(node, draft_tokens=k), traffic) for k in (0, 3)))
 
