@@ -3,7 +3,9 @@
 A part of a result counts only if its request has been neither aborted nor preempted since the step was planned.
 """
 
+import itertools
 import math
+from array import array
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from latentserve.runtime.settings import Settings
 from .replica import InFlightStep, Replica
 from .request import Running
 
+NO_LOGPROBS: list[float] = []  # msgspec encodes a list faster than a tuple
 NOT_FINITE = "logits: the model gave NaN or infinity for this request; its weights or --dtype may be at fault"
 
 
@@ -65,31 +68,34 @@ class Committer:
         """
         queries = step.queries
         tokens = tokens[: len(step.decoding) * queries]
-        kept = tokens >= 0
-        counts = kept.reshape(-1, queries).sum(1)
-        logprobs = sampled.logprobs[: len(tokens)][kept]
+        [kept] = (tokens >= 0).nonzero()
+        counts = np.bincount(kept // queries, minlength=len(step.decoding))
+        logprobs = sampled.logprobs[kept]
         usual = bool(np.isfinite(logprobs).all())
-        all_tokens = tokens[kept].tolist()
+        tokens = tokens[kept]
+        all_tokens = tokens.tolist()
+        packed = array("i", tokens.tobytes())  # to append from, with no work for each token
+        plain = usual and not self._replica.may_stop_at(all_tokens)
         all_logprobs = logprobs.tolist() if self._replica.reports_logprobs else []
         page_size = self._page_size
         updates: list[Progress] = []
         dropped = []  # the indices of rows that ran no more before this step, or do not after it
+        filled = []  # rows that may have a page for the prefix cache; one loop for all misses the CPU's cache less
         quick = len(all_tokens)
         start = 0
-        for index, end in enumerate(counts.cumsum().tolist()):
-            running = step.decoding[index]
+        for index, running, end in zip(itertools.count(), step.decoding, counts.cumsum().tolist()):
             request = running.request
             run = all_tokens[start:end]
-            length = len(request.tokens) + end - start
-            if length < running.quick_length and usual and request.stop_tokens.isdisjoint(run):
-                request.tokens.fromlist(run)
-                reported = all_logprobs[start:end] if request.wants_logprobs else ()
+            length = len(request.tokens) + len(run)
+            if length < running.quick_length and (plain or (usual and request.stop_tokens.isdisjoint(run))):
+                request.tokens += packed[start:end]
+                reported = all_logprobs[start:end] if request.wants_logprobs else NO_LOGPROBS
                 updates.append(Progress(request.id, run, reported, request.cached_tokens))
                 if length > running.page_end:
-                    self._replica.cache_prefix(running, length - 1)
+                    filled.append(running)
                     running.page_end = length + -length % page_size
             else:
-                quick -= end - start
+                quick -= len(run)
                 if running.is_current:
                     update = self._confirm(running, run, sampled, index * queries)
                     updates += _unless_empty(update)
@@ -97,10 +103,12 @@ class Committer:
                 if not running.is_current:
                     dropped.append(index)
             start = end
+        for running in filled:
+            self._replica.cache_prefix(running, len(running.request.tokens) - 1)
         if queries > 1:
-            rows = np.frombuffer(step.work.decode_rows, np.int32)
-            rows, accepted = (np.delete(each, dropped) if dropped else each for each in (rows, counts - 1))
-            self._replica.accept_drafts(rows, accepted, queries - 1)
+            if dropped:
+                counts[dropped] = 1
+            self._replica.accept_drafts(step.rows, counts - 1)
         if routing := self._replica.routed_experts:
             by_id = {update.id: update for update in updates}
             for index, running in enumerate(step.decoding):

@@ -6,21 +6,22 @@ Every page but the null page 0 is in exactly one place: the free list, one reque
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+import msgspec
 
-class RadixNode:
+
+class RadixNode(msgspec.Struct, eq=False):
     """A full page. The path from the root spells its tokens and all that came before them.
 
     A discarded node has no parent, and lives only as long as requests hold it.
     """
 
-    __slots__ = ("children", "key", "page", "parent", "ref_count")
+    parent: "RadixNode | None"
+    key: bytes
+    page: int
+    children: "dict[bytes, RadixNode]" = {}
+    ref_count: int = 0  # the running requests that hold it
 
-    def __init__(self, parent: "RadixNode | None", key: bytes, page: int) -> None:
-        self.parent = parent
-        self.key = key
-        self.page = page
-        self.children: dict[bytes, RadixNode] = {}
-        self.ref_count = 0  # the running requests that hold it
+    __repr__ = object.__repr__  # not the whole tree
 
 
 class PagePool:
@@ -80,7 +81,8 @@ class PagePool:
             node = parent.children[key] = RadixNode(parent, key, page)
         else:
             self._free.append(page)
-        self.hold([node])
+            self._evictable.pop(node, None)
+        node.ref_count += 1
         path.append(node)
         return node.page
 

@@ -34,6 +34,7 @@ from .request import Request, Running
 from .routed_experts import RoutedExpertsCache
 from .waiting import WaitingQueue
 
+STEPS_IN_FLIGHT = 2
 MASK_PATIENCE = 0.01  # seconds from a token's commit, after which the next step samples without that row
 ROW_WORK = 1024  # a decode row's projections and experts cost about as much as attention over this many tokens
 ADMISSION_ENTRIES = 1 << 16  # of biases, stop tokens and histories in one step, which a worker unpacks on the host
@@ -47,7 +48,8 @@ class InFlightStep:
 
     work: Work
     queries: int  # of a decode row
-    decoding: list[Running]  # one for each decode row
+    rows: np.ndarray  # that decode
+    decoding: list[Running]  # one for each of those
     prefilling: list[Running] = field(default_factory=list)  # one for each chunk
     masked: list[Running] = field(default_factory=list)  # those that sample under a mask
     forkable: dict[Hashable, int] = field(default_factory=dict)  # by `prompt_key`: the chunk that ends that prompt
@@ -83,6 +85,7 @@ class Replica:
         self._running: dict[int, Running] = {}  # by row, oldest first
         self._client_rows: Counter[bytes] = Counter()  # none is 0
         self._priority_rows: Counter[int] = Counter()
+        self._stop_token_rows: Counter[frozenset[int]] = Counter()
         self._chunked: Running | None = None  # the one with part of its prompt still to schedule
         self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
@@ -96,7 +99,6 @@ class Replica:
         self._can_decode = np.zeros(rows, bool)
         # By row, in tokens.
         self._seq_lens = np.zeros(rows, np.int64)  # KV once the steps in flight land, if they accept no draft
-        self._drafts_in_flight = np.zeros(rows, np.int64)  # that those steps verify
         self._allocated_lens = np.zeros(rows, np.int64)  # KV that its block table has slots for
         self._max_seq_lens = np.zeros(rows, np.int64)  # KV after its last step: all but its last token
 
@@ -119,6 +121,10 @@ class Replica:
     @property
     def reports_logprobs(self) -> bool:
         return bool(self._top_logprobs)
+
+    def may_stop_at(self, tokens: list[int]) -> bool:
+        """False only if none of them stops a running request. Most often all have the same stop tokens."""
+        return len(self._stop_token_rows) != 1 or not next(iter(self._stop_token_rows)).isdisjoint(tokens)
 
     # What placement asks.
 
@@ -166,10 +172,10 @@ class Replica:
         del self._running[row]
         _count_down(self._client_rows, request.client)
         _count_down(self._priority_rows, request.params.priority)
+        _count_down(self._stop_token_rows, request.stop_tokens)
         self._top_logprobs.pop(row, None)
         self._masked_rows.discard(row)
         self._can_decode[row] = False
-        self._drafts_in_flight[row] = 0
         self._allocated_lens[row] = 0
         self._free_rows.append(row)
         self._pool.release(running.radix_path, running.block_table[len(running.radix_path) :])
@@ -202,7 +208,9 @@ class Replica:
         """Decode rows first, then prefill chunks up to the step's token budget. `only` keeps all others waiting."""
         preemptions = self.totals.preemptions
         rows = self._schedule_decodes(queries - 1)
-        step = InFlightStep(Work(), queries, list(map(self._running.__getitem__, rows.tolist())))
+        step = InFlightStep(
+            work=Work(), queries=queries, rows=rows, decoding=list(map(self._running.__getitem__, rows.tolist()))
+        )
         work = step.work
         admit = admit and self.totals.preemptions == preemptions
         if admit and not only:
@@ -230,10 +238,10 @@ class Replica:
 
         if self.totals.preemptions != preemptions:  # a newcomer may have the row and the pages of one that decoded
             step.decoding = [running for running in step.decoding if running.is_current]
-            rows = np.array([running.row for running in step.decoding])
+            step.rows = np.array([running.row for running in step.decoding], np.intp)
         if self._masked_rows:
             self._attach_masks(step)
-        work.decode_rows = rows.astype(np.int32).tobytes()
+        work.decode_rows = step.rows.astype(np.int32).tobytes()
         work.top_logprobs = max(self._top_logprobs.values(), default=0)
         return step
 
@@ -249,27 +257,23 @@ class Replica:
     def _schedule_decodes(self, drafts: int) -> np.ndarray:
         """The rows that decode in this step. Each gets the pages that it may write, by preemption if need be."""
         decodes = self._decodes()
-        furthest = self._seq_lens  # the last position that a row's step can write
-        if self._drafts:  # k to verify, and k - 1 more to draft from
-            furthest = np.minimum(furthest + self._drafts_in_flight + max(2 * drafts - 1, 0), self._max_seq_lens - 1)
-        for row in np.flatnonzero(decodes & (furthest >= self._allocated_lens)).tolist():
-            while row in self._running and furthest[row] >= self._allocated_lens[row]:
-                if self._pool.available:
-                    self._allocate_page(self._running[row])
-                    continue
+        self._seq_lens += decodes
+        reach = self._seq_lens  # the slots that a row can have written after this step
+        if self._drafts:  # those that steps in flight may accept, k to verify, and k - 1 more to draft from
+            ahead = (STEPS_IN_FLIGHT - 1) * self._drafts + max(2 * drafts - 1, 0)
+            reach = np.minimum(reach + ahead, self._max_seq_lens)
+        while len(short := (decodes & (reach > self._allocated_lens)).nonzero()[0]):
+            if len(short) <= self._pool.available:
+                self._extend_by_a_page(short)
+            else:
                 victim = least_deserving(self._running.values(), self._client_rows)
                 self._give_way(victim)
                 decodes[victim.row] = False
-        rows = np.flatnonzero(decodes)
-        self._seq_lens[rows] += 1
-        if drafts:
-            self._drafts_in_flight[rows] += drafts
-        return rows
+        return decodes.nonzero()[0]
 
-    def accept_drafts(self, rows: np.ndarray, accepted: np.ndarray, drafts: int) -> None:
-        """These rows' oldest step in flight has landed, and accepted so many of their `drafts`."""
+    def accept_drafts(self, rows: np.ndarray, accepted: np.ndarray) -> None:
+        """These rows' oldest step in flight has landed, and accepted so many of their drafts."""
         self._seq_lens[rows] += accepted
-        self._drafts_in_flight[rows] -= drafts
 
     def _give_way(self, victim: Running) -> None:
         self.preempt(victim.request)
@@ -349,15 +353,15 @@ class Replica:
             request.tokens = request.tokens[:]
             request.queue_seconds = time.monotonic() - request.arrived
         row = self._free_rows.pop()
-        running = Running(request=request, row=row, block_table=[node.page for node in path], radix_path=path)
+        block_table = [node.page for node in path] + [self._pool.allocate() for _ in range(new_pages)]
+        running = Running(request=request, row=row, block_table=block_table, radix_path=path)
         running.quick_length = 0 if request.params.logprobs else request.final_length
         request.running = self._running[row] = running
         self._client_rows[request.client] += 1
         self._priority_rows[request.params.priority] += 1
-        self._block_table_changes.update(((row, index), page) for index, page in enumerate(running.block_table))
-        for _ in range(new_pages):
-            self._allocate_page(running)
-        self._allocated_lens[row] = len(running.block_table) * self._page_size
+        self._stop_token_rows[request.stop_tokens] += 1
+        self._block_table_changes.update(((row, index), page) for index, page in enumerate(block_table))
+        self._allocated_lens[row] = len(block_table) * self._page_size
         cached = min(len(path), request.reusable_pages(self._page_size)) * self._page_size  # the same if it forks
         self._seq_lens[row] = len(request.tokens) if is_fork else cached
         self._max_seq_lens[row] = request.final_length - 1
@@ -388,17 +392,18 @@ class Replica:
             embeds=request.embeds_between(start, end),
         )
 
-    def _allocate_page(self, running: Running) -> None:
-        page = self._pool.allocate()
-        self._block_table_changes[running.row, len(running.block_table)] = page
-        running.block_table.append(page)
-        self._allocated_lens[running.row] = len(running.block_table) * self._page_size
+    def _extend_by_a_page(self, rows: np.ndarray) -> None:
+        for row in rows.tolist():
+            block_table = self._running[row].block_table
+            page = self._block_table_changes[row, len(block_table)] = self._pool.allocate()
+            block_table.append(page)
+        self._allocated_lens[rows] += self._page_size
 
     # The prefix cache.
 
     def _match_prefix(self, request: Request) -> list[RadixNode]:
         pages = request.reusable_pages(self._page_size)
-        return self._pool.match_prefix(request.page_keys(self._page_size, self._lookahead, 0, pages))
+        return self._pool.match_prefix(request.page_keys(self._page_size, self._lookahead, pages))
 
     def _match_fork(self, request: Request, step: InFlightStep) -> list[RadixNode] | None:
         """All its full pages, if it can fork in this step."""
@@ -407,7 +412,7 @@ class Replica:
         if request.prompt_key not in step.forkable:
             return None
         pages = len(request.tokens) // self._page_size
-        path = self._pool.match_prefix(request.page_keys(self._page_size, 0, 0, pages))
+        path = self._pool.match_prefix(request.page_keys(self._page_size, 0, pages))
         return path if len(path) == pages else None
 
     def _fork(self, running: Running, chunk: Chunk, step: InFlightStep) -> None:
@@ -423,12 +428,13 @@ class Replica:
         request = running.request
         if not self._settings.prefix_cache or not request.uses_cache:
             return
-        first = len(running.radix_path)
+        path = running.radix_path
         end = min(computed, len(request.tokens) - self._lookahead) // self._page_size
-        for index, key in enumerate(request.page_keys(self._page_size, self._lookahead, first, end), first):
-            if planned and self._pool.has_child(running.radix_path, key):
+        while (index := len(path)) < end:
+            key = request.page_key(self._page_size, self._lookahead, index)
+            if planned and self._pool.has_child(path, key):
                 return
-            page = self._pool.insert(running.radix_path, key, running.block_table[index])
+            page = self._pool.insert(path, key, running.block_table[index])
             if page != running.block_table[index]:
                 running.block_table[index] = page
                 self._block_table_changes[running.row, index] = page
@@ -459,7 +465,6 @@ class Replica:
             if running.is_current:
                 step.decoding[index] = Running(running.request, running.row, [], [])  # which is not current
                 self._seq_lens[running.row] -= 1
-                self._drafts_in_flight[running.row] -= step.queries - 1
                 self._can_decode[running.row] = False
         return masks
 

@@ -71,17 +71,18 @@ class Request:
     def is_promoted(self) -> bool:
         return len(self.tokens) < self.promoted_until
 
-    def page_keys(self, page_size: int, lookahead: int, first: int, end: int) -> Iterator[bytes]:
-        """What each page's KV depends on, given the pages before it: its tokens, `lookahead` more, and any embeddings.
+    def page_key(self, page_size: int, lookahead: int, index: int) -> bytes:
+        """What a page's KV depends on, given the pages before it: its tokens, `lookahead` more, and any embeddings.
 
         The first also has the salt, so that each salt has a tree of its own.
         """
-        digests = self.embedded.digests if self.embedded else ()
-        for index in range(first, end):
-            key = self.tokens[index * page_size : (index + 1) * page_size + lookahead].tobytes()
-            if index < len(digests):
-                key += digests[index]
-            yield key if index else key + (self.params.cache_salt or "").encode()
+        key = self.tokens[index * page_size : (index + 1) * page_size + lookahead].tobytes()
+        if self.embedded and index < len(self.embedded.digests):
+            key += self.embedded.digests[index]
+        return key if index else key + (self.params.cache_salt or "").encode()
+
+    def page_keys(self, page_size: int, lookahead: int, pages: int) -> Iterator[bytes]:
+        return (self.page_key(page_size, lookahead, index) for index in range(pages))
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""

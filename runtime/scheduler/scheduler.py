@@ -14,10 +14,9 @@ from latentserve.runtime.step_forms import choose_form, packs
 from .commit import Committer
 from .draft_policy import DraftPolicy
 from .placement import PrefillGate, place
-from .replica import InFlightStep, Replica
+from .replica import STEPS_IN_FLIGHT, InFlightStep, Replica
 from .request import Request
 
-STEPS_IN_FLIGHT = 2
 SUSPECT_AFTER = 2  # crashes of the workers that a request ran in
 POISON = "request: the workers crashed three times while it ran, the last time with no other request"
 
