@@ -22,7 +22,7 @@ from latentserve.runtime.settings import Settings
 from ..lone_config import config_folder
 from .checkpoints import CONFIGS, DUMMY_ONLY, write_checkpoint
 from .report import Report, checked_rows
-from .workloads import ROWS, Timer, default_rows
+from .workloads import IDLE_ROWS, ROWS, Timer, default_rows
 
 
 class _BenchEngine(Engine):
@@ -36,7 +36,8 @@ class _OneRankEngine(_BenchEngine):
 
 
 def bench(args: Namespace, options: dict[str, Any]) -> None:
-    names = checked_rows(args.rows or default_rows(args.model), ROWS)
+    rows = ROWS | IDLE_ROWS
+    names = checked_rows(args.rows or default_rows(args.model), rows)
     checked = checked_options(options)
     on_gpu = checked.device != "cpu" and torch.cuda.is_available()
     report = Report(
@@ -62,7 +63,7 @@ def bench(args: Namespace, options: dict[str, Any]) -> None:
         report.record("ready_s", [ready_seconds], "seconds from the start to a warm engine")
         timer = Timer(engine, engine.settings)
         for name in names:
-            row = ROWS[name]
+            row = rows[name]
             if obstacle := row.obstacle(engine.settings, stats.max_model_len, kv_tokens):
                 report.skip(name, obstacle)
                 continue

@@ -3,6 +3,7 @@
 Every run draws new prompts, so the prefix cache helps only the rows that send a prompt again on purpose.
 """
 
+import asyncio
 import math
 import random
 import statistics
@@ -14,6 +15,10 @@ from latentserve.client import Client
 from latentserve.errors import EngineError
 from latentserve.params import SamplingParams
 from latentserve.runtime.settings import Settings
+
+from .dp_steps import TRAFFIC
+from .gpu_idle import idle_share, trace_traffic
+from .stand_ins import RequestMix
 
 DECODE_STEPS = 256
 CACHED_DECODE_STEPS = 128
@@ -72,6 +77,11 @@ class Timer:
         outputs = [lengths.randint(100, 1024) for _ in range(requests)][:: self._replicas]
         return self._replicas * sum(outputs) / self._seconds(list(map(self._draw, prompts)), outputs)
 
+    def gpu_idle_percent(self, traffic: RequestMix) -> float:
+        assert traffic.requests
+        trace = asyncio.run(trace_traffic(self._client.endpoint, traffic, self._share(traffic.requests), self._draw))
+        return 100 * idle_share(trace)
+
     def _share(self, requests: int) -> int:
         return math.ceil(requests / self._replicas)
 
@@ -101,9 +111,12 @@ class Row(NamedTuple):
     measure: Callable[[Timer], float]
     warm_up: Callable[[Timer], object] = lambda timer: None  # once, however often the row is measured
     cached_requests: int = 0  # that must all stay in the prefix cache
+    needs_gpu: bool = False
 
     def obstacle(self, settings: Settings, max_model_len: int, kv_tokens: int) -> str | None:
         """Why an engine with this context, and `kv_tokens` on each replica, cannot measure the row."""
+        if self.needs_gpu and settings.device != "cuda":
+            return "needs a GPU"
         if self.context > max_model_len:
             return f"needs a context of {self.context} tokens"
         if self.cached_requests and not settings.prefix_cache:
@@ -137,6 +150,15 @@ def _cached_decode_row(batch: int, prompt: int) -> Row:
     )
 
 
+def _idle_row(traffic: RequestMix) -> Row:
+    return Row(
+        summary=f"% of the time that the GPU is idle, {traffic.requests} open requests",
+        context=traffic.shared_prefix + traffic.prompt[1] + traffic.answer[1],
+        measure=lambda timer: timer.gpu_idle_percent(traffic),
+        needs_gpu=True,
+    )
+
+
 ROWS = {
     "decode_b1_ms": _decode_row(1, 1024, runs=3),
     "first_token_1k_ms": _ttft_row(1024, runs=7),
@@ -164,6 +186,8 @@ ROWS = {
         cached_requests=1,
     ),
 }
+# Only when asked for: the profiler can leave a worker's launches slower.
+IDLE_ROWS = {f"idle_{name}_percent": _idle_row(traffic) for name, traffic in TRAFFIC.items()}
 # At batch 128 the slice's figure is not steady: runs that ought to cancel leave it under its floor.
 SLICE_ROWS = [
     "decode_b1_ms",
