@@ -5,15 +5,16 @@ and for that the ranks exchange their counts and sync with the device. *Padded* 
 has room for every token on every rank: it is an all-gather and a reduce-scatter, and needs no counts.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .communicator import Arriving, Communicator
-from .layout import Layout
+from .communicator import Communicator
+from .layout import Layout, shard_range
 
 ALIGN = 16  # bytes; each field starts on a multiple of it
 
@@ -38,16 +39,18 @@ def _unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-class Exchange(NamedTuple):
-    """One layer's tokens, between dispatch and combine."""
+@functools.cache
+def held_experts(layout: Layout, experts: int, device: torch.device) -> Tensor:
+    """[ranks, (first, end)] of the physical `experts`."""
+    held = [shard_range(experts, layout.ep, layout.of_rank(rank).ep_rank) for rank in range(layout.world)]
+    return torch.tensor([(each.start, each.stop) for each in held], dtype=torch.int32, device=device)
 
-    fields: Sequence[Tensor]  # of this rank's own tokens
-    experts: int  # physical ones, on all ranks
-    arriving: Arriving
-    sent: list[int]  # tokens to each rank, and
-    received: list[int]  # from it
-    sent_tokens: Tensor | None = None  # in exact dispatch: which, rank after rank
-    owners: Tensor | None = None  # over peer memory, where `fields` are those that came: from which ranks
+
+class Exchange(NamedTuple):
+    """One layer's tokens, from dispatch on."""
+
+    receive: Callable[[], list[Tensor]]  # waits for the fields of the tokens that come to this rank
+    combine: Callable[[Tensor], Tensor]  # from this rank's results for those, to the sum over ranks for its own
 
 
 class AllToAll:
@@ -65,33 +68,31 @@ class AllToAll:
         topk_ids = fields[0]
         packed = _pack(fields)
         if not self._exact:
-            everything = [len(packed)] * self._group.size
-            return Exchange(fields, experts, self._group.start_all_gather(packed), sent=everything, received=everything)
+            arriving = self._group.start_all_gather(packed)
+            return Exchange(lambda: self._received(arriving(), fields, experts), self._group.reduce_scatter)
         wanted = self._wanted_by_ranks(topk_ids, experts)
         counts = wanted.sum(1)
         sent, received = torch.stack([counts, self._group.all_to_all(counts)]).tolist()
-        tokens = (~wanted).flatten().argsort(stable=True)[: sum(sent)] % len(topk_ids)
+        tokens = (~wanted).flatten().argsort(stable=True)[: sum(sent)] % len(topk_ids)  # rank after rank
         arriving = self._group.start_all_to_all(packed[tokens], sent, received)
-        return Exchange(fields, experts, arriving, sent=sent, received=received, sent_tokens=tokens)
 
-    def receive(self, exchange: Exchange) -> list[Tensor]:
-        """The fields of the tokens that came to this rank."""
-        arrived = exchange.arriving()
+        def combine(results: Tensor) -> Tensor:
+            returned = self._group.all_to_all(results[: sum(received)], sent=received, received=sent)
+            total = results.new_zeros(len(topk_ids), results.shape[1])
+            for own, terms in zip(tokens.split(sent), returned.split(sent), strict=True):
+                total.index_add_(0, own, terms)  # no token twice in one call, so the sum is in rank order
+            return total
+
+        return Exchange(lambda: self._received(arriving(), fields, experts, received), combine)
+
+    def _received(
+        self, arrived: Tensor, fields: Sequence[Tensor], experts: int, counts: list[int] | None = None
+    ) -> list[Tensor]:
+        """`counts` are the tokens from each rank, in exact dispatch."""
         if not len(arrived):  # kernels need a token to run on: this one has no experts
-            topk_ids, *rest = (field[:1] for field in exchange.fields)
+            topk_ids, *rest = (field[:1] for field in fields)
             arrived = _pack([topk_ids.clamp(max=-1), *rest])
-        return _unpack(arrived, exchange.fields)
-
-    def combine(self, results: Tensor, exchange: Exchange) -> Tensor:
-        """From this rank's `results` for the tokens that came, to the sum over ranks for its own."""
-        if exchange.sent_tokens is None:
-            return self._group.reduce_scatter(results)
-        sent, received = exchange.sent, exchange.received
-        returned = self._group.all_to_all(results[: sum(received)], sent=received, received=sent)
-        total = results.new_zeros(len(exchange.fields[0]), results.shape[1])
-        for tokens, terms in zip(exchange.sent_tokens.split(sent), returned.split(sent), strict=True):
-            total.index_add_(0, tokens, terms)  # no token twice in one call, so the sum is in rank order
-        return total
+        return _unpack(arrived, fields)
 
     def _wanted_by_ranks(self, topk_ids: Tensor, experts: int) -> Tensor:
         """[ranks, tokens]"""

@@ -5,15 +5,16 @@ as this one, but other ones.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .all_to_all import AllToAll, Exchange
+from .all_to_all import AllToAll, held_experts
 from .collectives import Collectives, Scope
 from .communicator import ALONE, Communicator
-from .layout import Layout, shard_range
+from .layout import Layout
 
 
 @dataclass
@@ -54,22 +55,17 @@ class _Echo(Communicator):
 class _MirroredAllToAll(AllToAll):
     """Rank r's tokens choose this rank's experts as this rank's tokens choose r's."""
 
-    def receive(self, exchange: Exchange) -> list[Tensor]:
-        topk_ids, *rest = super().receive(exchange)
-        starts = _first_experts(self._layout, exchange.experts, topk_ids.device)
+    def _received(
+        self, arrived: Tensor, fields: Sequence[Tensor], experts: int, counts: list[int] | None = None
+    ) -> list[Tensor]:
+        topk_ids, *rest = super()._received(arrived, fields, experts)
+        starts = held_experts(self._layout, experts, topk_ids.device)[:, :1]
         # Ids that turn negative are other ranks' experts.
-        if exchange.sent_tokens is None:
+        if counts is None:
             topk_ids = (topk_ids.unflatten(0, (len(starts), -1)) - starts[:, None]).flatten(0, 1)
-        elif any(exchange.received):
-            topk_ids = topk_ids - starts.repeat_interleave(topk_ids.new_tensor(exchange.received), dim=0)
+        elif any(counts):
+            topk_ids = topk_ids - starts.repeat_interleave(topk_ids.new_tensor(counts), dim=0)
         return [topk_ids, *rest]
-
-
-@functools.cache
-def _first_experts(layout: Layout, experts: int, device: torch.device) -> Tensor:
-    """[ranks, 1]"""
-    starts = [[shard_range(experts, layout.ep, layout.of_rank(rank).ep_rank).start] for rank in range(layout.world)]
-    return torch.tensor(starts, dtype=torch.int32, device=device)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The step's collectives as kernels over peer memory, up to some size for each. The rest stays with NCCL."""
 
-import functools
 import time
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -15,10 +14,10 @@ from latentserve.kernels.peer.gather import RoutedTokens, all_gather, dispatch
 from latentserve.kernels.peer.mailboxes import Mailboxes
 from latentserve.kernels.peer.reduce import all_reduce, combine, reduce_scatter, reduce_scatter_norm
 
-from .all_to_all import AllToAll, Exchange
+from .all_to_all import AllToAll, Exchange, held_experts
 from .collectives import Collectives, Scope
 from .communicator import ALONE
-from .layout import Layout, shard_range
+from .layout import Layout
 
 ONE_SHOT_LIMIT = (
     128  # of tokens x (ranks - 2). Beyond it, two-shot should save more on NVLink than its second round costs
@@ -40,13 +39,6 @@ class Peers(NamedTuple):
     limits: Mapping[Operation, float]  # the most tokens of a rank that take the peer kernel
 
 
-@functools.cache
-def held_experts(layout: Layout, experts: int, device: torch.device) -> Tensor:
-    """[ranks, (first, end)] of the physical `experts`."""
-    held = [shard_range(experts, layout.ep, layout.of_rank(rank).ep_rank) for rank in range(layout.world)]
-    return torch.tensor([(each.start, each.stop) for each in held], dtype=torch.int32, device=device)
-
-
 class PeerAllToAll(AllToAll):
     """The layout of padded dispatch, but only the tokens that a rank's experts want travel, as in exact dispatch."""
 
@@ -59,14 +51,7 @@ class PeerAllToAll(AllToAll):
         own = RoutedTokens(ids, weights, values, *(each.T for each in scales))
         came, owners = dispatch(self._boxes, own, held_experts(self._layout, experts, ids.device))
         arrived = [*came[:3], *([] if came.scales is None else [came.scales.T])]
-        return Exchange(arrived, experts, lambda: came.values, sent=[], received=[], owners=owners)
-
-    def receive(self, exchange: Exchange) -> list[Tensor]:
-        return list(exchange.fields)
-
-    def combine(self, results: Tensor, exchange: Exchange) -> Tensor:
-        assert exchange.owners is not None
-        return combine(self._boxes, results, exchange.owners)
+        return Exchange(lambda: arrived, lambda results: combine(self._boxes, results, owners))
 
 
 class PeerCollectives(Collectives):

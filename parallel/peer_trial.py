@@ -5,8 +5,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -15,9 +13,11 @@ from latentserve.errors import EngineError
 from latentserve.kernels.backend import compiling
 from latentserve.kernels.norm import AddNorm, Norm
 from latentserve.kernels.peer.mailboxes import Mailboxes
+from latentserve.kernels.timing import recorded, replay_seconds
 
+from .all_to_all import held_experts
 from .collectives import Collectives, Scope
-from .peer import Operation, PeerCollectives, Peers, held_experts
+from .peer import Operation, PeerCollectives, Peers
 from .peer_memory import NoPeers, map_mailboxes
 
 CHECKED_TOKENS = (1, 200, 3, 40)  # both forms of the all-reduce, and more tokens than lanes
@@ -26,7 +26,7 @@ MOST_CHECKS = 300
 PATIENCE = 10.0  # of a round, in a trial: a link that does not work should not hold up the start
 TIMED_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 CALLS = 8  # in a timed graph
-REPLAYS = 4
+REPLAYS = 3
 EXPERTS_A_RANK = 32
 PICKS = 8
 
@@ -45,14 +45,6 @@ def operations_of(nccl: Collectives, scope: Scope) -> list[Operation]:
         return [Operation.ALL_REDUCE]
     dispatches = scope is Scope.WORLD and nccl.layout.moe_dispatch == "all-to-all"
     return [Operation.GATHER, Operation.SCATTER, *([Operation.EXPERTS] if dispatches else [])]
-
-
-def _recorded(work: Callable[[], object], times: int = 1) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        for _ in range(times):
-            work()
-    return graph.replay
 
 
 class Trial:
@@ -78,12 +70,12 @@ class Trial:
         expected = [call(self._nccl) for call in calls]
         differs = torch.zeros((), dtype=torch.bool, device=self._like.device)
 
-        def compare() -> None:
+        def compare(_: int) -> None:
             results = [call(self._peer) for call in calls]
             for result, right in zip(results, expected, strict=True):
                 differs.logical_or_((result != right).any())
 
-        replay = _recorded(compare)
+        replay = recorded(compare)
         self._peer.line_up()
         start = time.perf_counter()
         replay()
@@ -95,12 +87,12 @@ class Trial:
 
     def is_intact(self) -> bool:
         """No kernel has given up waiting, after which all would be fast and wrong."""
-        return self._on_all_ranks(True)
+        return self._on_all_ranks(not self._boxes.absent)
 
     def microseconds(self, operation: Operation, tokens: int) -> tuple[float, float]:
         """The slowest rank's times for `tokens` on each rank, in CUDA graphs: the peer kernel's, and NCCL's."""
         call = self._call(operation, tokens, checked=False)
-        own = [self._time(partial(call, each)) for each in (self._peer, self._nccl)]
+        own = [self._time(call, each) for each in (self._peer, self._nccl)]
         peer, nccl = self._nccl.world.all_gather(torch.tensor([own], device=self._like.device)).amax(0).tolist()
         return peer, nccl
 
@@ -117,18 +109,13 @@ class Trial:
         return won
 
     def _on_all_ranks(self, holds: bool) -> bool:
-        return bool(self._nccl.least(int(holds and not self._boxes.absent), self._like.device))
+        return bool(self._nccl.least(int(holds), self._like.device))
 
-    def _time(self, call: Callable[[], object]) -> float:
-        call()
-        replay = _recorded(call, CALLS)
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS)]
+    def _time(self, call: Call, collectives: Collectives) -> float:
+        call(collectives)
+        replay = recorded(lambda _: call(collectives), CALLS)
         self._peer.line_up()
-        for event in events:
-            replay()
-            event.record()
-        events[-1].synchronize()
-        return min(start.elapsed_time(end) for start, end in pairwise(events)) * 1e3 / CALLS
+        return min(replay_seconds(replay, REPLAYS)) * 1e6 / CALLS
 
     def _draw(self, is_live: Tensor) -> Tensor:
         """Small whole numbers, and zeros for the padding, which only NCCL moves."""
@@ -160,13 +147,12 @@ class Trial:
         first, end = held_experts(layout, experts, device)[layout.rank]
 
         def there_and_back(each: Collectives) -> Tensor:
-            way = each.new_all_to_all(live, room, exact=False)
-            exchange = way.dispatch([ids, weights, own], experts)
-            came_ids, came_weights, came = way.receive(exchange)
+            exchange = each.new_all_to_all(live, room, exact=False).dispatch([ids, weights, own], experts)
+            came_ids, came_weights, came = exchange.receive()
             if checked:  # as a stand-in for the experts, which a timing leaves out
                 gain = (came_weights * ((came_ids >= first) & (came_ids < end))).sum(1, keepdim=True)
                 came = torch.where(gain > 0, came.sign() * gain, 0).to(came.dtype)
-            return way.combine(came, exchange)
+            return exchange.combine(came)
 
         return there_and_back
 

@@ -49,7 +49,7 @@ def map_files(folder, width, most_tokens=None, patience=600, broken=False):
 
     peer_trial.map_mailboxes = map_mailboxes
     peer_trial.compiling = contextlib.nullcontext
-    peer_trial._recorded = lambda work: work
+    peer_trial.recorded = lambda work: lambda: work(0)
     peer.ONE_SHOT_LIMIT = 2
     peer_trial.CHECKED_TOKENS = (1, LANES + 1)
     peer_trial.Trial.microseconds = lambda trial, operation, tokens: (tokens, (most_tokens or math.inf) + 0.5)

@@ -9,7 +9,6 @@ import time
 from argparse import Namespace
 from contextlib import ExitStack
 from importlib.metadata import version
-from itertools import pairwise
 
 import msgspec
 import torch
@@ -21,6 +20,7 @@ from latentserve.kernels.backend import compiling, has_e4m3
 from latentserve.kernels.norm import AddNorm, Norm
 from latentserve.kernels.peer.mailboxes import MOST_RANKS, Mailboxes
 from latentserve.kernels.peer.reduce import all_reduce
+from latentserve.kernels.timing import replay_seconds
 from latentserve.launch.machine import check_compiler, interface_variables, sharing_variables
 from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.parallel.layout import Layout
@@ -139,14 +139,9 @@ def _time_streams(count: int, width: int, report: Report) -> None:
     with compiling():
         all_reduce(ranks.boxes[0], x[0], then, two_shot=False)
     recording = Recording(ranks, work)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-    for event in events:
-        recording.replay()
-        event.record()
-    torch.cuda.synchronize()
+    each = statistics.median(replay_seconds(recording.replay, 7)) * 1e6 / STREAM_CALLS
     if not all(total is not None and torch.equal(total, x.sum(0)) for total in recording.results):
         raise EngineError("the sums are wrong")
-    each = statistics.median(a.elapsed_time(b) for a, b in pairwise(events)) * 1e3 / STREAM_CALLS
     report.note(f"{count} streams of one {torch.cuda.get_device_name()}, with no link between them")
     report.record("all_reduce_1_streams", [each], "microseconds for one token: sum, residual, norm and quantisation")
 

@@ -4,7 +4,6 @@ A floor is the longer of two times: the bytes that must move, at the speed of a 
 arithmetic, at the speed of a large cuBLAS GEMM.
 """
 
-import itertools
 import json
 import math
 import statistics
@@ -24,6 +23,7 @@ from latentserve.kernels.backend import compiling, has_e4m3
 from latentserve.kernels.cache import EntryShape
 from latentserve.kernels.matmul import matmul
 from latentserve.kernels.matrices import Encoding, Matrices, QuantizedMatrix
+from latentserve.kernels.timing import recorded, replay_seconds
 
 from .checkpoints import CONFIGS
 
@@ -215,17 +215,8 @@ def cases_of(config: dict[str, Any]) -> list[Case]:
 def seconds_of(run: Callable[[int], object]) -> float:
     """The median time of one call, replayed from a graph as in a decode step."""
     run(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for turn in range(TURNS):
-            run(turn)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    times = [first.elapsed_time(second) for first, second in itertools.pairwise(events)]
-    return statistics.median(times) / TURNS / 1e3
+    replay = recorded(run, TURNS)
+    return statistics.median(replay_seconds(replay, 6)) / TURNS
 
 
 def _ceilings() -> dict[str, float]:

@@ -102,10 +102,10 @@ class AllToAllDispatcher:
         return Dispatched(x, routing, exchange)
 
     def receive(self, dispatched: Dispatched, batch: Batch) -> ExpertInput:
-        assert batch.all_to_all and dispatched.exchange
+        assert dispatched.exchange
         own = dispatched.x.values
         held = self._experts.held
-        topk_ids, topk_weights, values, *scales = batch.all_to_all.receive(dispatched.exchange)
+        topk_ids, topk_weights, values, *scales = dispatched.exchange.receive()
         return ExpertInput(
             values=own.new_empty(values.shape) if scales else values,
             quantized=QuantizedActs(values, scales[0].T.contiguous()) if scales else None,
@@ -114,8 +114,8 @@ class AllToAllDispatcher:
         )
 
     def combine(self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, batch: Batch) -> Tensor:
-        assert batch.all_to_all and dispatched.exchange
-        total = batch.all_to_all.combine(moe_sum(outputs, received.values, received.assignment), dispatched.exchange)
+        assert dispatched.exchange
+        total = dispatched.exchange.combine(moe_sum(outputs, received.values, received.assignment))
         if not self._router.rule.identity_experts:
             return total
         own = dispatched.x.values
