@@ -109,10 +109,11 @@ class Batch:
     scratch: Scratch
     all_to_all: AllToAll | None = None  # with --moe-dispatch all-to-all
     piecewise: bool = False  # the pass is a graph in pieces, and no work may span two of them on another stream
-    # In a packed step: (a sublayer over all ranks, this rank's tokens) to their whole result.
+    # In a packed step: (a sublayer over all ranks, this rank's rows on its wire) to their whole result.
     run_packed: Callable[[Any, Tensor], Tensor] | None = None
     prompt_embeds: Mapping[int, Tensor] = field(default_factory=dict)  # by their first token; in place of the table's
     routed_experts: Mapping[Any, Tensor] = field(default_factory=dict)  # by router: where it records its choices
+    router_logits: Tensor | None = None  # for one MoE layer, if they have travelled with its tokens
 
     def paged_cache(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
         assert isinstance(cache.spec, PagedSpec)

@@ -86,7 +86,8 @@ class Collectives:
         """Whether a sublayer of this scope sees more tokens than the residual has here."""
         return self.sequence_parallel and self.groups[scope].size > 1
 
-    def gather(self, x: Tensor, scope: Scope, live: Tensor) -> Tensor:
+    def gather(self, x: Tensor, scope: Scope, live: Tensor, *, logits: int = 0) -> Tensor:
+        """The first `logits` columns are a router's. Only a stand-in, which makes up the other ranks' tokens, cares."""
         return self.groups[scope].all_gather(x) if self.sequence_parallel else x
 
     def own_tokens(self, x: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ class Collectives:
         share = tokens // tp
         return [min(max(count - rank * share, 0), share) for count in live for rank in range(tp)]
 
-    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor) -> None:
+    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor, *, logits: int = 0) -> None:
         """Pack all ranks' live tokens into the first rows of `out`."""
         self.world.all_gather_uneven(x[: counts[self.layout.rank]], counts, out[: sum(counts)])
 

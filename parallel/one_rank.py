@@ -76,6 +76,27 @@ def _signs(ranks: int, width: int, dtype: torch.dtype, device: torch.device) -> 
     return signs.to(device, dtype)
 
 
+@functools.cache
+def _columns(ranks: int, width: int, shuffled: int, device: torch.device) -> Tensor:
+    """[ranks, 1, width]: all columns, the first `shuffled` in an order of each rank's own. Rank 0 keeps theirs."""
+    generator = torch.Generator().manual_seed(0)
+    columns = torch.arange(width).repeat(ranks, 1, 1)
+    for order in columns[1:, 0]:
+        order[:shuffled] = torch.randperm(shuffled, generator=generator)
+    return columns.to(device)
+
+
+def _make_up(x: Tensor, logits: int, out: Tensor) -> Tensor:
+    """Fill `out` [ranks, tokens, width] with tokens that have the norms of x's, and are routed anew.
+
+    Rows that bring their `logits` have those shuffled. The others have their columns' signs flipped at random.
+    """
+    ranks, _, width = out.shape
+    if logits:
+        return torch.gather(x.expand_as(out), 2, _columns(ranks, width, logits, x.device).expand_as(out), out=out)
+    return torch.mul(x, _signs(ranks, width, x.dtype, x.device), out=out)
+
+
 class OneRankCollectives(Collectives):
     def __init__(self, layout: Layout) -> None:
         self.traffic = Traffic()
@@ -83,21 +104,21 @@ class OneRankCollectives(Collectives):
         replica = _Echo(layout.tp, self.traffic) if layout.tp > 1 else ALONE
         super().__init__(layout, world, world if layout.dp == 1 else replica)
 
-    def gather(self, x: Tensor, scope: Scope, live: Tensor) -> Tensor:
-        """With its columns' signs flipped at random, a token keeps its norm and is routed anew."""
+    def gather(self, x: Tensor, scope: Scope, live: Tensor, *, logits: int = 0) -> Tensor:
         if not self.gathers(scope):
             return x
-        signs = _signs(self.groups[scope].size, x.shape[1], x.dtype, x.device)
-        return self.traffic.count((x * signs).flatten(0, 1))
+        out = x.new_empty(self.groups[scope].size, *x.shape)
+        return self.traffic.count(_make_up(x, logits, out).flatten(0, 1))
 
-    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor) -> None:
+    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor, *, logits: int = 0) -> None:
         """Rank 0 has the most tokens."""
-        signs = _signs(len(counts), x.shape[1], x.dtype, x.device)
+        x = x[: counts[0]]
         out = self.traffic.count(out[: sum(counts)])
         if len(set(counts)) == 1:
-            torch.mul(x[: counts[0]], signs, out=out.unflatten(0, (len(counts), -1)))
+            _make_up(x, logits, out.unflatten(0, (len(counts), -1)))
         else:
-            torch.cat([part[:count] for part, count in zip(x[: counts[0]] * signs, counts, strict=True)], out=out)
+            parts = _make_up(x, logits, x.new_empty(len(counts), *x.shape))
+            torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)], out=out)
 
     def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         return _MirroredAllToAll(self.layout, self.world, live, tokens, exact=exact)

@@ -61,7 +61,7 @@ class PeerCollectives(Collectives):
         self._batch_invariant = batch_invariant
         self._token = torch.zeros(1, device=next(iter(peers.values())).boxes.buffer.device)
 
-    def gather(self, x: Tensor, scope: Scope, live: Tensor) -> Tensor:
+    def gather(self, x: Tensor, scope: Scope, live: Tensor, *, logits: int = 0) -> Tensor:
         if not self.sequence_parallel or not (boxes := self._boxes(scope, Operation.GATHER, len(x))):
             return super().gather(x, scope, live)
         out = x.new_empty(boxes.ranks * len(x), x.shape[1])
@@ -76,7 +76,7 @@ class PeerCollectives(Collectives):
         reduce_scatter(boxes, partial, self._live_in(scope, live), out)
         return out
 
-    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor) -> None:
+    def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor, *, logits: int = 0) -> None:
         if boxes := self._boxes(Scope.WORLD, Operation.GATHER, len(x)):
             return all_gather(boxes, x, live, out, packed=True)
         return super().gather_live(x, live, counts, out)

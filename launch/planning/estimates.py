@@ -102,8 +102,9 @@ def _traffic(model: ModelSizes, sizes: RankSizes, layout: Layout, rows: int) -> 
     sampling = 1 if drawn == rows else 2
     in_replica = GroupTraffic(tp, blocks * halves + sampling, (2 * blocks * tokens * state + logits) * (tp - 1) / tp)
 
-    per_token = 2 * sizes.sharded_mlps * state + sum(dispatched + state for dispatched in sizes.dispatches)
-    collectives = sizes.sharded_mlps * halves + 2 * len(sizes.dispatches)
+    gathers = sizes.gathers if layout.sequence_parallel else [state] * len(sizes.gathers)
+    per_token = sum(there + state for there in (*gathers, *sizes.dispatches))
+    collectives = len(gathers) * halves + 2 * len(sizes.dispatches)
     over_all = GroupTraffic(world, collectives, per_token * tokens * layout.dp * (world - 1) / world)
     return [each for each in (in_replica, over_all) if each.ranks > 1]
 

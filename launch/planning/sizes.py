@@ -15,6 +15,7 @@ from latentserve.models.layers.mla import LatentConfig
 from latentserve.models.layers.moe import MixtureOfExperts
 from latentserve.models.layers.pre_norm import Layer
 from latentserve.models.layers.residual import Sublayer
+from latentserve.models.layers.wire import wire_of
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
 from latentserve.parallel.all_to_all import packed_bytes
@@ -33,7 +34,7 @@ class RankSizes(NamedTuple):
     embedding: int  # of the weights: only looked up. 0 where it is also the head
     kv_per_token: int
     attentions: int  # a count
-    sharded_mlps: int  # a count of gathers and reduces over all ranks
+    gathers: list[int]  # for each gather and reduce over all ranks: what travels to the MLP of one token
     dispatches: list[int]  # for each layer with all-to-all: what travels to the experts of one token
     expert_chance: float  # that a token chooses a given expert
     selected_per_token: int  # of kv_per_token: sparse attention reads it of top_k tokens only
@@ -54,9 +55,9 @@ def _count(layer: Layer, scope: Scope) -> int:
     return sum(sublayer.scope is scope for sublayer in layer.sublayers)
 
 
-def _sharded_mlps(layer: Layer) -> int:
+def _gathering_mlps(layer: Layer) -> list[Sublayer]:
     """Experts on a shortcut share their gather and their reduce with the layer's dense MLPs."""
-    return min(_count(layer, Scope.WORLD), _count(layer, Scope.REPLICA))
+    return [sublayer for sublayer in layer.sublayers if sublayer.scope is Scope.WORLD][: _count(layer, Scope.REPLICA)]
 
 
 class ModelSizes:
@@ -97,7 +98,7 @@ class ModelSizes:
             embedding=0 if self.config.tie_word_embeddings else model.embedding.nbytes,
             kv_per_token=sum(map(self._bytes_per_token, paged)),
             attentions=sum(_count(layer, Scope.REPLICA) for layer in model.layers),
-            sharded_mlps=sum(map(_sharded_mlps, model.layers)),
+            gathers=[self._gathered_bytes(mlp) for layer in model.layers for mlp in _gathering_mlps(layer)],
             dispatches=[self._dispatched_bytes(moe) for moe in moe_layers if moe.scope is Scope.LOCAL],
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
             selected_per_token=sum(self._bytes_per_token(spec) for spec in paged if spec.top_k),
@@ -115,8 +116,12 @@ class ModelSizes:
             has_indexer = len(sublayer.caches) > 1
             return 8 + 2 * bool(self.config.q_lora_rank) + 4 * has_indexer + 4 * self.quantized
         if isinstance(sublayer, MixtureOfExperts):
-            return 5 + (layout.world > 1) + self.quantized
+            packs = layout.sequence_parallel and sublayer.scope is Scope.WORLD and bool(sublayer.wire.act_quant)
+            return 5 + (layout.world > 1) + self.quantized + packs
         return 4 + 2 * self.quantized
+
+    def _gathered_bytes(self, mlp: Sublayer) -> int:
+        return wire_of(mlp).rows_in(torch.empty(1, self.config.hidden_size, dtype=self._dtype, device=META)).nbytes
 
     def _dispatched_bytes(self, moe: MixtureOfExperts) -> int:
         picks = torch.empty(1, moe.router.rule.top_k, dtype=torch.int32, device=META)  # and as many weights, in fp32

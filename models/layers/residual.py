@@ -17,6 +17,7 @@ from latentserve.parallel.collectives import Scope
 
 from ..batch import Batch
 from ..cache import Cache
+from .wire import wire_of
 
 SIDE_STREAM_TOKENS = 512  # a shortcut over more tokens fills the GPU alone, and stays on the main CUDA stream
 
@@ -66,10 +67,12 @@ class Residual:
         self.add(self.run(sublayer, self.norm(norm, sublayer), scale))
 
     def norm(self, norm: Norm, consumer: Sublayer | None = None) -> Normed:
-        """The norm of all that was added. It fuses `consumer`'s input quantisation, unless a gather comes first."""
+        """The norm of all that was added. It fuses the input quantisation of `consumer`, or of its wire."""
         assert self._pending, "nothing was added since the last norm"
         values, scope, scale = self._pending
-        act_quant = consumer.act_quant if consumer and not self._collectives.gathers(consumer.scope) else None
+        act_quant = None
+        if consumer:
+            act_quant = wire_of(consumer).act_quant if self._collectives.gathers(consumer.scope) else consumer.act_quant
         then = AddNorm(self._total, norm, scale, act_quant)
         normed = self._collectives.reduce_add_norm(values, scope, self._batch.live, then)
         self._total = normed.residual
@@ -77,9 +80,16 @@ class Residual:
         return normed
 
     def run(self, sublayer: Sublayer, x: Normed, scale: float = 1.0) -> Partial:
-        if self._batch.run_packed and sublayer.scope is Scope.WORLD:
-            return Partial(self._batch.run_packed(sublayer, x.values), Scope.LOCAL, scale)
-        return Partial(sublayer(self._gathered(x, sublayer.scope), self._batch), sublayer.scope, scale)
+        batch = self._batch
+        scope = sublayer.scope
+        if not self._collectives.gathers(scope):
+            return Partial(sublayer(x, batch), scope, scale)
+        wire = wire_of(sublayer)
+        rows = wire.pack(x)
+        if batch.run_packed and scope is Scope.WORLD:
+            return Partial(batch.run_packed(sublayer, rows), Scope.LOCAL, scale)
+        gathered = self._collectives.gather(rows, scope, batch.live, logits=wire.logits)
+        return Partial(sublayer(*wire.unpack(gathered, batch)), scope, scale)
 
     def add(self, term: Partial) -> None:
         """Terms that are sharded over the same ranks share one reduce."""
@@ -102,7 +112,8 @@ class Residual:
         if has_local or self._batch.run_packed:
             self.add(self.run(mlp, x))
             return Shortcut(self.run(beside, x))
-        x = self._gathered(x, Scope.WORLD)
+        if self._collectives.gathers(Scope.WORLD):
+            x = Normed(self._collectives.gather(x.values, Scope.WORLD, self._batch.live))
         shortcut = self._start(beside, x)
         self.add(Partial(mlp(x, self._batch), mlp.scope))
         return shortcut
@@ -121,11 +132,6 @@ class Residual:
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope), done=side.record_event(), source=x)
-
-    def _gathered(self, x: Normed, scope: Scope) -> Normed:
-        if not self._collectives.gathers(scope):
-            return x
-        return Normed(self._collectives.gather(x.values, scope, self._batch.live))
 
     def _reduced(self, term: Partial) -> Partial:
         return Partial(self._collectives.reduce(term.tensor(), term.scope, self._batch.live), Scope.LOCAL)

@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from latentserve.kernels.norm import Normed
 from latentserve.kernels.rows import StepTokens
 from latentserve.models.batch import Batch, Scratch
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.moe import Router
 from latentserve.models.layers.residual import Sublayer
+from latentserve.models.layers.wire import wire_of
 from latentserve.parallel.collectives import Scope
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import packed_buckets, packed_tokens
@@ -48,7 +48,8 @@ class PackedMlps:
         """Set the live tokens of `out` to the sublayer's whole result for those of `x`."""
         counts = self._counts
         key = sublayer, packed_tokens(sum(counts))
-        self._collectives.gather_live(x, self._live, counts, self.tokens)
+        wire = wire_of(sublayer)
+        self._collectives.gather_live(x, self._live, counts, wire.rows_in(self.tokens), logits=wire.logits)
         if key in self._outputs:
             self._graphs.replay(key)
             partial_sum = self._outputs[key]
@@ -76,6 +77,7 @@ class PackedMlps:
             scratch=Scratch(self._device),
             routed_experts=self._routed_experts,
         )
-        output = sublayer(Normed(self.tokens[:tokens]), batch)
+        wire = wire_of(sublayer)
+        output = sublayer(*wire.unpack(wire.rows_in(self.tokens)[:tokens], batch))
         assert isinstance(output, Tensor), "terms are summed before they cross a link"
         return output

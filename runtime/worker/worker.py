@@ -161,7 +161,7 @@ class Worker:
         self._graphs.cut(attend_all, *tensors)
 
     def _run_packed(self, sublayer: Sublayer, x: Tensor) -> Tensor:
-        out = torch.zeros_like(x)
+        out = self.model.embedding.new_zeros(len(x), self.model.config.hidden_size)
         self._graphs.cut(partial(self._packed_mlps.run, sublayer), x, out)
         return out
 

@@ -1,12 +1,15 @@
 """--load-format dummy, and one rank without its peers: what a benchmark on them stands on."""
 
 import json
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 from latentserve import SamplingParams
 from latentserve.kernels.matrices import QuantizedMatrix
+from tests.models import harness
 from tests.models.harness import case, random_tokens, sampled, start_rig
 from tests.models.in_process import InProcess, config_only
 from tests.serving.harness import start_engine
@@ -59,7 +62,13 @@ def test_every_layout_and_every_start_has_the_same_model(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"dp": 4}, {"tp": 2, "dp": 2}, {"dp": 4, "moe_dispatch": "all-to-all"}, {"tp": 4, "ep": 4}],
+    [
+        {"dp": 4},
+        {"dp": 4, "quantize": "fp8"},
+        {"tp": 2, "dp": 2},
+        {"dp": 4, "moe_dispatch": "all-to-all"},
+        {"tp": 4, "ep": 4},
+    ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
 @pytest.mark.parametrize("graphs", [{}, {"graph_tokens": [256]}], ids=["eager", "graph shapes"])
@@ -74,19 +83,25 @@ def test_one_rank_s_experts_get_their_share_of_all_replicas_tokens(tmp_path, opt
     assert_about_uniform(load)
 
 
-def test_absent_replicas_tokens_choose_other_experts(tmp_path):
-    engine = InProcess(config_only(tmp_path, MANY_EXPERTS), dp=8, ep=1)
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_absent_replicas_tokens_choose_other_experts(tmp_path, quantize):
+    engine = InProcess(config_only(tmp_path, MANY_EXPERTS), dp=8, ep=1, quantize=quantize)
     engine.generate([[5]], 1)
     assert ((engine.worker.eplb.load()[0] > 0).sum(1) > 3 * MANY_EXPERTS["num_experts_per_tok"]).all()
 
 
-@pytest.mark.parametrize("setup", [case("v3", 2, 1, full=True), case("longcat", 2, 2, full=True)])
+@pytest.mark.parametrize(
+    "setup",
+    [case("v3", 2, 1, None, full=True), case("longcat", 2, 2, None, full=True), case("v3", 1, 2, "fp8", full=True)],
+)
 def test_one_rank_counts_the_collectives_that_real_ranks_run(tiny, tmp_path, setup):
-    kind, tp, dp = setup
-    with start_rig(tiny(kind), tmp_path, tp, dp) as rig:
-        rig.run(*[([request + 1], sampled(3)) for request in range(dp)])
+    kind, tp, dp, quantize = setup
+    with start_rig(tiny(kind), tmp_path, tp, dp, quantize=quantize) as rig:
+        # The reference is not quantised.
+        with mock.patch.object(harness, "assert_matches_reference") if quantize else nullcontext():
+            rig.run(*[([request + 1], sampled(3)) for request in range(dp)])
         [*_, step] = rig.steps()[0]
     sizes = [4 * max(torch.Size(shape).numel() for shape, _ in tensors) for _, _, tensors in step.collectives]
-    alone = InProcess(config_only(tmp_path, CONFIGS[kind]), tp=tp, dp=dp, ep=1)
+    alone = InProcess(config_only(tmp_path, CONFIGS[kind]), tp=tp, dp=dp, ep=1, quantize=quantize)
     first = json.loads(alone.settings.collectives_file.read_text())[0]
     assert first == {"step": "decode, 1 row a replica", "collectives": len(sizes), "bytes": sum(sizes)}

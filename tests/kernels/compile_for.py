@@ -105,11 +105,15 @@ def compile_formats(fp8_type):
 
 def compile_peers():
     from latentserve.kernels.peer.mailboxes import Mailboxes, buffer_bytes
+    from latentserve.kernels.token_rows import RowFormat, pack_rows, unpack_rows
 
-    from .peer_rounds import Round
+    from .peer_rounds import INT8, Round
 
     buffer = torch.zeros(buffer_bytes(2, 1, 512), dtype=torch.uint8)
     Round(2, 256, 1, torch.bfloat16, "cpu").run(Mailboxes.over(buffer, [0, 0], 0, 1, 512, 1))
+    rows = torch.zeros(1, RowFormat(logits=6, width=256, groups=8).words, dtype=torch.int32)
+    for copy in (pack_rows, unpack_rows):
+        copy(rows, torch.zeros(1, 6), INT8.allocate(rows, 1, 256))
 
 
 if __name__ == "__main__":

@@ -103,7 +103,10 @@ def size_of(shape, dtype):
     [
         ("v3", Layout(2), None),
         ("v3", Layout(2, dense_tp=1), None),
+        ("v3", Layout(2), "fp8"),
+        ("v3", Layout(1, 2, 2), "fp8"),
         ("v3", Layout(1, 2, 2, moe_dispatch="all-to-all"), "fp8"),
+        ("longcat", Layout(1, 2, 2), "fp8"),
         ("longcat", Layout(2, 2), None),
         ("longcat", Layout(1, 2, 2, dense_tp=1), None),
         ("longcat", Layout(2, 1, 2, moe_dispatch="all-to-all"), None),
@@ -137,8 +140,10 @@ def test_variants_of_the_best_layout(tmp_path, plan):
     def more(variant, figure):
         return variant["estimates"][figure] - best["estimates"][figure]
 
-    # 58 layers have experts and 3 are dense. A rank sends 7/8 of 128 tokens, with scales and 8 picks, in 8 bits.
-    assert more(all_to_all, "sent_bytes_per_step") == 58 * 112 * (7168 + 4 * 56 + 2 * 4 * 8 - 2 * 7168)
+    # 58 layers have experts and 3 are dense. A rank sends 7/8 of 128 tokens, with 8 picks in place of 256 logits.
+    assert more(all_to_all, "sent_bytes_per_step") == 58 * 112 * (2 * 4 * 8 - 4 * 256)
+    there = 58 * (7168 + 4 * 56 + 4 * 256) + 3 * 2 * 7168  # to the experts in 8 bits, with scales and logits
+    assert best["estimates"]["sent_bytes_per_step"] == 112 * (there + 61 * 2 * 7168)
     assert more(dense, "collectives_per_step") == -3 * 2
     assert redundant["weight_bytes"] - best["weight_bytes"] == pytest.approx(58 * 3 * 2048 * 7168, rel=0.001)
     assert plan(tmp_path, "--gpus", 1, "--gpu-memory", 1000)["variants"] == []

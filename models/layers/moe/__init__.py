@@ -13,6 +13,7 @@ from ..mlp import DenseMlp, SwigluMatrices
 from .dispatch import AllToAllDispatcher, Dispatcher, GatherDispatcher
 from .experts import Experts
 from .router import Router
+from .wire import choose_wire
 
 __all__ = ["MixtureOfExperts", "Router"]
 
@@ -42,6 +43,7 @@ class MixtureOfExperts:
         self.scope = self.dispatcher.scope
         self.act_quant = self.experts.act_quant
         self._shared = DenseMlp(weights, shared, self.scope) if shared and runs_apart else None
+        self.wire = choose_wire(router, {self.act_quant, (self._shared or self).act_quant}, weights.dtype)
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor | Terms:
         routing = self.router(x.values, self.dispatcher.targets(batch), batch)

@@ -26,6 +26,7 @@ class Router:
         self.rule = rule
         self._weight = weight
         self._bias = bias
+        self.hidden = weight.shape[1]
         self._batch_invariant = weights.batch_invariant
         self.routed_experts = len(weight) - rule.identity_experts
 
@@ -33,9 +34,13 @@ class Router:
         """Under uniform routing."""
         return tokens * self.rule.top_k / len(self._weight)
 
+    def logits(self, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x), len(self._weight), dtype=torch.float32)
+        matmul(x, self._weight, out, batch_invariant=self._batch_invariant)
+        return out
+
     def __call__(self, x: Tensor, targets: Targets, batch: Batch) -> Assignment:
-        logits = x.new_empty(len(x), len(self._weight), dtype=torch.float32)
-        matmul(x, self._weight, logits, batch_invariant=self._batch_invariant)
+        logits = self.logits(x) if batch.router_logits is None else batch.router_logits
         counts = batch.scratch.zeros(len(targets.experts))
         record = batch.routed_experts.get(self)
         return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load, record)

@@ -1,0 +1,36 @@
+"""The form in which a gather moves a sublayer's input: one row for each token."""
+
+from typing import Any
+
+from torch import Tensor
+
+from latentserve.kernels.act_quant import ActQuant
+from latentserve.kernels.norm import Normed
+
+from ..batch import Batch
+
+
+class Wire:
+    """The tokens as they are. A sublayer may have another as its attribute `wire`."""
+
+    act_quant: ActQuant | None = None  # that `pack` wants of the norm
+    logits = 0  # the leading columns of a row that are a router's logits
+
+    def pack(self, x: Normed) -> Tensor:
+        """This rank's rows, which take no more bytes than x.values."""
+        return x.values
+
+    def unpack(self, rows: Tensor, batch: Batch) -> tuple[Normed, Batch]:
+        """The sublayer's arguments for the gathered rows."""
+        return Normed(rows), batch
+
+    def rows_in(self, tokens: Tensor) -> Tensor:
+        """As many rows as `tokens` [tokens, hidden] has, in its memory."""
+        return tokens
+
+
+PLAIN_WIRE = Wire()
+
+
+def wire_of(sublayer: Any) -> Wire:
+    return getattr(sublayer, "wire", PLAIN_WIRE)
