@@ -30,6 +30,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         Literal["auto", "nccl", "peer"],
         Meta(description="peer is fused kernels over NVLink; auto takes them at the sizes where they beat NCCL"),
     ] = "auto"
+    two_batch_overlap: Annotated[
+        bool, Meta(description="in large steps, half of the tokens run an MLP while the other half travel")
+    ] = False
+    overlap_min_tokens: Annotated[
+        Count | None, Meta(description="the smallest step that is split, in a replica's tokens (default: 512)")
+    ] = None
     device: Annotated[Literal["auto", "cuda", "cpu"], Meta(description="auto takes GPUs if there are any")] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],

@@ -34,6 +34,7 @@ from .planning.fit import check_fit
 # The shapes that get a CUDA graph. A longer step keeps the GPU busy for longer than Python needs to launch it.
 GRAPH_ROWS = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
 GRAPH_TOKENS = [16, 64, *range(128, 1024, 128), *range(1024, 4097, 256)]
+OVERLAP_TOKENS = 512
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 logger = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         layout=layout,
         one_rank=one_rank,
         collectives=_choose_collectives(options),
+        overlap_tokens=_choose_overlap(options, config, layout, max_step_tokens),
         step_timeout=options.step_timeout or (120 if gpus else 600),
         load_format=options.load_format,
         device="cuda" if gpus else "cpu",
@@ -173,6 +175,22 @@ def _choose_collectives(options: Options) -> Literal["auto", "nccl", "peer"]:
     """The two kinds round their sums differently, and `auto` times them in CUDA graphs."""
     has_no_choice = options.collectives == "auto" and (options.deterministic or options.no_cuda_graphs)
     return "nccl" if has_no_choice else options.collectives
+
+
+def _choose_overlap(options: Options, config: ModelConfig, layout: Layout, max_step_tokens: int) -> int:
+    """The smallest step to split, or 0. Memory is sized for half of the largest step, so no whole one may be more."""
+    if not options.two_batch_overlap:
+        if options.overlap_min_tokens:
+            raise EngineError("--overlap-min-tokens needs --two-batch-overlap")
+        return 0
+    if layout.dp == 1 and layout.moe_dispatch != "all-to-all":
+        raise EngineError("--two-batch-overlap needs --dp 2 or more, or --moe-dispatch all-to-all")
+    if layout.dense_tp == 1 and not config.routed_experts:
+        raise EngineError("--two-batch-overlap: with --dense-tp 1 and no experts, no token travels to an MLP")
+    tokens = options.overlap_min_tokens or max(1, min(OVERLAP_TOKENS, max_step_tokens // 2))
+    if 2 * tokens > max_step_tokens:
+        raise EngineError(f"--overlap-min-tokens {tokens} is more than half of --max-step-tokens {max_step_tokens}")
+    return tokens
 
 
 def _http_settings(model: str, options: Options) -> HttpSettings | None:

@@ -114,6 +114,27 @@ class Batch:
     prompt_embeds: Mapping[int, Tensor] = field(default_factory=dict)  # by their first token; in place of the table's
     routed_experts: Mapping[Any, Tensor] = field(default_factory=dict)  # by router: where it records its choices
     router_logits: Tensor | None = None  # for one MoE layer, if they have travelled with its tokens
+    micro_batches: tuple["Batch", ...] = ()  # two-batch overlap: what the MLPs take instead, unless the step is packed
+
+    @classmethod
+    def for_mlps(
+        cls,
+        live: Tensor,
+        collectives: Collectives,
+        routed_experts: Mapping[Any, Tensor],
+        all_to_all: AllToAll | None = None,
+    ) -> "Batch":
+        """For tokens that have been packed or split, so that the step's metadata does not describe them."""
+        return cls(
+            tokens=StepTokens.empty(live, 0),
+            live=live,
+            caches={},
+            attention={},
+            collectives=collectives,
+            scratch=Scratch(live.device),
+            all_to_all=all_to_all,
+            routed_experts=routed_experts,
+        )
 
     def paged_cache(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
         assert isinstance(cache.spec, PagedSpec)

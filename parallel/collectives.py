@@ -135,6 +135,10 @@ class Collectives:
             parts = group.all_to_all(padded).unflatten(0, (group.size, -1))
         torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1, out=out)
 
+    def for_overlap(self) -> "Collectives":
+        """The same collectives, to run beside arithmetic."""
+        return self
+
     def line_up(self) -> None:
         """After host work that some ranks may take far longer over, for collectives whose patience is short."""
 

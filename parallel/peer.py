@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from .layout import Layout
 ONE_SHOT_LIMIT = (
     128  # of tokens x (ranks - 2). Beyond it, two-shot should save more on NVLink than its second round costs
 )
+OVERLAP_LANES = 32  # a lane can fill an SM, and the other micro-batch's GEMMs need the rest
 WATCH_SECONDS = 0.5
 
 
@@ -98,6 +100,14 @@ class PeerCollectives(Collectives):
         if boxes := self._boxes(Scope.WORLD, Operation.EXPERTS, tokens // self.layout.tp):
             return PeerAllToAll(self.layout, boxes, live, tokens)
         return super().new_all_to_all(live, tokens, exact=exact)
+
+    def for_overlap(self) -> Collectives:
+        """Lanes share nothing, so the two can take turns on the same mailboxes."""
+        peers = {
+            scope: Peers(replace(boxes, rounds=boxes.rounds[:OVERLAP_LANES]), limits)
+            for scope, (boxes, limits) in self._peers.items()
+        }
+        return PeerCollectives(self, peers, batch_invariant=self._batch_invariant)
 
     def line_up(self) -> None:
         """NCCL waits on the device for as long as it takes, and the kernels after it start together."""

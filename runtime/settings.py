@@ -63,6 +63,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout  # rank 0's
     one_rank: bool = False  # for a benchmark: rank 0 runs alone, and stubs stand in for its collectives
     collectives: Literal["auto", "nccl", "peer"] = "nccl"
+    overlap_tokens: int = 0  # two-batch overlap splits steps from this size on; 0 for none
     step_timeout: float = 600
     load_format: Literal["auto", "dummy"] = "auto"
     device: str
@@ -103,6 +104,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def queries(self) -> int:
         """The most tokens of a decode row: its last sample and its drafts."""
         return self.draft_tokens + 1
+
+    @property
+    def most_micro_batches(self) -> int:
+        return 2 if self.overlap_tokens else 1
 
     @property
     def workers(self) -> int:
@@ -147,6 +152,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return -(-tokens // self.page_size)
 
     def padded(self, tokens: int) -> int:
-        """A step's tokens divide by tp where each lives on one rank; many divide by 4, for cuBLAS's FP8 product."""
+        """A micro-batch's tokens divide by tp where each lives on one rank; many by 4, for cuBLAS's FP8 product."""
         ranks = self.layout.tp if self.layout.sequence_parallel else 1
-        return tokens + -tokens % math.lcm(ranks, 4 if tokens > 128 else 1)
+        parts = 2 if 0 < self.overlap_tokens <= tokens else 1
+        return tokens + -tokens % (parts * math.lcm(ranks, 4 if tokens > 128 else 1))
+
+    def micro_batches(self, tokens: int) -> int:
+        """Of a step in which each replica has `tokens`, padding included."""
+        return 2 if 0 < self.overlap_tokens <= tokens and tokens % (2 * self.layout.tp) == 0 else 1

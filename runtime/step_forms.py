@@ -53,8 +53,10 @@ def packed_tokens(live: int) -> int:
 
 
 def packed_buckets(settings: Settings) -> list[int]:
+    """Of a micro-batch. With overlap, a step that stays whole has no more live tokens than half of the largest."""
+    most = settings.layout.dp * settings.padded(settings.max_step_tokens) // settings.most_micro_batches
     buckets = [LEAST_PACKED] if packs(settings) else []
-    while buckets and buckets[-1] < settings.layout.dp * settings.padded(settings.max_step_tokens):
+    while buckets and buckets[-1] < most:
         buckets.append(packed_tokens(buckets[-1] + 1))
     return buckets
 

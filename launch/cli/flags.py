@@ -19,6 +19,7 @@ from .values import json_object, tokens, tokens_or_auto
 # The headings in --help. An option that is not named here goes under "engine".
 GROUPS = {
     "layout": {"tp", "dp", "ep", "moe_dispatch", "dense_tp", "redundant_experts", "collectives", "device", "share_gpu"},
+    "overlap": {"two_batch_overlap", "overlap_min_tokens"},
     "files": {"revision", "download_dir", "tokenizer", "hf_overrides", "load_format", "trust_remote_code"},
     "model": {"dtype", "quantize", "quantization", "kv_dtype", "draft_tokens"},
     "requests": {"chat_template", "split_special_tokens", "ignore_fields"},

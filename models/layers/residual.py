@@ -14,6 +14,7 @@ from torch import Tensor
 from latentserve.kernels.act_quant import ActQuant
 from latentserve.kernels.norm import AddNorm, Norm, Normed, Terms
 from latentserve.parallel.collectives import Scope
+from latentserve.parallel.overlap import join_tokens, overlap, split_tokens
 
 from ..batch import Batch
 from ..cache import Cache
@@ -88,6 +89,8 @@ class Residual:
         rows = wire.pack(x)
         if batch.run_packed and scope is Scope.WORLD:
             return Partial(batch.run_packed(sublayer, rows), Scope.LOCAL, scale)
+        if batch.micro_batches and scope is Scope.WORLD:
+            return Partial(self._run_micro_batches(sublayer, rows), Scope.LOCAL, scale)
         gathered = self._collectives.gather(rows, scope, batch.live, logits=wire.logits)
         return Partial(sublayer(*wire.unpack(gathered, batch)), scope, scale)
 
@@ -109,7 +112,7 @@ class Residual:
         """`apply`, and `beside` of the same input for a later `join`. One padded gather serves both."""
         x = self.norm(norm, mlp)
         has_local = self._collectives.sequence_parallel and Scope.LOCAL in (mlp.scope, beside.scope)
-        if has_local or self._batch.run_packed:
+        if has_local or self._batch.run_packed or self._batch.micro_batches:
             self.add(self.run(mlp, x))
             return Shortcut(self.run(beside, x))
         if self._collectives.gathers(Scope.WORLD):
@@ -122,6 +125,24 @@ class Residual:
         if shortcut.done:
             shortcut.done.wait()
         self.add(shortcut.partial)
+
+    def _run_micro_batches(self, sublayer: Sublayer, rows: Tensor) -> Tensor:
+        """The whole result for this rank's `rows`."""
+        batches = self._batch.micro_batches
+        own = split_tokens(rows, len(batches))
+        wire = wire_of(sublayer)
+
+        def gather(part: int) -> Tensor:
+            return batches[part].collectives.gather(own[part], Scope.WORLD, batches[part].live, logits=wire.logits)
+
+        def compute(part: int, gathered: Tensor) -> Tensor:
+            return Partial(sublayer(*wire.unpack(gathered, batches[part])), Scope.WORLD).tensor()
+
+        def reduce(part: int, _: Tensor, partial_sum: Tensor) -> Tensor:
+            return batches[part].collectives.reduce(partial_sum, Scope.WORLD, batches[part].live)
+
+        wait = overlap(range(len(batches)), rows.device, send=gather, compute=compute, send_back=reduce)
+        return join_tokens(wait())
 
     def _start(self, sublayer: Sublayer, x: Normed) -> Shortcut:
         """Only arithmetic moves to the side stream: collectives keep their order on the main one."""

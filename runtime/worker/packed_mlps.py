@@ -10,13 +10,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from latentserve.kernels.rows import StepTokens
-from latentserve.models.batch import Batch, Scratch
+from latentserve.models.batch import Batch
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.moe import Router
 from latentserve.models.layers.residual import Sublayer
 from latentserve.models.layers.wire import wire_of
 from latentserve.parallel.collectives import Scope
+from latentserve.parallel.overlap import live_in, overlap
+from latentserve.runtime.messages import Header
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import packed_buckets, packed_tokens
 
@@ -24,60 +25,79 @@ from .graphs import Graphs, unowned
 
 
 class PackedMlps:
-    def __init__(self, settings: Settings, model: Decoder, routed_experts: dict[Router, Tensor]) -> None:
+    """`routed_experts` has the routers' records for each micro-batch that a step can have."""
+
+    def __init__(self, settings: Settings, model: Decoder, routed_experts: list[dict[Router, Tensor]]) -> None:
+        self._settings = settings
         self._routed_experts = routed_experts
         self._collectives = model.collectives
+        self._overlapping = model.collectives.for_overlap()
         self._device = model.weights.device
         self._sublayers = [sublayer for sublayer in model.sublayers if sublayer.scope is Scope.WORLD]
         self._buckets = packed_buckets(settings)
-        # Graphs read and write fixed memory.
-        self.tokens = model.embedding.new_zeros(max(self._buckets, default=0), model.config.hidden_size)
-        self._total = torch.zeros(1, dtype=torch.int32, device=self._device)
-        self._live = self._total[:0]
-        self._counts: list[int] = []
+        # Graphs read and write fixed memory, so each micro-batch has graphs of its own.
+        parts = len(routed_experts)
+        self.tokens = model.embedding.new_zeros(parts, max(self._buckets, default=0), model.config.hidden_size)
+        self._totals = [torch.zeros(1, dtype=torch.int32, device=self._device) for _ in range(parts)]
+        # By micro-batch, the live tokens: of each replica on the device, and of each rank on the host.
+        self._live: dict[int, Tensor] = {}
+        self._counts: dict[int, list[int]] = {}
         self._graphs = Graphs(self._device)
-        self._outputs: dict[tuple[Sublayer, int], Tensor] = {}  # of the graphs; each is valid until the next one runs
+        self._outputs: dict[tuple[Sublayer, int, int], Tensor] = {}  # of the graphs; valid until the next one runs
 
-    def begin(self, live: Tensor, counts: list[int]) -> None:
-        """Before a pass with these numbers of live tokens: by replica on the device, and by rank on the host."""
-        self._live = live
-        self._counts = counts
-        self._total.fill_(sum(counts))
+    def begin(self, header: Header, live: Tensor) -> None:
+        """Before a pass. A micro-batch with no live token on any rank is left out."""
+        parts = self._settings.micro_batches(header.num_tokens)
+        self._live = {}
+        self._counts = {}
+        for part in range(min(parts, max(header.live))):
+            by_replica = [live_in(part, parts, count) for count in header.live]
+            self._live[part] = live_in(part, parts, live)
+            self._counts[part] = self._collectives.live_counts(by_replica, header.num_tokens // parts)
+            self._totals[part].fill_(sum(by_replica))
 
     def run(self, sublayer: Sublayer, x: Tensor, out: Tensor) -> None:
-        """Set the live tokens of `out` to the sublayer's whole result for those of `x`."""
-        counts = self._counts
-        key = sublayer, packed_tokens(sum(counts))
+        """Set the live tokens of `out` to the sublayer's whole result for those of `x`. Both are by micro-batch."""
         wire = wire_of(sublayer)
-        self._collectives.gather_live(x, self._live, counts, wire.rows_in(self.tokens), logits=wire.logits)
-        if key in self._outputs:
-            self._graphs.replay(key)
-            partial_sum = self._outputs[key]
-        else:
-            partial_sum = self._launch(*key)
-        self._collectives.reduce_live(partial_sum, self._live, counts, out)
+        counts = self._counts
+        collectives = self._overlapping if len(counts) > 1 else self._collectives
+
+        def gather(part: int) -> None:
+            rows = wire.rows_in(self.tokens[part])
+            collectives.gather_live(x[part], self._live[part], counts[part], rows, logits=wire.logits)
+
+        def compute(part: int, _: None) -> Tensor:
+            total = sum(counts[part])
+            partial_sum = self._replay(sublayer, packed_tokens(total), part)
+            return partial_sum[:total].clone() if part + 1 in counts else partial_sum  # the next graph reuses it
+
+        def reduce(part: int, _: None, partial_sum: Tensor) -> None:
+            collectives.reduce_live(partial_sum, self._live[part], counts[part], out[part])
+
+        overlap(list(counts), self._device, send=gather, compute=compute, send_back=reduce)()
 
     def capture(self) -> None:
         """Largest first, so that the others fit into its memory."""
-        for tokens, sublayer in itertools.product(reversed(self._buckets), self._sublayers):
-            key = sublayer, tokens
+        for tokens, sublayer, part in itertools.product(
+            reversed(self._buckets), self._sublayers, range(len(self.tokens))
+        ):
+            key = sublayer, tokens, part
             self._outputs[key] = unowned(self._graphs.capture(key, partial(self._launch, *key)))
 
     def drop_graphs(self) -> None:
         self._graphs.clear()
         self._outputs = {}
 
-    def _launch(self, sublayer: Sublayer, tokens: int) -> Tensor:
-        batch = Batch(
-            tokens=StepTokens.empty(self._total, 0),
-            live=self._total,
-            caches={},
-            attention={},
-            collectives=self._collectives,
-            scratch=Scratch(self._device),
-            routed_experts=self._routed_experts,
-        )
+    def _replay(self, sublayer: Sublayer, tokens: int, part: int) -> Tensor:
+        key = sublayer, tokens, part
+        if key not in self._outputs:
+            return self._launch(*key)
+        self._graphs.replay(key)
+        return self._outputs[key]
+
+    def _launch(self, sublayer: Sublayer, tokens: int, part: int) -> Tensor:
+        batch = Batch.for_mlps(self._totals[part], self._collectives, self._routed_experts[part])
         wire = wire_of(sublayer)
-        output = sublayer(*wire.unpack(wire.rows_in(self.tokens)[:tokens], batch))
+        output = sublayer(*wire.unpack(wire.rows_in(self.tokens[part])[:tokens], batch))
         assert isinstance(output, Tensor), "terms are summed before they cross a link"
         return output

@@ -1,7 +1,7 @@
 """Routing replay, on the device: the routers write their choices into one table, which leaves with the step's result.
 
 The table is fixed memory, so graphs of every kind fill it with no further launch. Its rows are the tokens as the MoE
-layers see them, which under DP attention are those of all replicas.
+layers see them, which under DP attention are those of all replicas. Each micro-batch has a table.
 """
 
 import torch
@@ -11,6 +11,7 @@ from latentserve.kernels.rows import StepTokens
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.moe import MixtureOfExperts, Router
 from latentserve.parallel.collectives import Scope
+from latentserve.parallel.overlap import join_tokens, live_in
 from latentserve.runtime.messages import Header
 from latentserve.runtime.settings import RoutingShape, Settings
 from latentserve.runtime.step_forms import packed_buckets
@@ -36,13 +37,18 @@ def routing_shape(model: Decoder) -> RoutingShape | None:
 
 class RoutingRecorder:
     def __init__(self, settings: Settings, shape: RoutingShape, model: Decoder) -> None:
+        self._settings = settings
         self._collectives = model.collectives
         tokens = settings.padded(settings.max_step_tokens)
         rows = max([settings.layout.dp * tokens, *packed_buckets(settings)])
         self._slots = torch.zeros(tokens, dtype=torch.int32, device=model.weights.device)
-        self._table = self._slots.new_zeros(rows, -(-shape.token_bytes // 4))  # downloads move whole int32
-        columns = self._table.view(getattr(torch, shape.dtype)).split(shape.top_k, dim=1)
-        self.columns = {router: columns[at] for at, (_, router) in enumerate(_routers(model))}
+        words = -(-shape.token_bytes // 4)  # downloads move whole int32
+        self._tables = self._slots.new_zeros(settings.most_micro_batches, rows, words)
+        routers = [router for _, router in _routers(model)]
+        self.columns = [
+            dict(zip(routers, table.view(getattr(torch, shape.dtype)).split(shape.top_k, dim=1), strict=False))
+            for table in self._tables
+        ]
 
     def note_slots(self, tokens: StepTokens) -> None:
         self._slots[: len(tokens.slot_mapping)] = tokens.slot_mapping
@@ -51,10 +57,17 @@ class RoutingRecorder:
         """The replica's live tokens, after a step."""
         layout = self._collectives.layout
         live = header.live[layout.replica]
-        if layout.moe_dispatch == "all-to-all":  # each rank has routed its own share
-            table = self._collectives.groups[Scope.REPLICA].all_gather(self._table[: header.num_tokens // layout.tp])
-        elif header.packed:
-            table = self._table[sum(header.live[: layout.replica]) :]
-        else:
-            table = self._table[layout.replica * header.num_tokens :]
+        parts = self._settings.micro_batches(header.num_tokens)
+        table = join_tokens([self._replica_s_rows(header, part, parts) for part in range(parts)])
         return {} if layout.tp_rank else {"slots": self._slots[:live], "routed_experts": table[:live]}
+
+    def _replica_s_rows(self, header: Header, part: int, parts: int) -> Tensor:
+        """In a micro-batch's table. Those after the live ones mean nothing."""
+        layout = self._collectives.layout
+        table = self._tables[part]
+        tokens = header.num_tokens // parts
+        if layout.moe_dispatch == "all-to-all":  # each rank has routed its own share
+            return self._collectives.groups[Scope.REPLICA].all_gather(table[: tokens // layout.tp])
+        if header.packed:
+            return table[sum(live_in(part, parts, live) for live in header.live[: layout.replica]) :][:tokens]
+        return table[layout.replica * tokens :][:tokens]

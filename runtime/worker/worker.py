@@ -1,6 +1,6 @@
 """Runs step plans on one rank: pack, forward, sample, draft. It holds no socket, and never waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,10 @@ from latentserve.kernels.sampling import SAMPLE_FIELDS
 from latentserve.models.batch import Batch, PrefixPass, Scratch
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.residual import Sublayer
-from latentserve.runtime.messages import DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph
+from latentserve.parallel.all_to_all import AllToAll
+from latentserve.parallel.collectives import Collectives
+from latentserve.parallel.overlap import join_tokens, live_in, split_tokens
+from latentserve.runtime.messages import DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph, StepForm
 from latentserve.runtime.settings import Settings
 
 from .drafter import Drafter
@@ -27,6 +30,12 @@ from .routed_experts import RoutingRecorder
 from .rows import Rows
 from .sampler import Sampler
 from .transfers import download
+
+
+def _all_to_all(collectives: Collectives, live: Tensor, tokens: int, form: StepForm | None) -> AllToAll | None:
+    if collectives.layout.moe_dispatch != "all-to-all":
+        return None
+    return collectives.new_all_to_all(live, tokens, exact=isinstance(form, Eager) and form.exact_dispatch)
 
 
 class Worker:
@@ -46,8 +55,9 @@ class Worker:
         self._graphs = Graphs(device)
         shape = settings.routed_experts
         self._recorder = RoutingRecorder(settings, shape, model) if shape else None
-        self._routed_experts = self._recorder.columns if self._recorder else {}
+        self._routed_experts = self._recorder.columns if self._recorder else [{}] * settings.most_micro_batches
         self._packed_mlps = PackedMlps(settings, model, self._routed_experts)
+        self._overlapping = model.collectives.for_overlap()
         self._prefix_passes: list[PrefixPass] = []
         self._masks_follow = False
 
@@ -149,7 +159,7 @@ class Worker:
         """What runs between a graph's pieces reads the step from here."""
         header = inputs.header
         if header.packed:
-            self._packed_mlps.begin(inputs.live, self.model.collectives.live_counts(header.live, header.num_tokens))
+            self._packed_mlps.begin(header, inputs.live)
         cells = self.rows.progress.block_table.view(-1)
         self._prefix_passes = [PrefixPass(cells[which], tiles) for which, tiles in inputs.prefix_passes]
 
@@ -161,9 +171,10 @@ class Worker:
         self._graphs.cut(attend_all, *tensors)
 
     def _run_packed(self, sublayer: Sublayer, x: Tensor) -> Tensor:
-        out = self.model.embedding.new_zeros(len(x), self.model.config.hidden_size)
+        x = split_tokens(x, self._settings.micro_batches(len(x) * self._settings.layout.tp))
+        out = self.model.embedding.new_zeros(*x.shape[:2], self.model.config.hidden_size)
         self._graphs.cut(partial(self._packed_mlps.run, sublayer), x, out)
-        return out
+        return join_tokens(out.unbind())
 
     def _step_batch(self, inputs: StepInputs, tokens: StepTokens) -> Batch:
         batch = self._batch(tokens, inputs.live, inputs.attention, inputs.header)
@@ -174,23 +185,32 @@ class Worker:
     ) -> Batch:
         """A further draft pass has no `header`."""
         collectives = self.model.collectives
-        form = header and header.form
-        all_to_all = None
-        if collectives.layout.moe_dispatch == "all-to-all":
-            exact = isinstance(form, Eager) and form.exact_dispatch
-            all_to_all = collectives.new_all_to_all(live, len(tokens.ids), exact=exact)
+        form = header.form if header else None
         return Batch(
             tokens=tokens,
             live=live,
             caches=self.kv_cache.tensors,
             attention=self.kv_cache.build_metadata(tokens, attention, self._for_prefix_passes),
             collectives=collectives,
-            all_to_all=all_to_all,
+            all_to_all=_all_to_all(collectives, live, len(tokens.ids), form),
             scratch=Scratch(self._device),
             piecewise=isinstance(form, PrefillGraph),
             run_packed=self._run_packed if header and header.packed else None,
-            routed_experts=self._routed_experts,
+            routed_experts=self._routed_experts[0],
+            micro_batches=tuple(self._micro_batches(header, live)) if header and not header.packed else (),
         )
+
+    def _micro_batches(self, header: Header, live: Tensor) -> Iterator[Batch]:
+        """Their results are reduced before the norm, not in it. To round alike, a deterministic small step is one."""
+        settings = self._settings
+        parts = settings.micro_batches(header.num_tokens)
+        if parts == 1 and not (settings.overlap_tokens and settings.deterministic):
+            return
+        collectives = self._overlapping if parts > 1 else self.model.collectives
+        for part in range(parts):
+            own = live_in(part, parts, live)
+            all_to_all = _all_to_all(collectives, own, header.num_tokens // parts, header.form)
+            yield Batch.for_mlps(own, collectives, self._routed_experts[part], all_to_all)
 
     def _await_masks(self, queries: int, sampling_rows: Tensor, drafting_rows: Tensor) -> None:
         """The device meanwhile runs the forward pass. A row that is skipped becomes the null row from here on."""

@@ -38,7 +38,7 @@ def test_the_logits_that_arrive_are_those_of_the_unrounded_tokens(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "quantize"),
-    [("v3", None, None), ("longcat", None, "fp8"), ("v3", {"hidden_size": 16, "n_routed_experts": 24}, "fp8")],
+    [("v3", None, None), ("longcat", None, "fp8"), ("v3", {"hidden_size": 16}, "fp8")],
     ids=["16-bit experts", "identity experts", "more logits than bytes saved"],
 )
 def test_other_tokens_travel_as_they_are(tmp_path, kind, changes, quantize):

@@ -172,7 +172,16 @@ def test_an_upload_larger_than_its_buffer_arrives_whole():
     assert [tensor.tolist() for tensor in tensors] == [array.tolist() for array in arrays]
 
 
-@pytest.mark.parametrize("options", [{}, {"draft_tokens": 2}, {"draft_tokens": 1, "tp": 2, "dp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"draft_tokens": 2},
+        {"draft_tokens": 1, "tp": 2, "dp": 2},
+        {"draft_tokens": 1, "dp": 2, "quantize": "fp8", "two_batch_overlap": True, "overlap_min_tokens": 4},
+    ],
+    ids=str,
+)
 def test_a_graph_finds_every_step_s_inputs_where_it_was_captured(tmp_path, monkeypatch, options):
     """Like a CUDA graph, the closure of the capture keeps its sizes and reads the same memory again."""
     sizes = {"max_running": 3, "max_step_tokens": 40, "page_size": 8}

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from torch import Tensor
 
 from latentserve.kernels.norm import Normed, Terms
+from latentserve.parallel.overlap import join_tokens, overlap, split_tokens
 
 from ...batch import Batch
 from ...cache import Cache
 from ...loading.weights import Weights
 from ..mlp import DenseMlp, SwigluMatrices
-from .dispatch import AllToAllDispatcher, Dispatcher, GatherDispatcher
-from .experts import Experts
+from .dispatch import AllToAllDispatcher, Dispatched, Dispatcher, GatherDispatcher
+from .experts import ExpertInput, Experts
 from .router import Router
 from .wire import choose_wire
 
@@ -46,6 +47,8 @@ class MixtureOfExperts:
         self.wire = choose_wire(router, {self.act_quant, (self._shared or self).act_quant}, weights.dtype)
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor | Terms:
+        if batch.micro_batches:
+            return self._run_micro_batches(x, batch)
         routing = self.router(x.values, self.dispatcher.targets(batch), batch)
         dispatched = self.dispatcher.dispatch(x, routing, batch)
         shared = self._shared(x, batch) if self._shared else None  # while the tokens travel
@@ -55,3 +58,27 @@ class MixtureOfExperts:
             return total
         assert isinstance(total, Tensor)
         return total.add_(shared)
+
+    def _run_micro_batches(self, x: Normed, batch: Batch) -> Tensor:
+        """With all-to-all. Around a gather it is the residual that splits the tokens."""
+        dispatcher = self.dispatcher
+        batches = batch.micro_batches
+        own = split_tokens(x.values, len(batches))
+        routings = [self.router(own[part], dispatcher.targets(each), each) for part, each in enumerate(batches)]
+
+        def dispatch(part: int) -> tuple[ExpertInput, Dispatched]:
+            dispatched = dispatcher.dispatch(Normed(own[part]), routings[part], batches[part])
+            return dispatcher.receive(dispatched, batches[part]), dispatched
+
+        def compute(_: int, sent: tuple[ExpertInput, Dispatched]) -> Tensor:
+            return self.experts(sent[0])
+
+        def combine(part: int, sent: tuple[ExpertInput, Dispatched], outputs: Tensor) -> Tensor:
+            total = dispatcher.combine(outputs, *sent, batches[part])
+            assert isinstance(total, Tensor)
+            return total
+
+        wait = overlap(range(len(batches)), own.device, send=dispatch, compute=compute, send_back=combine)
+        shared = self._shared(x, batch) if self._shared else None  # while the last results travel
+        total = join_tokens(wait())
+        return total if shared is None else total.add_(shared)
