@@ -112,6 +112,14 @@ def to_eight_bits(scaled: Value, dtype: constexpr, LIMIT: constexpr) -> Value:
 
 
 @triton.jit
+def divide(x: Value, by: Value) -> Value:
+    """What `div_rn` gives, with one division for each scale: a product by the reciprocal, corrected once."""
+    reciprocal = tl.div_rn(1.0, by)
+    estimate = x * reciprocal
+    return tl.fma(tl.fma(-estimate, by, x), reciprocal, estimate)
+
+
+@triton.jit
 def scale_for(amax: Value, LIMIT: constexpr, POWER_OF_TWO: constexpr) -> Value:
     scale = tl.div_rn(tl.maximum(amax, MIN_AMAX), LIMIT)
     if POWER_OF_TWO:
@@ -130,7 +138,7 @@ def store_quantized(
     start = first + tl.arange(0, x.shape[0] // size) * size
     scale = scale_for(tl.max(tl.abs(groups), 1), LIMIT, POWER_OF_TWO) if static is None else tl.load(static + 0 * start)
     column = start[:, None] + tl.arange(0, size)[None, :]
-    quantized = to_eight_bits(tl.div_rn(groups, scale[:, None]), values.dtype.element_ty, LIMIT)
+    quantized = to_eight_bits(divide(groups, scale[:, None]), values.dtype.element_ty, LIMIT)
     tl.store(values + token * WIDTH + column, quantized, column < WIDTH)
     tl.store(scales + start // size * tokens + token, scale, start < WIDTH)
 

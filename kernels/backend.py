@@ -25,6 +25,7 @@ Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
 
 NEWEST_GLUON = (3, 9)
+SKINNY_TOKENS = 64
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,6 +69,11 @@ def runs_gluon() -> bool:
     return is_hopper() and torch.cuda.get_device_capability()[0] == 9 and triton_version() <= NEWEST_GLUON
 
 
+def is_skinny(tokens: int) -> bool:
+    """Whether a dense GEMM of so many tokens may be one for `hopper/skinny.py`."""
+    return tokens <= SKINNY_TOKENS and runs_gluon()
+
+
 @functools.cache
 def has_e4m3() -> bool:
     """Whether kernels may use the e4m3 type of checkpoints."""
@@ -88,6 +94,11 @@ def block_for(size: int, least: int = 16) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    """For the types that both name alike, which FP8's are not."""
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
 @triton.jit
 def await_inputs(PDL: constexpr) -> None:
     """Programmatic dependent launch (PDL): wait for the previous kernel's results, then let the next one start.
@@ -97,6 +108,16 @@ def await_inputs(PDL: constexpr) -> None:
     """
     if PDL:
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def start_next(PDL: constexpr) -> None:
+    """Ahead of `await_inputs` in a short kernel: the next one may load its weights beside the previous one as well.
+
+    So the previous one must write nothing that the next one reads ahead of its wait: routing, or the step's metadata.
+    """
+    if PDL:
         gdc_launch_dependents()
 
 

@@ -16,13 +16,17 @@ from .activation import silu_and_mul
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
 from .four_bit_gemm import four_bit_gemm
 from .gemm_tiles import GemmTile, find_tile, most_tiles
-from .matrices import FOUR_BITS, Matrices, QuantizedMatrix
+from .matrices import FOUR_BITS, Matrices, QuantizedMatrix, is_four_bits
 from .routing import IDENTITY, Assignment
 
 # Above this many tokens for an expert, `hopper/experts.py` is the faster. In FP8 it also saves a quantisation kernel.
 # Warm-up runs sizes that double, so each kernel must serve a range of at least twofold.
 PIPELINE_TOKENS = 32
 QUANTIZED_PIPELINE_TOKENS = 2
+# Up to these, the skinny GEMMs are the faster.
+SKINNY_TOKENS = 0.25
+FP8_SKINNY_TOKENS = 4
+FOUR_BIT_SKINNY_TOKENS = 0.5
 
 
 def choose_tiles(tokens_per_expert: float, element_bytes: int) -> tuple[GemmTile, GemmTile]:
@@ -157,6 +161,29 @@ def _grouped_gemm(
     )  # fmt: skip
 
 
+def _run_skinny(
+    x: Tensor | QuantizedActs,
+    gate_up: Matrices,
+    down: Matrices,
+    assignment: Assignment,
+    tokens_per_expert: float,
+    out: Tensor,
+) -> bool:
+    """Fills `out` if the skinny GEMMs suit."""
+    from .hopper import skinny, skinny_four_bits
+
+    if isinstance(x, Tensor) and is_four_bits(gate_up) and is_four_bits(down):
+        suits = tokens_per_expert <= FOUR_BIT_SKINNY_TOKENS and skinny_four_bits.suits(x, gate_up, down)
+        if suits:
+            skinny_four_bits.skinny_four_bit_experts(x, gate_up, down, assignment, out)
+        return suits
+    most = SKINNY_TOKENS if isinstance(down, Tensor) else FP8_SKINNY_TOKENS
+    suits = tokens_per_expert <= most and skinny.suits_experts(x, gate_up, down, out)
+    if suits:
+        skinny.skinny_experts(x, gate_up, down, assignment, tokens_per_expert, out)
+    return suits
+
+
 def run_experts_triton(
     x: Tensor,
     quantized: QuantizedActs | None,
@@ -175,6 +202,8 @@ def run_experts_triton(
     if not quantized and x_quant and x_quant.static is None:
         quantized = quantize_activations_triton(x, x_quant)
     source = x if isinstance(gate_up, Tensor) else quantized or x
+    if runs_gluon() and not batch_invariant and _run_skinny(source, gate_up, down, assignment, tokens_per_expert, out):
+        return out
     if (
         tokens_per_expert > (PIPELINE_TOKENS if isinstance(down, Tensor) else QUANTIZED_PIPELINE_TOKENS)
         and runs_gluon()

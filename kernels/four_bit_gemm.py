@@ -14,11 +14,22 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .activation import silu_and_mul
-from .backend import Pointer, Value, await_inputs, block_for, ceil_div, has_e4m3, is_hopper, launch, multiprocessors
+from .backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    ceil_div,
+    has_e4m3,
+    is_hopper,
+    launch,
+    multiprocessors,
+)
 from .fp8 import from_e4m3
 from .gemm_tiles import GemmTile, find_tile, most_tiles
 from .matrices import QuantizedMatrix
 from .routing import Assignment
+from .split_k import new_partials, sum_splits
 
 PROGRAMS_PER_SM = 3  # that are resident with the small tiles
 MOST_SPLITS = 8  # of K
@@ -42,15 +53,10 @@ def _pair(words: Value, PLACE: constexpr, ENCODING: constexpr, BF16: constexpr) 
 
 
 @triton.jit
-def _decode(words: Value, scales: Value, DTYPE: constexpr, ENCODING: constexpr, NATIVE: constexpr) -> Value:
-    """[rows, columns] in DTYPE, from words [rows, columns / 8] and scales [rows, groups] as they are stored.
-
-    Only the last product rounds. Triton keeps this in registers only while every operand derives from the two
-    loads: an `arange` here sends the decoded tile through shared memory.
-    """
+def decode_values(words: Value, DTYPE: constexpr, ENCODING: constexpr) -> Value:
+    """[rows, columns] in DTYPE, exactly, from words [rows, columns / 8]."""
     rows: constexpr = words.shape[0]
     columns: constexpr = words.shape[1] * 8
-    groups: constexpr = scales.shape[1]
     bf16: constexpr = DTYPE == tl.bfloat16  # noqa: SIM300
     half: constexpr = tl.bfloat16 if bf16 else tl.float16
     words = words.to(tl.uint32, bitcast=True)
@@ -61,15 +67,33 @@ def _decode(words: Value, scales: Value, DTYPE: constexpr, ENCODING: constexpr, 
     bits = bits.reshape(rows, columns // 32, 4, 4, 2)  # [rows, run, thread, place, half]
     values = bits.permute(0, 1, 3, 2, 4).reshape(rows, columns).to(half, bitcast=True)
     if ENCODING == "int4":
-        values -= tl.full([], (128 if bf16 else 1024) + 8, half)
+        values -= tl.cast((128 if bf16 else 1024) + 8.0, half)
     else:
-        values *= tl.full([], 2.0**126 if bf16 else 2.0**14, half)
+        values *= tl.cast(2.0**126 if bf16 else 2.0**14, half)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def decode_scales(scales: Value, DTYPE: constexpr, ENCODING: constexpr, NATIVE: constexpr) -> Value:
     if ENCODING == "mxfp4":
         scales = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     elif ENCODING == "nvfp4":
         scales = from_e4m3(scales, NATIVE).to(tl.float32)  # straight from fp16 to bf16 is a slow instruction
-    each = scales.to(DTYPE)[:, :, None].broadcast_to(rows, groups, columns // groups)
-    return values.to(DTYPE) * each.reshape(rows, columns)
+    return scales.to(DTYPE)
+
+
+@triton.jit
+def _decode(words: Value, scales: Value, DTYPE: constexpr, ENCODING: constexpr, NATIVE: constexpr) -> Value:
+    """[rows, columns] in DTYPE, from words [rows, columns / 8] and scales [rows, groups] as they are stored.
+
+    Only the last product rounds. Triton keeps this in registers only while every operand derives from the two
+    loads: an `arange` here sends the decoded tile through shared memory.
+    """
+    values = decode_values(words, DTYPE, ENCODING)
+    rows: constexpr = values.shape[0]
+    groups: constexpr = scales.shape[1]
+    each = decode_scales(scales, DTYPE, ENCODING, NATIVE)[:, :, None]
+    return values * each.broadcast_to(rows, groups, values.shape[1] // groups).reshape(values.shape)
 
 
 @triton.jit
@@ -104,10 +128,10 @@ def _prefetch(cells: Pointer) -> None:
     )
 
 
-@triton.jit(do_not_specialize=["tokens", "x_rows", "blocks"])
+@triton.jit(do_not_specialize=["tokens", "blocks"])
 def _four_bit_gemm(
     x: Pointer, words: Pointer, scales: Pointer, matrix_scales: Pointer, out: Pointer, partials: Pointer,
-    counts: Pointer, members: Pointer, topk_weights: Pointer, tokens: Value, x_rows: Value, blocks: Value,
+    counts: Pointer, members: Pointer, topk_weights: Pointer, tokens: Value, blocks: Value,
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr,
     GATED: constexpr, ENCODING: constexpr, WORDS: constexpr, GROUPS: constexpr, GROUP: constexpr,
     MATRIX_ROWS: constexpr, NATIVE: constexpr, BLOCK_E: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
@@ -116,7 +140,7 @@ def _four_bit_gemm(
     """GATED: gathers tokens and writes rows packed by expert. Grouped otherwise: reads those, scatters to picks.
 
     If K is one step and the GEMM is not gated, a program takes `blocks` blocks of rows. Else it takes one, and the
-    grid's second axis splits K: with several splits the result goes to `partials` [splits, x_rows, weight rows].
+    grid's second axis splits K: with several splits the result goes to `partials` [out's rows, splits, weight rows].
     """
     columns: constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     rows: constexpr = 2 * N if GATED else N
@@ -177,7 +201,7 @@ def _four_bit_gemm(
             acc *= tl.load(matrix_scales + row // MATRIX_ROWS)[:, None]
         if splits > 1:
             inside = live[None, :] & (first_block * columns + n % columns < N)[:, None]
-            tl.store(partials + (split * x_rows + out_row)[None, :] * rows + row[:, None], acc, inside)
+            tl.store(partials + (out_row * splits + split)[None, :] * rows + row[:, None], acc, inside)
         else:
             if GATED:
                 gate, up = tl.split(acc.reshape(2, columns, BLOCK_M).permute(1, 2, 0))
@@ -188,33 +212,13 @@ def _four_bit_gemm(
             tl.store(out + out_row[None, :] * OUT_STRIDE + column, finished, live[None, :] & (column < N))
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _sum_splits(
-    partials: Pointer, out: Pointer, splits: Value,
-    N: constexpr, OUT_STRIDE: constexpr, GATED: constexpr, SPLITS: constexpr, BLOCK: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """Rows that no pick has are garbage before and after."""
-    token = tl.program_id(0)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    split = tl.arange(0, SPLITS)[:, None]
-    cells = partials + (split * tl.num_programs(0) + token) * (2 * N if GATED else N) + column[None, :]
-    inside = (split < splits) & (column < N)[None, :]
-    await_inputs(PDL)
-    total = tl.sum(tl.load(cells, inside, 0.0), 0)
-    if GATED:
-        total = silu_and_mul(total, tl.sum(tl.load(cells + N, inside, 0.0), 0))
-    tl.store(out + token * OUT_STRIDE + column, total, column < N)
-
-
 def choose_tile(tokens: float, *, fp32: bool, batch_invariant: bool) -> GemmTile:
     """`tokens` is about the most that a matrix meets."""
     if fp32 or not is_hopper():
         return GemmTile(m=16 if tokens <= 16 or batch_invariant else 64, n=64, k=32 if fp32 else 128, warps=4, stages=2)
     if tokens <= 16 and not batch_invariant:
-        return GemmTile(m=8 if tokens <= 8 else 16, n=64, k=256, warps=4, stages=4)
-    if tokens <= 64 or batch_invariant:
-        return GemmTile(m=32 if tokens <= 32 and not batch_invariant else 64, n=128, k=128, warps=4, stages=3)
-    return GemmTile(m=128, n=128, k=128, warps=8, stages=3)
+        return GemmTile(m=16, n=64, k=256, warps=4, stages=4)
+    return GemmTile(m=32 if tokens <= 32 and not batch_invariant else 64, n=128, k=256, warps=4, stages=2)
 
 
 def four_bit_gemm(
@@ -249,20 +253,17 @@ def four_bit_gemm(
         affordable = min(busy_tiles, stack) * k / (32 * len(out))  # partial sums of a quarter of the weights' bytes
         wanted = max(1, int(min(MOST_SPLITS, steps / LEAST_STEPS, 1 / waves, affordable)))
         splits = ceil_div(steps, ceil_div(steps, wanted))
-    partials = out.new_empty((splits, len(out), matrix.rows) if splits > 1 else (1,), dtype=torch.float32)
+    partials = new_partials(out, len(out) if splits > 1 else 1, matrix.rows, splits)
 
     routing = (assignment.counts, assignment.members, assignment.topk_weights) if assignment else (None, None, None)
     matrix_rows = matrix.rows // matrix.matrix_scales.shape[1] if matrix.matrix_scales is not None else 0
     launch(
         _four_bit_gemm, (tiles * ceil_div(row_blocks, blocks), splits),
-        x, matrix.values, matrix.scales, matrix.matrix_scales, out, partials, *routing, tokens, len(out), blocks,
+        x, matrix.values, matrix.scales, matrix.matrix_scales, out, partials, *routing, tokens, blocks,
         EXPERTS=stack, PICKS=picks, N=n, K=k, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(-2), GATED=gated,
         ENCODING=matrix.encoding.value, WORDS=words, GROUPS=matrix.scales.shape[2], GROUP=matrix.column_group,
         MATRIX_ROWS=matrix_rows, NATIVE=has_e4m3(), BLOCK_E=block_for(stack), BLOCK_M=tile.m, BLOCK_N=tile.n,
         BLOCK_K=block_k, STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
-        launch(
-            _sum_splits, (len(out), ceil_div(n, 256)), partials, out, splits,
-            N=n, OUT_STRIDE=out.stride(0), GATED=gated, SPLITS=MOST_SPLITS, BLOCK=256, num_warps=2,
-        )  # fmt: skip
+        sum_splits(partials, out, gated=gated)

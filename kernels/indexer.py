@@ -257,11 +257,12 @@ def index_scores_triton(q: Tensor, weights: Tensor, cache: Tensor, keys: PagedQu
     block_h = block_for(heads)
     # Several waves, because the rows' lengths differ and the host does not know them.
     shares = min(ceil_div(16 * multiprocessors(), tokens), 4 * multiprocessors(), ceil_div(out.shape[1], LEAST_KEYS))
+    tile = 1 if wide or tokens == 1 else max(1, TILE_HEADS // block_h)
     launch(
         _index_scores, (tokens, shares), q, weights, cache, keys.block_table, keys.rows, keys.seq_lens, out, tokens,
         TABLE_ROW=keys.block_table.stride(0), OUT_TOKEN=out.stride(0), PAGE=keys.page_size, HEADS=heads, WIDTH=width,
         ENTRY=cache.shape[2], TOP_K=top_k, LEAST=LEAST_KEYS, NATIVE=has_e4m3(),
-        TILE=1 if wide else max(1, TILE_HEADS // block_h), BLOCK_H=block_h, BLOCK_K=16 if wide else BLOCK_KEYS,
+        TILE=tile, BLOCK_H=block_h, BLOCK_K=16 if wide else BLOCK_KEYS,
         BLOCK_W=block_for(width, 32), STAGES=5 if is_hopper() and not wide else 2,
     )  # fmt: skip
 

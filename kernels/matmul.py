@@ -9,8 +9,20 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, multiprocessors
+from .backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    by_device,
+    ceil_div,
+    is_hopper,
+    is_skinny,
+    launch,
+    multiprocessors,
+)
 from .gemm_tiles import GemmTile
+from .split_k import sum_splits
 
 
 def matmul_torch(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool = False) -> Tensor:
@@ -49,12 +61,12 @@ def _gemv(
 
 def gemv_tile(heads: int, n: int, k: int, k_contiguous: bool) -> tuple[int, int, int]:
     """(rows, columns, warps): up to 8 KB a program, less where SMs would stand idle."""
-    columns = min(block_for(k), 2048)
-    rows = 4096 // columns
+    columns = min(block_for(k), 8192 if heads * n <= 4 * multiprocessors() else 2048)  # a router loads all at once
+    rows = max(1, 4096 // columns)
     least = 1 if k_contiguous else 32
     while rows > least and heads * n < 2 * multiprocessors() * rows:
         rows //= 2
-    return rows, columns, 4
+    return rows, columns, 8 if columns > 4096 else 4
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -117,6 +129,13 @@ def matmul_triton(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool 
     n, k = weight.shape[-2:]
     per_head = x.dim() == 3
     heads = weight.shape[0] if per_head else 1
+    if tokens > 1 and is_skinny(tokens) and not per_head and not batch_invariant:
+        from .hopper.skinny import skinny_matmul, suits_dense
+
+        if suits_dense(x, weight):
+            if (partials := skinny_matmul(out, x, weight)) is not None:
+                sum_splits(partials, out)
+            return out
     # cuBLAS's kernels start late, but it can use split-K for a long K.
     few = 1 < tokens <= 16 and x.element_size() == weight.element_size() == 2 and (k <= 2048 or n >= 16384)
     if batch_invariant or (few and is_hopper()):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -72,6 +73,18 @@ Matrices = Tensor | QuantizedMatrix
 
 def tensors_of(matrices: Matrices) -> list[Tensor]:
     return [matrices] if isinstance(matrices, Tensor) else matrices.tensors()
+
+
+def is_four_bits(matrix: Matrices) -> TypeGuard[QuantizedMatrix]:
+    return not isinstance(matrix, Tensor) and matrix.encoding in FOUR_BITS
+
+
+def is_block_fp8(matrix: Matrices) -> bool:
+    """DeepSeek's format: e4m3 in blocks of 128 x 128, for activations in e4m3 with groups of 128."""
+    if isinstance(matrix, Tensor) or matrix.encoding is not Encoding.FP8 or not (act_quant := matrix.act_quant):
+        return False
+    groups = matrix.row_group, matrix.column_group, act_quant.group
+    return act_quant.dtype == torch.float8_e4m3fn and act_quant.static is None and groups == (128, 128, 128)
 
 
 def _per_element(matrix: QuantizedMatrix, per_group: Tensor) -> Tensor:

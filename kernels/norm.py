@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .act_quant import ActQuant, QuantizedActs, quant_constants, quantize_activations_torch, store_quantized
-from .backend import Pointer, Value, await_inputs, block_for, by_device, launch
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 
 
 class Norm(NamedTuple):
@@ -22,6 +22,7 @@ class Terms(NamedTuple):
     """An input of `add_norm` that is still to be summed, such as the outputs of a token's experts."""
 
     values: Tensor  # [tokens, terms, hidden], to be summed over terms
+    dtype: torch.dtype | None = None  # of the sum, if it is not the terms'
 
     @property
     def is_cuda(self) -> bool:
@@ -39,13 +40,13 @@ class Normed(NamedTuple):
         return self.quantized if act_quant == self.act_quant else None
 
 
-def _terms_of(x: Tensor | Terms) -> Tensor:
-    """[tokens, terms, hidden]"""
+def _terms_of(x: Tensor | Terms) -> tuple[Tensor, torch.dtype]:
+    """[tokens, terms, hidden], and the type of their sum."""
     if isinstance(x, Terms):
         assert x.values.dim() == 3, f"Terms holds [tokens, terms, hidden], not {tuple(x.values.shape)}"
-        return x.values
+        return x.values, x.dtype or x.values.dtype
     assert x.dim() == 2, f"add_norm takes [tokens, hidden], not {tuple(x.shape)}; wrap terms of a sum in Terms"
-    return x[:, None]
+    return x[:, None], x.dtype
 
 
 def norm_torch(x: Tensor, norm: Norm) -> Tensor:
@@ -56,11 +57,14 @@ def norm_torch(x: Tensor, norm: Norm) -> Tensor:
 def add_norm_torch(
     x: Tensor | Terms, residual: Tensor | None, norm: Norm, scale: float = 1.0, act_quant: ActQuant | None = None
 ) -> Normed:
-    """The norm of residual + scale * x, for x [tokens, hidden] or the sum of its terms."""
-    terms = _terms_of(x)
+    """The norm of residual + scale * x, for x [tokens, hidden] or the sum of its terms.
+
+    Without a residual, x may be wider than the norm: its further columns are only summed.
+    """
+    terms, dtype = _terms_of(x)
     total = (terms.float().sum(1) if isinstance(x, Terms) else x.float()) * scale
-    total = (total if residual is None else total + residual).to(terms.dtype)
-    values = norm_torch(total, norm)
+    total = (total if residual is None else total + residual).to(dtype)
+    values = norm_torch(total[:, : len(norm.weight)], norm)
     quantized = quantize_activations_torch(values, act_quant) if act_quant else None
     return Normed(values=values, quantized=quantized, act_quant=act_quant, residual=total)
 
@@ -73,12 +77,13 @@ class AddNorm(NamedTuple):
     scale: float = 1.0
     act_quant: ActQuant | None = None
 
-    def prepare(self, like: Tensor, tokens: int) -> tuple[Normed, dict[str, Any]]:
+    def prepare(self, like: Tensor, tokens: int, dtype: torch.dtype | None = None) -> tuple[Normed, dict[str, Any]]:
         """The outputs, and the kernel's arguments by name."""
-        width = like.shape[-1]
+        width = len(self.norm.weight)
         act_quant = self.act_quant
         quantized = act_quant.allocate(like, tokens, width) if act_quant else None
-        normed = Normed(like.new_empty(tokens, width), quantized, act_quant, residual=like.new_empty(tokens, width))
+        total = like.new_empty(tokens, like.shape[-1], dtype=dtype)
+        normed = Normed(total.new_empty(tokens, width), quantized, act_quant, residual=total)
         return normed, {
             "residual": self.residual,
             "weight": self.norm.weight,
@@ -120,36 +125,44 @@ def finish_norm(
 def _add_norm(
     x: Pointer, tokens: Value, residual: Pointer, weight: Pointer, normed: Pointer, new_residual: Pointer,
     quantized: Pointer, scales: Pointer, static: Pointer,
-    X_STRIDE: constexpr, TERMS: constexpr, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr, SCALE: constexpr,
-    LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK: constexpr, PDL: constexpr,
+    X_STRIDE: constexpr, TERMS: constexpr, X_WIDTH: constexpr, WIDTH: constexpr, EPS: constexpr, CENTERED: constexpr,
+    SCALE: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
+    """A token's first program takes the norm's columns, and any others take the rest."""
     token = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    gamma = tl.load(weight + column, inside, 0.0)
+    part = tl.program_id(1) if X_WIDTH > WIDTH else 0
+    column = tl.where(part > 0, WIDTH + (part - 1) * BLOCK, 0) + tl.arange(0, BLOCK)
+    inside = column < tl.where(part > 0, X_WIDTH, WIDTH)
+    gamma = tl.load(weight + column, column < WIDTH, 0.0)
     await_inputs(PDL)
     total = tl.zeros([BLOCK], tl.float32)
     for term in tl.static_range(TERMS):
-        total += tl.load(x + token * X_STRIDE + term * WIDTH + column, inside, 0.0).to(tl.float32)
+        total += tl.load(x + token * X_STRIDE + term * X_WIDTH + column, inside, 0.0).to(tl.float32)
     total *= SCALE
     if residual is not None:
         total += tl.load(residual + token * WIDTH + column, inside, 0.0).to(tl.float32)
-    finish_norm(
-        total, gamma, token, tokens, normed, new_residual, quantized, scales, static,
-        WIDTH, EPS, CENTERED, LIMIT, GROUP, POWER_OF_TWO,
-    )  # fmt: skip
+    if part > 0:
+        tl.store(new_residual + token * X_WIDTH + column, total, inside)
+    else:
+        finish_norm(
+            total, gamma, token, tokens, normed, new_residual + token * (X_WIDTH - WIDTH), quantized, scales, static,
+            WIDTH, EPS, CENTERED, LIMIT, GROUP, POWER_OF_TWO,
+        )  # fmt: skip
 
 
 def add_norm_triton(
     x: Tensor | Terms, residual: Tensor | None, norm: Norm, scale: float = 1.0, act_quant: ActQuant | None = None
 ) -> Normed:
-    terms = _terms_of(x)
-    tokens, count, width = terms.shape
+    terms, dtype = _terms_of(x)
+    tokens, count, x_width = terms.shape
+    width = len(norm.weight)
+    if x_width > width and isinstance(x, Tensor) and scale == 1:  # it is its own sum
+        return add_norm_triton(x[:, :width], None, norm, act_quant=act_quant)._replace(residual=x)
     block = block_for(width)
-    normed, arguments = AddNorm(residual, norm, scale, act_quant).prepare(terms, tokens)
+    normed, arguments = AddNorm(residual, norm, scale, act_quant).prepare(terms, tokens, dtype)
     launch(
-        _add_norm, (tokens,), terms, tokens, X_STRIDE=terms.stride(0), TERMS=count, WIDTH=width, BLOCK=block,
-        num_warps=min(16, max(1, block // 256)), **arguments,
+        _add_norm, (tokens, 1 + ceil_div(x_width - width, block)), terms, tokens, X_STRIDE=terms.stride(0), TERMS=count,
+        X_WIDTH=x_width, WIDTH=width, BLOCK=block, num_warps=min(16, max(1, block // 256)), **arguments,
     )  # fmt: skip
     return normed
 

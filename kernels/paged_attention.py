@@ -31,6 +31,7 @@ from .backend import (
     launch,
     multiprocessors,
     runs_gluon,
+    start_next,
 )
 from .cache import EntryShape, load_part, plain_entries
 
@@ -127,9 +128,10 @@ def plan_splits_triton(
     groups = rows.shape[0] // group_size
     splits = rows.new_empty(budget + groups - 1, 4)
     group_splits = rows.new_empty(groups, 2)
+    block = 32 if groups <= 32 else block_for(groups, 1024)  # a lone warp needs no barrier
     launch(
         _plan_splits, (splits.shape[0],), seq_lens, splits, group_splits, groups, budget,
-        GROUP_SIZE=group_size, ALIGN=SPLIT_ALIGN, BLOCK=block_for(groups, 1024),
+        GROUP_SIZE=group_size, ALIGN=SPLIT_ALIGN, BLOCK=block, num_warps=1 if block == 32 else 4,
     )  # fmt: skip
     return PagedQueries(
         rows=rows,
@@ -302,6 +304,7 @@ def _merge_splits(
     else:
         first = tl.load(group_splits + token // GROUP_SIZE * 2)
         count = tl.load(group_splits + token // GROUP_SIZE * 2 + 1)
+    start_next(PDL)
     await_inputs(PDL)
     if not FIXED_SPLITS and count == 1:  # stored whole already
         return
@@ -322,13 +325,15 @@ def _merge_splits(
     tl.store(out + (token * HEADS + head) * WIDTH + w, acc / tl.maximum(row_sum, 1e-30), w < WIDTH)
 
 
-def _merge_tile(tokens: int, fixed_splits: int) -> tuple[int, int, int]:
+def _merge_tile(tokens: int, heads: int, fixed_splits: int) -> tuple[int, int, int]:
     """(splits, columns, warps). Few tokens have many splits each: their columns are spread over more programs."""
     if fixed_splits:
         return 1, 512, 2
-    if tokens <= 4:
-        return 32, 128, 4
-    return (8, 512, 4) if tokens <= 64 else (2, 512, 2)
+    if tokens > 64:
+        return 2, 512, 2
+    if heads <= 32:
+        return (64, 32, 2) if tokens <= 4 else (8, 128, 1)
+    return (32, 128, 4) if tokens <= 4 else (8, 512, 4)
 
 
 def paged_attention_triton(
@@ -359,23 +364,27 @@ def paged_attention_triton(
     constants = dict(
         Q_TOKEN=q.stride(0), Q_HEAD=q.stride(1), ROPE_TOKEN=rope_token, ROPE_HEAD=rope_head,
         TABLE_ROW=plan.block_table.stride(0), HEADS=heads, GROUP_SIZE=plan.group_size, PAGE=plan.page_size,
-        SCALE=softmax_scale * math.log2(math.e), FIXED_SPLITS=fixed_splits,
+        SCALE=softmax_scale * math.log2(math.e),
     )  # fmt: skip
-    suits_hopper = plan.page_size % tile.keys == 0 and (width, tail, cache.dtype) == (512, 64, q.dtype)
-    if q_rope is not None and tile is WIDE and suits_hopper and runs_gluon():
+    suits_hopper = (width, tail, q.element_size()) == (512, 64, 2) and plan.page_size % WIDE.keys == 0 and runs_gluon()
+    if q_rope is not None and suits_hopper and tile is not WIDE and not fixed_splits:
+        from .hopper.narrow_decode import attend_narrow_splits
+
+        attend_narrow_splits(programs, q, q_rope, cache, *tensors, **constants, QUERIES=tile.queries)
+    elif q_rope is not None and suits_hopper and tile is WIDE and cache.dtype == q.dtype:
         from .hopper.decode import attend_wide_splits
 
-        attend_wide_splits(programs, q, q_rope, cache, *tensors, **constants)
+        attend_wide_splits(programs, q, q_rope, cache, *tensors, **constants, FIXED_SPLITS=fixed_splits)
     else:
         launch(
-            _attend_split, (programs, kv_heads), q, q_rope, cache, *tensors, **constants,
+            _attend_split, (programs, kv_heads), q, q_rope, cache, *tensors, **constants, FIXED_SPLITS=fixed_splits,
             KV_HEADS=kv_heads, WIDTH=width, TAIL=tail, ENTRY=entry, NATIVE=has_e4m3(), BLOCK_Q=tile.queries,
             BLOCK_K=tile.keys, BLOCK_W=block_for(width), BLOCK_T=block_for(tail), UNCHAIN=tile is WIDE,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     if not merges:
         return out
-    block_s, block_w, warps = _merge_tile(tokens, fixed_splits)
+    block_s, block_w, warps = _merge_tile(tokens, heads, fixed_splits)
     launch(
         _merge_splits, (tokens, heads, ceil_div(width, block_w)),
         partial, partial_lse, plan.seq_lens if fixed_splits else plan.group_splits, out,

@@ -36,14 +36,18 @@ from .backend import (
     ceil_div,
     has_e4m3,
     is_hopper,
+    is_skinny,
     launch,
     multiprocessors,
+    triton_dtype,
 )
 from .four_bit_gemm import four_bit_gemm
 from .fp8 import from_e4m3
 from .gemm_tiles import GemmTile, find_tile, most_tiles
-from .matrices import FOUR_BITS, Encoding, QuantizedMatrix
+from .matrices import FOUR_BITS, Encoding, QuantizedMatrix, is_block_fp8
+from .norm import Terms
 from .routing import Assignment
+from .split_k import new_partials, sum_splits
 
 K_STEP = 128  # FP8 tensor cores accumulate in too few bits to add up many more columns
 CUBLAS_TOKENS = 132  # from here on, cuBLAS's block-scaled GEMM is the faster
@@ -59,9 +63,16 @@ def gemm_torch(x: Tensor, matrix: QuantizedMatrix, index: int = 0) -> Tensor:
 
 
 def quantized_matmul_torch(
-    out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, batch_invariant: bool = False
-) -> Tensor:
-    """Fill and return `out`. x may come quantised already, by `matrix.act_quant`."""
+    out: Tensor,
+    x: Tensor | QuantizedActs,
+    matrix: QuantizedMatrix,
+    batch_invariant: bool = False,
+    leave_terms: bool = False,
+) -> Tensor | Terms:
+    """Fill and return `out`. x may come quantised already, by `matrix.act_quant`.
+
+    With `leave_terms`, a split-K GEMM returns its partial sums instead, for the norm that follows.
+    """
     if isinstance(x, Tensor):
         return out.copy_(gemm_torch(x, matrix))
     assert matrix.act_quant
@@ -140,7 +151,7 @@ def _quantized_gemm(
     """A program multiplies two blocks of BLOCK_N weight rows: gate and up if GATED, else neighbours.
 
     x comes quantised with `x_scales`; or is quantised here by its expert's `x_static`; or stays as it is.
-    With `out_scales` the result is quantised for the next GEMM. With SPLIT_K above 1, `out` is [SPLIT_K, tokens, N].
+    With `out_scales` the result is quantised for the next GEMM. With SPLIT_K above 1, `out` is [tokens, SPLIT_K, N].
     """
     columns: constexpr = BLOCK_N if GATED else 2 * BLOCK_N
     rows: constexpr = 2 * N if GATED else N
@@ -204,7 +215,7 @@ def _quantized_gemm(
         second = tl.trans(second)
 
     column = first_column + tl.arange(0, BLOCK_N)[None, :]
-    out += (first_row + m if GATED else split * tokens + pick).to(tl.int64)[:, None] * OUT_STRIDE + column
+    out += (first_row + m if GATED else pick * SPLIT_K + split).to(tl.int64)[:, None] * OUT_STRIDE + column
     if GATED:
         inner = tl.where(column < N, silu_and_mul(first, second), 0.0)
         if out_scales is not None:
@@ -234,6 +245,8 @@ def choose_tile(tokens: float, matrix: QuantizedMatrix, *, gemms: int, fp32: boo
         return GemmTile(m=16, n=128, k=K_STEP, warps=4, stages=3, swap_ab=True, tma=True)
     if tokens <= 64 or matrix.act_quant is None or matrix.act_quant.static is not None:
         return GemmTile(m=64, n=128, k=K_STEP, warps=4, stages=3, tma=True)
+    if gemms == 1 and tokens <= 128 and matrix.rows <= 64 * multiprocessors() and not batch_invariant:
+        return GemmTile(m=128, n=64, k=K_STEP, warps=8, stages=6, tma=True)
     return GemmTile(m=128, n=128, k=K_STEP, warps=8, stages=3, tma=True)
 
 
@@ -273,7 +286,7 @@ def launch_gemm(
     if tma:
         values = TensorDescriptor(values, [values.shape[0] * matrix.rows, k], [k, 1], [block_n, K_STEP])
         source = a if gated else TensorDescriptor.from_tensor(a, [tile.m, K_STEP])
-    split_k = result.shape[0] if result.dim() == 3 and not assignment else 1
+    split_k = result.shape[1] if result.dim() == 3 and not assignment else 1
     tokens, picks = assignment.topk_ids.shape if assignment else (a.shape[0], 1)
     tiles = most_tiles(assignment, tile) if assignment else ceil_div(tokens, tile.m)
     routing = (assignment.counts, assignment.members, assignment.topk_weights) if assignment else (None, None, None)
@@ -288,21 +301,19 @@ def launch_gemm(
         ROW_GROUP=matrix.row_group, COLUMN_GROUP=column_group, SCALE_STACK=scale_stack, SCALE_ROW=scale_row,
         SCALE_COLUMN=scale_column, ONE_SCALE=matrix.row_group % block_n == 0, BLOCK_E=block_for(stack),
         BLOCK_M=tile.m, BLOCK_N=block_n, BLOCK_K=block_for(step // 2) if uint4 else block_for(step, 32),
-        STAGES=tile.stages, NATIVE=has_e4m3(), DTYPE=getattr(tl, str(dtype).removeprefix("torch.")),
+        STAGES=tile.stages, NATIVE=has_e4m3(), DTYPE=triton_dtype(dtype),
         SPLIT_K=split_k, UINT4=uint4, SWAP_AB=tile.swap_ab, TMA=tma, X_TMA=tma and not gated,
         num_warps=tile.warps, num_stages=tile.stages, **quant_constants(out_quant),
     )  # fmt: skip
 
 
-def _suits_cublas(x: QuantizedActs, matrix: QuantizedMatrix, out: Tensor) -> bool:
+def _suits_cublas(matrix: QuantizedMatrix, out: Tensor) -> bool:
     tokens = out.shape[0]
-    groups = matrix.row_group, matrix.column_group, matrix.act_quant and matrix.act_quant.group
     return (
         tokens >= CUBLAS_TOKENS
-        and matrix.encoding is Encoding.FP8
-        and groups == (128, 128, 128)
+        and is_block_fp8(matrix)
         and (tokens % 4, matrix.rows % 16, matrix.columns % 512) == (0, 0, 0)
-        and (x.values.dtype, out.dtype) == (torch.float8_e4m3fn, torch.bfloat16)
+        and out.dtype == torch.bfloat16
         and out.is_contiguous()
         and is_hopper()
         and torch.cuda.get_device_capability()[0] == 9
@@ -314,48 +325,46 @@ def _choose_split_k(tokens: int, matrix: QuantizedMatrix, tile: GemmTile) -> int
     """Without split-K, few tokens and few rows make too few programs to keep the memory busy."""
     if tokens > tile.m:
         return 1
-    return max(1, min(2 * multiprocessors() // ceil_div(matrix.rows, tile.n), matrix.columns // (4 * K_STEP)))
+    programs = multiprocessors() * (2 if tile.m <= 64 else 1)  # more tokens have larger partial sums
+    return max(1, min(programs // ceil_div(matrix.rows, tile.n), matrix.columns // (4 * K_STEP)))
 
 
-@triton.jit
-def _reduce_split_k(
-    partials: Pointer, out: Pointer, N: constexpr, OUT_STRIDE: constexpr, SPLIT_K: constexpr, BLOCK: constexpr,
-    PDL: constexpr,
-) -> None:  # fmt: skip
-    token = tl.program_id(0)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    acc = tl.zeros([BLOCK], tl.float32)
-    await_inputs(PDL)
-    for split in tl.static_range(SPLIT_K):
-        acc += tl.load(partials + (split * tl.num_programs(0) + token) * N + column, column < N, 0.0)
-    tl.store(out + token * OUT_STRIDE + column, acc, column < N)
+def _multiply(out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, batch_invariant: bool) -> Tensor | None:
+    """Fills `out`, or returns the partial sums of split-K."""
+    tokens, n = out.shape
+    if matrix.encoding in FOUR_BITS:
+        assert isinstance(x, Tensor)
+        four_bit_gemm(x, matrix, out=out, tokens_per_matrix=tokens, batch_invariant=batch_invariant)
+        return None
+    if matrix.act_quant and isinstance(x, Tensor):
+        x = quantize_activations_triton(x, matrix.act_quant)
+    if isinstance(x, QuantizedActs) and not batch_invariant and _suits_cublas(matrix, out):
+        torch._scaled_mm(x.values, matrix.values[0].T, x.scales.T, matrix.scales[0].T, out_dtype=out.dtype, out=out)
+        return None
+    if is_skinny(tokens) and not batch_invariant:
+        from .hopper.skinny import skinny_matmul, suits_dense
+
+        if suits_dense(x, matrix):
+            return skinny_matmul(out, x, matrix)
+    tile = choose_tile(tokens, matrix, gemms=1, fp32=out.dtype == torch.float32, batch_invariant=batch_invariant)
+    split_k = 1 if batch_invariant else _choose_split_k(tokens, matrix, tile)
+    partials = new_partials(out, tokens, n, split_k) if split_k > 1 else None
+    launch_gemm(x, matrix, out=out if partials is None else partials, tile=tile)
+    return partials
 
 
 def quantized_matmul_triton(
-    out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, batch_invariant: bool = False
-) -> Tensor:
-    if matrix.encoding in FOUR_BITS:
-        assert isinstance(x, Tensor)
-        four_bit_gemm(x, matrix, out=out, tokens_per_matrix=len(x), batch_invariant=batch_invariant)
-        return out
-    if matrix.act_quant and isinstance(x, Tensor):
-        x = quantize_activations_triton(x, matrix.act_quant)
-    if isinstance(x, QuantizedActs) and not batch_invariant and _suits_cublas(x, matrix, out):
-        return torch._scaled_mm(
-            x.values, matrix.values[0].T, x.scales.T, matrix.scales[0].T, out_dtype=out.dtype, out=out
-        )
-    tokens, n = out.shape
-    tile = choose_tile(tokens, matrix, gemms=1, fp32=out.dtype == torch.float32, batch_invariant=batch_invariant)
-    split_k = 1 if batch_invariant else _choose_split_k(tokens, matrix, tile)
-    if split_k == 1:
-        launch_gemm(x, matrix, out=out, tile=tile)
-        return out
-    partials = out.new_empty(split_k, tokens, n, dtype=torch.float32)
-    launch_gemm(x, matrix, out=partials, tile=tile)
-    launch(
-        _reduce_split_k, (tokens, ceil_div(n, 512)), partials, out,
-        N=n, OUT_STRIDE=out.stride(0), SPLIT_K=split_k, BLOCK=512,
-    )  # fmt: skip
+    out: Tensor,
+    x: Tensor | QuantizedActs,
+    matrix: QuantizedMatrix,
+    batch_invariant: bool = False,
+    leave_terms: bool = False,
+) -> Tensor | Terms:
+    partials = _multiply(out, x, matrix, batch_invariant)
+    if partials is not None:
+        if leave_terms:
+            return Terms(partials, out.dtype)
+        sum_splits(partials, out)
     return out
 
 

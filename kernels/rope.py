@@ -8,11 +8,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, has_e4m3, launch
+from .absorb import HeadGemm, head_product
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, has_e4m3, launch, start_next
 from .cache import store_part, write_entries_torch
+from .matmul import matmul_torch, matmul_triton
 from .norm import Norm, norm_torch
 
 HEADS_PER_PROGRAM = 16
+ABSORBED_COLUMNS = 64  # of the latent, for one program
 
 
 def rotate_torch(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
@@ -26,12 +29,14 @@ def rotate_torch(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
 
 def rope_cache_latent_torch(
     q_rope: Tensor, kv: Tensor, norm: Norm,
-    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor,
+    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor, absorb: HeadGemm | None = None,
 ) -> None:  # fmt: skip
     """MLA. q_rope [tokens, heads, rope]; kv [tokens, latent | rope]; cache [slots, 1, latent | rope].
 
-    Normalises the latent, rotates both rope parts in interleaved pairs and stores kv.
+    Normalises the latent, rotates both rope parts in interleaved pairs and stores kv. `absorb` runs beside that.
     """
+    if absorb:
+        matmul_torch(*absorb)
     latent = len(norm.weight)
     kv[:, :latent] = norm_torch(kv[:, :latent], norm)
     rotate_torch(q_rope, cos_sin[positions], interleaved=True)
@@ -73,16 +78,24 @@ def _rotate_columns(heads: Pointer, live: Value, column: Value, partner: Value, 
     return x * cos + tl.load(heads + partner, live, 0.0).to(tl.float32) * sin
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["products", "tokens"])
 def _rope_cache_latent(
     q: Pointer, kv: Pointer, norm_weight: Pointer, cos_sin: Pointer, positions: Pointer, slot_mapping: Pointer,
-    cache: Pointer,
+    cache: Pointer, products: Value,
     Q_TOKEN: constexpr, Q_HEAD: constexpr, KV_TOKEN: constexpr, HEADS: constexpr, LATENT: constexpr, ROPE: constexpr,
     EPS: constexpr, ENTRY: constexpr, NATIVE: constexpr, BLOCK_H: constexpr, BLOCK_L: constexpr, BLOCK_R: constexpr,
-    PDL: constexpr,
+    PDL: constexpr, x: Pointer = None, weight: Pointer = None, out: Pointer = None, tokens: Value = 0,
+    SIZES: constexpr = None, STRIDES: constexpr = None,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    part = tl.program_id(1)
+    """The first `products` programs are those of `head_product`. Then each token has one for kv and some for q."""
+    start_next(PDL)
+    if x is not None:  # noqa: SIM102 (the first test is made at compile time)
+        if tl.program_id(0) < products:
+            head_product(tl.program_id(0), x, weight, out, tokens, SIZES, STRIDES, PDL)
+            return
+    parts: constexpr = 1 + (HEADS + BLOCK_H - 1) // BLOCK_H
+    token = ((tl.program_id(0) - products) // parts).to(tl.int64)
+    part = (tl.program_id(0) - products) % parts
     r = tl.arange(0, BLOCK_R)[None, :]
     pair = tl.arange(0, BLOCK_R // 2)[None, :]
     cos_sin += tl.load(positions + token) * ROPE + pair
@@ -113,16 +126,23 @@ def _rope_cache_latent(
 
 def rope_cache_latent_triton(
     q_rope: Tensor, kv: Tensor, norm: Norm,
-    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor,
+    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor, absorb: HeadGemm | None = None,
 ) -> None:  # fmt: skip
     tokens, heads, rope = q_rope.shape
     latent = norm.weight.shape[0]
+    products = 0
+    fused = {}
+    if absorb and absorb.is_small:
+        products = absorb.tiles * ceil_div(latent, ABSORBED_COLUMNS)
+        fused = absorb.arguments(ABSORBED_COLUMNS)
+    elif absorb:
+        matmul_triton(*absorb)
     launch(
-        _rope_cache_latent, (tokens, 1 + ceil_div(heads, HEADS_PER_PROGRAM)),
-        q_rope, kv, norm.weight, cos_sin, positions, slot_mapping, cache,
+        _rope_cache_latent, (products + tokens * (1 + ceil_div(heads, HEADS_PER_PROGRAM)),),
+        q_rope, kv, norm.weight, cos_sin, positions, slot_mapping, cache, products, **fused,
         Q_TOKEN=q_rope.stride(0), Q_HEAD=q_rope.stride(1), KV_TOKEN=kv.stride(0), HEADS=heads, LATENT=latent,
         ROPE=rope, EPS=norm.eps, BLOCK_H=HEADS_PER_PROGRAM, BLOCK_L=block_for(latent), BLOCK_R=block_for(rope),
-        ENTRY=cache.shape[2], NATIVE=has_e4m3(), num_warps=2,
+        ENTRY=cache.shape[2], NATIVE=has_e4m3(), num_warps=4 if fused else 2,
     )  # fmt: skip
 
 

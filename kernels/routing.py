@@ -128,8 +128,20 @@ def _listed(topk_ids: Tensor, topk_weights: Tensor, counts: Tensor, load: Tensor
 
 
 @triton.jit
-def _first_best(values: Value, index: Value) -> Value:
-    return tl.min(tl.where(values == tl.max(values), index, 1 << 30))
+def _top_k(values: Value, TOP_K: constexpr, BLOCK: constexpr) -> Value:
+    """The indices of the largest, best first, and the lower of equals first.
+
+    A warp reduces int32 in one instruction, so the floats become integers of the same order.
+    """
+    bits = values.to(tl.int32, bitcast=True)
+    keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    index = tl.arange(0, values.shape[0])
+    chosen = tl.zeros([BLOCK], tl.int32)
+    for rank in range(TOP_K):
+        winner = tl.min(tl.where(keys == tl.max(keys), index, 1 << 30))
+        chosen = tl.where(tl.arange(0, BLOCK) == rank, winner, chosen)
+        keys = tl.where(index == winner, -(1 << 31), keys)
+    return chosen
 
 
 @triton.jit
@@ -137,7 +149,11 @@ def _enlist(
     local: Value, number: Value, mine: Value, counts: Pointer, members: Pointer, load: Pointer, tokens: Value
 ) -> None:
     """The order within a list varies from run to run; no result depends on it."""
-    tl.store(members + local * tokens + tl.atomic_add(counts + local, 1, mine, sem="relaxed"), number, mine)
+    if tokens == 1:  # its experts are distinct, and an atomic's answer takes half a microsecond
+        tl.store(counts + local, 1, mine)
+        tl.store(members + local, number, mine)
+    else:
+        tl.store(members + local * tokens + tl.atomic_add(counts + local, 1, mine, sem="relaxed"), number, mine)
     if load is not None:
         tl.atomic_add(load + local, 1, mine, sem="relaxed")
 
@@ -160,33 +176,31 @@ def _route(
     real = token % block + 0 * pick < tl.load(live + token // block)
     shift = 0.0 if bias is None else tl.load(bias + expert, exists, 0.0)
     await_inputs(PDL)
-    scores = tl.load(logits + token * GROUPS * GROUP_SIZE + expert, exists, -float("inf"))
+    logits += token * GROUPS * GROUP_SIZE
+    scores = tl.load(logits + expert, exists, -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
+        largest = tl.max(scores)
+        scores = tl.exp(scores - largest)
+        total = tl.sum(scores)
+        scores /= total
     # NaN must still pick distinct experts that exist, or the lists would overflow.
     choice = tl.where(exists, tl.where(scores + shift > -1e30, scores + shift, -1e30), -float("inf"))
-    expert = tl.where(exists, expert, 1 << 30)
 
     if TOP_GROUPS < GROUPS:
         merit = tl.max(choice, 1)
         if BEST_TWO:
             best = tl.min(tl.where(choice == merit[:, None], member, 1 << 30), 1)
             merit += tl.max(tl.where(member == best[:, None], -float("inf"), choice), 1)
-        kept = group < 0
-        for _ in tl.static_range(TOP_GROUPS):
-            kept |= group == _first_best(tl.where(kept, -float("inf"), merit), group)
-        choice = tl.where(kept[:, None], choice, -float("inf"))
+        is_tied = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
+        ahead = tl.sum(((merit[None, :] > merit[:, None]) | is_tied).to(tl.int32), 1)
+        choice = tl.where((ahead < TOP_GROUPS)[:, None], choice, -float("inf"))
 
-    chosen = tl.zeros([BLOCK_P], tl.int32)
-    weight = tl.zeros([BLOCK_P], tl.float32)
-    for rank in tl.static_range(TOP_K):
-        winner = _first_best(choice, expert)
-        chosen = tl.where(pick == rank, winner, chosen)
-        weight = tl.where(pick == rank, tl.sum(tl.where(expert == winner, scores, 0.0)), weight)
-        choice = tl.where(expert == winner, -float("inf"), choice)
+    cell = _top_k(tl.reshape(choice, [BLOCK_G * BLOCK_E]), TOP_K, BLOCK_P)
+    chosen = cell // BLOCK_E * GROUP_SIZE + cell % BLOCK_E
+    logit = tl.load(logits + chosen)
+    weight = tl.where(pick < TOP_K, tl.sigmoid(logit) if SIGMOID else tl.exp(logit - largest) / total, 0.0)
     if NORMALIZE:
         weight /= tl.sum(weight) + 1e-20
 

@@ -11,43 +11,35 @@ import triton.experimental.gluon.language as gl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
-from ..attention_common import keys_in_split, keys_skipped, softmax_step
+from ..attention_common import keys_in_split, softmax_step
 from ..backend import Pointer, Value, await_inputs, launch
+from .latent_keys import (
+    BLOCK,
+    LATENT,
+    ROPE,
+    KeyRing,
+    Split,
+    key_windows,
+    load_keys,
+    load_queries,
+    new_key_ring,
+    slot_of,
+)
 from .rings import (
     PLAIN,
     Shared,
     await_empty,
     await_full,
-    cp_async,
     mma_layout,
     new_barriers,
     signal,
     swizzled,
     sync_warps,
-    tma_descriptor,
-    tma_load,
 )
 
-BLOCK = gl.constexpr(64)  # queries, and keys
-LATENT = gl.constexpr(512)
-ROPE = gl.constexpr(64)
 HALF = gl.constexpr(256)  # a warpgroup's columns of the latent
-
-
-class Split(NamedTuple):
-    pages: Pointer  # its row of the block table
-    start: Value
-    end: Value
-    stripe: Value  # its first, with fixed splits
-
-
-class KeyRing(NamedTuple):
-    latents: Shared
-    ropes: Shared
-    full: Shared
-    empty: Shared
 
 
 class Handover(NamedTuple):
@@ -68,25 +60,6 @@ class Targets(NamedTuple):
     first_query: Value
     live: Value  # how many queries are real
     alone: Value  # the group has no other split, so the result goes straight to `out`
-
-
-@gluon.jit
-def _slot_of(split: Split, first: Value, PAGE: constexpr, FIXED_SPLITS: constexpr) -> Value:
-    """Where the split's key `first` lies in the cache."""
-    key = first + keys_skipped(first, split.stripe, FIXED_SPLITS) if FIXED_SPLITS else first
-    return gl.load(split.pages + key // PAGE, first < split.end, 0) * PAGE + key % PAGE
-
-
-@gluon.jit
-def _load_keys(keys: KeyRing, windows: Pointer, slot: Value, left: Value, stage: Value) -> None:
-    """With fewer keys `left` than a block, the copy runs off the end of an earlier window, and TMA fills in zeros."""
-    latent_windows, rope_windows = windows
-    if left > 0:
-        gap = gl.maximum(BLOCK - left, 0)
-        landed = keys.full.index(stage)
-        mbarrier.expect(landed, 2 * BLOCK * (LATENT + ROPE))
-        tma_load(latent_windows, [slot - gap, gap, 0], landed, keys.latents.index(stage))
-        tma_load(rope_windows, [slot - gap, gap, LATENT], landed, keys.ropes.index(stage))
 
 
 @gluon.jit
@@ -169,30 +142,17 @@ def _second_half_and_loads(
     turns = gl.cdiv(split.end - split.start, BLOCK)
     for turn in range(turns):
         later = split.start + (turn + 2) * BLOCK
-        slot = _slot_of(split, later, PAGE, FIXED_SPLITS)
+        slot = slot_of(split, later, PAGE, FIXED_SPLITS)
         await_full(handover.full, turn)
         acc *= handover.factors.load(gl.SliceLayout(1, wide))[:, None]
         latent = keys.latents.index(await_full(keys.full, turn)).reshape([BLOCK, LATENT])
         acc = warpgroup_mma(handover.probs, latent.slice(HALF, HALF, 1), acc)
         signal(handover.empty, turn)
         # This warpgroup is done with the stage; the barrier opens when the first one is too.
-        _load_keys(keys, windows, slot, split.end - later, await_full(keys.empty, turn))
+        load_keys(keys, windows, slot, split.end - later, await_full(keys.empty, turn))
     await_full(handover.full, turns)
     acc *= handover.factors.load(gl.SliceLayout(1, wide))[:, None]
     _store_half(acc, targets, HALF, HEADS, FIXED_SPLITS)
-
-
-@gluon.jit
-def _load_queries(
-    q: Pointer, first_query: Value, live: Value, TOKEN: constexpr, HEAD: constexpr, HEADS: constexpr, WIDTH: constexpr
-) -> Shared:
-    layout: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))
-    column = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-    q += ((first_query + row) // HEADS * TOKEN + (first_query + row) % HEADS * HEAD)[:, None] + column[None, :]
-    buffer = gl.allocate_shared_memory(q.dtype.element_ty, [1, BLOCK, WIDTH], swizzled(16))
-    cp_async(buffer.index(0), q, (row < live)[:, None])
-    return buffer
 
 
 @gluon.jit
@@ -225,17 +185,12 @@ def _attend_wide_split(
         index = number.to(gl.int64) * GROUP_SIZE * HEADS + skipped
     pages = block_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW
     split = Split(pages=pages, start=start, end=end, stripe=stripe)
-    first_slot = _slot_of(split, start, PAGE, FIXED_SPLITS)
-    second_slot = _slot_of(split, start + BLOCK, PAGE, FIXED_SPLITS)
+    first_slot = slot_of(split, start, PAGE, FIXED_SPLITS)
+    second_slot = slot_of(split, start + BLOCK, PAGE, FIXED_SPLITS)
     first_query = first_token * HEADS + skipped
     live = size * HEADS - skipped
     dtype: constexpr = q.dtype.element_ty
-    keys = KeyRing(
-        latents=gl.allocate_shared_memory(dtype, [2, 1, BLOCK, LATENT], swizzled(16, 3)),
-        ropes=gl.allocate_shared_memory(dtype, [2, 1, BLOCK, ROPE], swizzled(16, 3)),
-        full=new_barriers(2, 1),
-        empty=new_barriers(2, 1),
-    )
+    keys = new_key_ring(latent_windows, rope_windows)
     handover = Handover(
         probs=gl.allocate_shared_memory(dtype, [BLOCK, BLOCK], swizzled(16)),
         factors=gl.allocate_shared_memory(gl.float32, [BLOCK], PLAIN),
@@ -247,13 +202,13 @@ def _attend_wide_split(
     await_inputs(PDL)
     if (end > 0) & (live > 0):
         windows = latent_windows, rope_windows
-        _load_keys(keys, windows, first_slot, end - start, 0)
+        load_keys(keys, windows, first_slot, end - start, 0)
         queries = (
-            _load_queries(q, first_query, live, Q_TOKEN, Q_HEAD, HEADS, LATENT),
-            _load_queries(q_rope, first_query, live, ROPE_TOKEN, ROPE_HEAD, HEADS, ROPE),
+            load_queries(q, first_query, live, Q_TOKEN, Q_HEAD, HEADS, BLOCK, LATENT),
+            load_queries(q_rope, first_query, live, ROPE_TOKEN, ROPE_HEAD, HEADS, BLOCK, ROPE),
         )
         async_copy.commit_group()
-        _load_keys(keys, windows, second_slot, end - start - BLOCK, 1)
+        load_keys(keys, windows, second_slot, end - start - BLOCK, 1)
         async_copy.wait_group(0)
         fence_async_shared()
         targets = Targets(
@@ -279,10 +234,4 @@ def _attend_wide_split(
 def attend_wide_splits(
     programs: int, q: Tensor, q_rope: Tensor, cache: Tensor, *tensors: Tensor, **constants: Any
 ) -> None:
-    slots, _, entry = cache.shape
-    # [first slot, a block of slots from there, columns]: the windows overlap.
-    windows = [
-        tma_descriptor(cache, [slots, BLOCK.value, entry], [entry, entry, 1], [1, BLOCK.value, part.shape[2]])
-        for part in (q, q_rope)
-    ]
-    launch(_attend_wide_split, (programs,), q, q_rope, *windows, *tensors, num_warps=4, **constants)
+    launch(_attend_wide_split, (programs,), q, q_rope, *key_windows(cache), *tensors, num_warps=4, **constants)

@@ -15,10 +15,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, warpgroup_mma
 
-from ..act_quant import LIMITS, QuantizedActs, scale_for, to_eight_bits, values_and_scales
+from ..act_quant import LIMITS, QuantizedActs, divide, scale_for, to_eight_bits, values_and_scales
 from ..activation import silu_and_mul
-from ..backend import Pointer, Value, await_inputs, block_for, launch, multiprocessors
-from ..matrices import Encoding, Matrices
+from ..backend import Pointer, Value, await_inputs, block_for, launch, multiprocessors, triton_dtype
+from ..matrices import Matrices, is_block_fp8
 from ..quantized_gemm import scale_and_add
 from ..routing import Assignment
 from .rings import (
@@ -145,14 +145,6 @@ def _read_note(ring: Ring, turn: Value) -> tuple[Value, Value, Value, Value]:
 
 
 @gluon.jit
-def _divide(x: Value, by: Value) -> Value:
-    """What `div_rn` gives, with one division for each row: a product by the reciprocal, corrected once."""
-    reciprocal = gl.div_rn(gl.full_like(by, 1.0), by)
-    estimate = x * reciprocal
-    return gl.fma(gl.fma(-estimate, by, x), reciprocal, estimate)
-
-
-@gluon.jit
 def _plain_mainloop(ring: Ring, turn: Value, SKIP: constexpr, STEPS: constexpr) -> tuple[Value, Value]:
     acc = gl.zeros([HALF, 2 * BLOCK], gl.float32, mma_layout(2 * BLOCK))
     for step in range(STEPS):
@@ -224,7 +216,7 @@ def _consumer(
                 if ring.inputs.dtype != DTYPE:
                     scale = scale_for(gl.max(gl.abs(inner.to(gl.float32)), 1), LIMIT, POWER_OF_TWO)
                     gl.store(out_scales + column // BLOCK * tokens * PICKS + first_row + m, scale, m < count)
-                    inner = to_eight_bits(_divide(inner.to(gl.float32), scale[:, None]), gl.float8e4nv, LIMIT)
+                    inner = to_eight_bits(divide(inner.to(gl.float32), scale[:, None]), gl.float8e4nv, LIMIT)
                 target = out + (first_row + row).to(gl.int64)[:, None] * N + column + n[None, :]
                 gl.store(target, gl.convert_layout(inner, stored), live)
             else:
@@ -273,16 +265,9 @@ def _pipelined_expert_gemm(
     )  # fmt: skip
 
 
-def _is_block_fp8(matrix: Matrices) -> bool:
-    if isinstance(matrix, Tensor) or matrix.encoding is not Encoding.FP8 or not (act_quant := matrix.act_quant):
-        return False
-    groups = matrix.row_group, matrix.column_group, act_quant.group
-    return act_quant.dtype == torch.float8_e4m3fn and act_quant.static is None and groups == (BLOCK.value,) * 3
-
-
 def suits(x: Tensor, gate_up: Matrices, down: Matrices) -> bool:
     plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-    if x.element_size() != 2 or not (plain or (_is_block_fp8(gate_up) and _is_block_fp8(down))):
+    if x.element_size() != 2 or not (plain or (is_block_fp8(gate_up) and is_block_fp8(down))):
         return False
     hidden, width = (down if isinstance(down, Tensor) else down.values).shape[1:]
     return hidden % (2 * BLOCK.value) == width % BLOCK.value == 0
@@ -322,7 +307,7 @@ def pipelined_experts(
     counters = assignment.counts.new_zeros(2, 4)  # each on 16 bytes
     constants = {
         "POWER_OF_TWO": bool(act_quant and act_quant.power_of_two),
-        "DTYPE": getattr(gl, str(out.dtype).removeprefix("torch.")),
+        "DTYPE": triton_dtype(out.dtype),
     }
     _launch_gemm(x, gate_up, inner, assignment, counters[0], GATED=True, **constants)
     _launch_gemm(inner, down, out, assignment, counters[1], GATED=False, **constants)

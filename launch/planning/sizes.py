@@ -114,7 +114,7 @@ class ModelSizes:
             if not isinstance(self.config, LatentConfig):
                 return 6 + 2 * self.quantized
             has_indexer = len(sublayer.caches) > 1
-            return 8 + 2 * bool(self.config.q_lora_rank) + 4 * has_indexer + 4 * self.quantized
+            return 7 + 2 * bool(self.config.q_lora_rank) + 5 * has_indexer + self.quantized
         if isinstance(sublayer, MixtureOfExperts):
             packs = layout.sequence_parallel and sublayer.scope is Scope.WORLD and bool(sublayer.wire.act_quant)
             return 5 + (layout.world > 1) + self.quantized + packs

@@ -2,11 +2,6 @@
 
 from typing import Literal
 
-from torch import Tensor
-
-from latentserve.kernels.norm import Normed
-
-from ..batch import Batch
 from ..family import Family
 from ..layers.mla import LatentAttention
 from ..layers.pre_norm import PreNormLayer
@@ -25,21 +20,11 @@ class Mistral4Config(V2Config, frozen=True, kw_only=True):
         return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
 
 
-class Mistral4Attention(LatentAttention):
-    def __init__(self, weights: Weights, name: str, config: Mistral4Config) -> None:
-        super().__init__(weights, name, config)
-        self._gains = shared_query_gains(weights, config)
-
-    def project(self, x: Normed, batch: Batch) -> tuple[Tensor, Tensor]:
-        q, kv = super().project(x, batch)
-        if self._gains is not None:
-            q.mul_(self._gains.index_select(0, batch.tokens.positions)[:, None, None])
-        return q, kv
-
-
 def build_layer(weights: Weights, config: Mistral4Config, index: int) -> PreNormLayer:
     name = f"model.layers.{index}"
-    attention = Mistral4Attention(weights, f"{name}.self_attn", config)
+    attention = LatentAttention(
+        weights, f"{name}.self_attn", config, position_gains=shared_query_gains(weights, config)
+    )
     return PreNormLayer.under(name, weights, config, attention, build_mlp(weights, config, index))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from latentserve.kernels.act_quant import ActQuant, QuantizedActs
 from latentserve.kernels.matmul import matmul
 from latentserve.kernels.matrices import Matrices, QuantizedMatrix
-from latentserve.kernels.norm import Normed
+from latentserve.kernels.norm import Normed, Terms
 from latentserve.kernels.quantized_gemm import quantized_matmul
 
 from ..loading.formats import Shard, Stored, build_stack
@@ -64,6 +64,15 @@ class Linear:
 
     def __call__(self, x: Tensor | QuantizedActs | Normed) -> Tensor:
         """`QuantizedActs` must have been made by `self.act_quant`."""
+        out = self._multiply(x, leave_terms=False)
+        assert isinstance(out, Tensor)
+        return out
+
+    def for_norm(self, x: Normed) -> Tensor | Terms:
+        """As a call, but a split-K GEMM may leave its sum to `add_norm`."""
+        return self._multiply(x, leave_terms=len(self._matrices) == 1 and self._bias is None)
+
+    def _multiply(self, x: Tensor | QuantizedActs | Normed, *, leave_terms: bool) -> Tensor | Terms:
         if isinstance(x, Normed):
             x = x.quantized_for(self.act_quant) or x.values
         values = x if isinstance(x, Tensor) else x.values
@@ -72,8 +81,8 @@ class Linear:
         for matrix, part in zip(self._matrices, parts, strict=True):
             if isinstance(matrix, Tensor):
                 matmul(values, matrix, part, batch_invariant=self._batch_invariant)
-            else:
-                quantized_matmul(part, x, matrix, batch_invariant=self._batch_invariant)
+            elif isinstance(terms := quantized_matmul(part, x, matrix, self._batch_invariant, leave_terms), Terms):
+                return terms
         return out if self._bias is None else out.add_(self._bias)
 
     def dequantize(self, weights: Weights) -> Tensor:

@@ -1,14 +1,15 @@
 """Multi-head latent attention (MLA). The cache holds the normed latent and the rope key, nothing else."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from latentserve.kernels.absorb import HeadGemm, absorb_values
+from latentserve.kernels.act_quant import QuantizedActs
 from latentserve.kernels.cache import EntryShape
-from latentserve.kernels.matmul import matmul
 from latentserve.kernels.norm import Norm, Normed, add_norm
-from latentserve.kernels.paged_attention import PagedQueries, paged_attention
+from latentserve.kernels.paged_attention import paged_attention
 from latentserve.kernels.prefill_attention import Keys
 from latentserve.kernels.rope import rope_cache_latent
 from latentserve.parallel.collectives import Scope
@@ -53,8 +54,16 @@ def _latent_norm(weights: Weights, name: str, size: int, gain: float, eps: float
     return Norm(scaled, eps)
 
 
+class Projected(NamedTuple):
+    """After RoPE."""
+
+    q: Tensor  # [tokens, heads, nope | rope]
+    q_latent: Tensor  # [paged tokens, heads, latent]: the nope part, absorbed
+    kv: Tensor  # [tokens, latent | rope]
+
+
 class LatentAttention:
-    """`q_gain` and `kv_gain` multiply the two normed latents.
+    """`q_gain` and `kv_gain` multiply the two normed latents, and `position_gains` [positions] the queries.
 
     With `config.selected_keys`, it attends to what its `indexer` selects, or else to what the last one did.
     """
@@ -70,6 +79,7 @@ class LatentAttention:
         kv_gain: float = 1,
         *,
         indexer: Indexer | None = None,
+        position_gains: Tensor | None = None,
     ) -> None:
         hidden = config.hidden_size
         all_heads = config.num_attention_heads
@@ -85,6 +95,7 @@ class LatentAttention:
         spec = PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held), top_k=config.selected_keys)
         self._kv_cache = Cache(spec)
         self._indexer = indexer
+        self._position_gains = position_gains
         self.caches: tuple[Cache, ...] = (self._kv_cache, indexer.cache) if indexer else (self._kv_cache,)
 
         q_name = "q_b_proj" if config.q_lora_rank else "q_proj"
@@ -99,59 +110,66 @@ class LatentAttention:
         self.act_quant = self._down.act_quant
         self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain, config.latent_norm_eps)
         kv_up = Projection(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value))
-        self._kv_up = Linear(weights, latent, kv_up, plain=True)
+        kv_up_layer = Linear(weights, latent, kv_up, plain=True)
         self._out = Linear(weights, all_heads * value, Projection(f"{name}.o_proj", hidden), columns=span(held, value))
         # Both forms of attention use this matrix in 16 bits, so they agree and each block keeps its own scale.
-        per_head = self._kv_up.dequantize(weights).view(len(held), nope + value, latent)
+        self._kv_up = kv_up_layer.dequantize(weights)
+        per_head = self._kv_up.view(len(held), nope + value, latent)
         self._absorb_key = per_head[:, :nope].mT  # W_UK: [heads, latent, nope]
         self._absorb_value = per_head[:, nope:]  # W_UV: [heads, value, latent]
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor:
-        return self.output(self.attend(*self.project(x, batch), batch))
+        return self._out(self.attend(self.project(x, batch), batch))
 
-    def project(self, x: Normed, batch: Batch) -> tuple[Tensor, Tensor]:
-        """q [tokens, heads, nope | rope] and kv [tokens, latent | rope], after RoPE. kv also goes to the cache."""
+    def project(self, x: Normed, batch: Batch) -> Projected:
+        """kv also goes to the cache."""
         cache, metadata = batch.paged_cache(self._kv_cache)
-        q, *index_key, kv = self._down(x).split(self._down.sizes, dim=1)
+        positions = batch.tokens.positions
         if self._q_up:
-            q = self._q_up(add_norm(q, None, self._q_norm, act_quant=self._q_up.act_quant))
+            normed = add_norm(self._down.for_norm(x), None, self._q_norm, act_quant=self._q_up.act_quant)
+            assert normed.residual is not None
+            _, *index_key, kv = normed.residual.split(self._down.sizes, dim=1)
+            q = self._q_up(normed)
             if self._indexer:
                 q, index_queries = q.split(self._q_up.sizes, dim=1)
                 self._indexer(x.values, index_key[0], index_queries, metadata, batch)
+        else:
+            q, kv = self._down(x).split(self._down.sizes, dim=1)
+        if self._position_gains is not None:
+            q.mul_(self._position_gains.index_select(0, positions)[:, None])
         q = q.unflatten(1, (self._heads, -1))
+        paged = len(metadata.paged_queries.rows) if metadata.paged_queries else 0
+        q_latent = q.new_empty(paged, self._heads, self._latent)
+        absorb = HeadGemm(q[:paged, :, : self._nope], self._absorb_key, q_latent, self._batch_invariant)
         q_rope = q[..., self._nope :]
         rope_cache_latent(
-            q_rope, kv, self._kv_norm, self._cos_sin, batch.tokens.positions, metadata.slot_mapping, cache
+            q_rope, kv, self._kv_norm, self._cos_sin, positions, metadata.slot_mapping, cache, absorb if paged else None
         )
-        return q, kv
+        return Projected(q, q_latent, kv)
 
-    def attend(self, q: Tensor, kv: Tensor, batch: Batch) -> Tensor:
-        """[tokens, heads, value]. Of the three parts, only this one launches by the sequences' lengths."""
+    def attend(self, projected: Projected, batch: Batch) -> Tensor | QuantizedActs:
+        """[tokens, heads x value], for the output projection. Only this part launches by the sequences' lengths."""
+        q, q_latent, kv = projected
         cache, metadata = batch.paged_cache(self._kv_cache)
         out = metadata.new_output(q, self._heads, self._value)
-        if metadata.paged_queries:
-            count = len(metadata.paged_queries.rows)
-            self._attend_absorbed(q[:count], cache, metadata.paged_queries, out[:count])
+        if plan := metadata.paged_queries:  # MQA over the latents
+            paged = len(q_latent)
+            q_rope = q[:paged, :, self._nope :]
+            mixed = paged_attention(q_latent, q_rope, cache, plan, self.softmax_scale, torch.empty_like(q_latent))
+            quantized = absorb_values(
+                mixed, self._absorb_value, out[:paged], self._out.act_quant, self._batch_invariant
+            )
+            if quantized and paged == len(q) and not metadata.expands:
+                return quantized
         if metadata.expands:
             part = metadata.expanded
             metadata.attend_expanded(
                 q[part], self._expand(kv[part]), cache, self._expand, self.softmax_scale, out[part]
             )
-        return out
-
-    def output(self, attended: Tensor) -> Tensor:
-        return self._out(attended.flatten(1))
-
-    def _attend_absorbed(self, q: Tensor, cache: Tensor, plan: PagedQueries, out: Tensor) -> None:
-        """MQA over the latents: queries move into the latent space, and results come back from it."""
-        q_nope, q_rope = q[..., : self._nope], q[..., self._nope :]
-        q_latent = q.new_empty(len(q), self._heads, self._latent)
-        matmul(q_nope, self._absorb_key, q_latent, batch_invariant=self._batch_invariant)
-        mixed = paged_attention(q_latent, q_rope, cache, plan, self.softmax_scale, torch.empty_like(q_latent))
-        matmul(mixed, self._absorb_value, out, batch_invariant=self._batch_invariant)
+        return out.flatten(1)
 
     def _expand(self, entries: Tensor) -> Keys:
-        """For MHA: every head's key and value."""
+        """For MHA: every head's key and value. By cuBLAS, which has no variants for the warm-up to meet."""
         entries = entries.flatten(1)
-        both = self._kv_up(entries[:, : self._latent]).unflatten(1, (self._heads, -1))
+        both = (entries[:, : self._latent] @ self._kv_up.T).unflatten(1, (self._heads, -1))
         return Keys(both[..., : self._nope], entries[:, self._latent :], both[..., self._nope :])

@@ -114,7 +114,7 @@ def warmup_plans(settings: Settings, prefix_pass_tokens: int = 0) -> list[Plan]:
     paged = most_paged_tokens(settings)
     sizes = [paged, *(1 << power for power in reversed(range(10, (paged - 1).bit_length()))), 16, 2, 1]
     plans += [prefill_plan(settings, min(most, tokens), prefix=1, chunk_size=1) for tokens in sizes]
-    plans += [decode_plan(settings, rows) for rows in (5, 2, 1) if rows < settings.max_running]
+    plans += [decode_plan(settings, rows) for rows in (64, 32, 16, 8, 4, 2, 1) if rows < settings.max_running]
     # GEMMs pick their tiles by the step's tokens, and each choice holds over at least a doubling.
     doublings = [1 << power for power in reversed(range((most - 1).bit_length()))]
     plans += [prefill_plan(settings, tokens, prefix=1, chunk_size=longest) for tokens in doublings]

@@ -67,7 +67,7 @@ def compile_formats(fp8_type):
     """Each kind of quantised product, and the largest tiles at DeepSeek's widths."""
     from dataclasses import replace
 
-    from latentserve.kernels import experts, prefill_attention, quantized_gemm, routing
+    from latentserve.kernels import absorb, experts, prefill_attention, quantized_gemm, routing
 
     from .test_attention import check_paged
     from .test_four_bits import random_four_bits
@@ -98,7 +98,8 @@ def compile_formats(fp8_type):
     q, lse, tiles = x.new_zeros(8, 2, 192), torch.zeros(8, 2), counts.new_zeros(1, 4)
     keys = prefill_attention.Keys(q[..., :128], q[:, 0, 128:], q[..., :128])
     prefill_attention.prefill_attention(q, keys, tiles, 1.0, True, x, lse)
-    for heads, fp8 in ((16, False), (128, False), (128, True)):
+    absorb.absorb_values(x.new_zeros(8, 2, 512), x.new_zeros(2, 128, 512), x.new_zeros(8, 2, 128), long.act_quant)
+    for heads, fp8 in ((16, False), (16, True), (128, False), (128, True)):
         with contextlib.suppress(AssertionError):  # nothing ran, so the results are wrong
             check_paged([3], heads, 1, 512, 64, 64, 1, 1, torch.bfloat16, fp8)
 

@@ -48,10 +48,11 @@ def test_paged_attention(heads, kv_heads, width, rope, page_size, queries, budge
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "rope"),
-    [(3, 1, 24, 8), (6, 2, 24, 0), full_size(16, 1, 512, 64), full_size(128, 1, 512, 64)],
+    [(3, 1, 24, 8), (6, 2, 24, 0), *(full_size(heads, 1, 512, 64) for heads in (16, 20, 128))],
 )
 def test_paged_attention_over_an_fp8_cache(heads, kv_heads, width, rope):
     check_paged([3, 129, 0, 300], heads, kv_heads, width, rope, 64, 1, 6, HALF, fp8=True)
+    check_paged([65, 300], heads, kv_heads, width, rope, 128, 1, 1, HALF, fp8=True)
 
 
 def test_paged_attention_merges_more_splits_than_one_block():
@@ -61,7 +62,7 @@ def test_paged_attention_merges_more_splits_than_one_block():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("heads", "queries", "page_size"), [(16, 1, 64), (16, 1, 16), (16, 2, 64), (128, 1, 64), (40, 3, 16)]
+    ("heads", "queries", "page_size"), [(16, 1, 64), (16, 1, 16), (16, 2, 64), (20, 1, 64), (128, 1, 64), (40, 3, 16)]
 )
 @pytest.mark.parametrize("lengths", [[20_000], [5, 0, 4000, 17, 900] * 8], ids=["long", "ragged"])
 def test_paged_attention_at_deepseek_width(heads, queries, page_size, lengths):
@@ -69,7 +70,10 @@ def test_paged_attention_at_deepseek_width(heads, queries, page_size, lengths):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "queries", "dtype"), [(40, 3, HALF), (16, 4, HALF), (64, 9, torch.float16)])
+@pytest.mark.parametrize(
+    ("heads", "queries", "dtype"),
+    [(40, 3, HALF), (16, 4, HALF), (64, 9, torch.float16), (8, 3, HALF), (5, 2, torch.float16)],
+)
 def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype):
     """Contexts that end at a block's edge, and just past it, where the first queries see none of the last block."""
     check_paged([9, 64, 65, 0, 128, 130, 1500], heads, 1, 512, 64, 128, queries, 20, dtype)

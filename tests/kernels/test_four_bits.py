@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from latentserve.kernels import experts, four_bit_gemm, quantized_gemm, routing
+from latentserve.kernels.backend import runs_gluon
 from latentserve.kernels.matrices import Encoding, QuantizedMatrix, tensors_of
 
 from .support import DEVICE, HALF, assert_near, ints, normal, poisoned
@@ -93,13 +94,13 @@ def test_dense_gemm_with_split_k(grids):
     assert grids == [(3, 1)]
 
 
-def run_experts(gate_up, down, tokens, top_k, held, **options):
+def run_experts(gate_up, down, tokens, top_k, held, hint=None, **options):
     """Expert 0 is another rank's."""
     x, local = normal(tokens, gate_up.columns, dtype=HALF), routing.LocalExperts(range(1, held + 1))
     logits, rule = normal(tokens, held + 1), routing.RoutingRule(top_k)
     assignment = routing.route_torch(logits, None, rule, local, ints([tokens]), ints([0] * held))
     return [
-        run(x, None, gate_up, down, assignment, tokens * top_k / held, **options)[assignment.topk_ids >= 0]
+        run(x, None, gate_up, down, assignment, hint or tokens * top_k / held, **options)[assignment.topk_ids >= 0]
         for run in (experts.run_experts_triton, experts.run_experts_torch)
     ]
 
@@ -132,6 +133,18 @@ def test_four_bits_before_eight():
 def test_experts_of_kimi_at_tp_8(kind, tokens):
     gate_up, down = random_four_bits(kind, 64, 512, 7168), random_four_bits(kind, 64, 7168, 256)
     assert_near(*run_experts(gate_up, down, tokens, 8, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "group", "hidden", "width"),
+    [("int4", 32, 7168, 256), ("int4", 128, 1280, 768), ("mxfp4", 32, 512, 512), ("nvfp4", 16, 2048, 256)],
+)
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_skinny_experts(grids, kind, group, hidden, width, tokens):
+    gate_up, down = (random_four_bits(kind, 4, *shape, group) for shape in ((2 * width, hidden), (hidden, width)))
+    assert_near(*run_experts(gate_up, down, tokens, 3, 4, hint=0.01))
+    assert not grids or not runs_gluon()
 
 
 @pytest.mark.gpu

@@ -149,7 +149,7 @@ def _projection_case(rows: int, columns: int, fp8: bool) -> Case:
     out = _normal(1, rows)
     stacks = [_stack(1, rows, columns, fp8) for _ in range(TURNS)]
 
-    def run(turn: int) -> Tensor:
+    def run(turn: int) -> object:
         stack = stacks[turn]
         return matmul(x, stack[0], out) if isinstance(stack, Tensor) else quantized_gemm.quantized_matmul(out, x, stack)
 

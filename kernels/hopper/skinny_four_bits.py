@@ -1,0 +1,152 @@
+"""The skinny expert GEMMs for four-bit weights, which go from shared memory to registers packed, and are decoded there.
+
+A program has all of its weights in flight at once: 64 rows of up to four K steps.
+"""
+
+import torch
+import triton.experimental.gluon.language as gl
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon.language import constexpr
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
+
+from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, triton_dtype
+from ..four_bit_gemm import decode_scales, decode_values
+from ..matrices import QuantizedMatrix
+from ..routing import Assignment
+from ..split_k import new_partials, sum_splits
+from .rings import await_full, cp_async, mma_layout, new_barriers, swizzled, sync_warps
+from .skinny_tiles import EXPERT_TOKENS, MOST_TOKENS, ROWS, find_tile, load_stage, picks_of, steps_of
+
+STEP = gl.constexpr(256)  # columns: 128 bytes of words
+HALF = gl.constexpr(128)  # columns that are decoded at a time
+MOST_STEPS = 4
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+# A thread has the words of its own A fragments; see `pack_four_bits`.
+WORDS = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[8, 0], [0, 4], [0, 8], [0, 16]],
+        lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, 32],
+    )
+)
+
+
+@gluon.jit
+def _scaled(values: Value, packed: Value, STORED: constexpr, ENCODING: constexpr, GROUP: constexpr) -> Value:
+    """[ROWS, HALF] values times their scales, of which `packed` has each row's in one integer."""
+    groups = values.reshape([ROWS, HALF // GROUP, GROUP])
+    by_group: constexpr = gl.SliceLayout(2, groups.type.layout)
+    bits: constexpr = STORED.primitive_bitwidth
+    shift = bits * gl.arange(0, HALF // GROUP, gl.SliceLayout(0, by_group))[None, :]
+    each = gl.convert_layout(packed, gl.SliceLayout(1, by_group), assert_trivial=True)[:, None] >> shift
+    stored = each.to(gl.uint16 if bits == 16 else gl.uint8).to(STORED, bitcast=True)
+    return (groups * decode_scales(stored, values.dtype, ENCODING, True)[:, :, None]).reshape([ROWS, HALF])
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _skinny_four_bit_gemm(
+    x: Pointer, words: Pointer, scales: Pointer, matrix_scales: Pointer, out: Pointer, tokens: Value,
+    topk_ids: Pointer, topk_weights: Pointer, counts: Pointer, members: Pointer,
+    N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr, PICKS: constexpr, ENCODING: constexpr,
+    STORED: constexpr, GROUP: constexpr, MATRIX_ROWS: constexpr, STEPS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """The grid and `out` are those of `_skinny_gemm`. An integer of `scales` has those of HALF columns."""
+    dtype: constexpr = x.dtype.element_ty
+    layout: constexpr = mma_layout(EXPERT_TOKENS)
+    operand: constexpr = gl.DotOperandLayout(0, layout, 2)
+    ring = gl.allocate_shared_memory(gl.int32, [STEPS, 1, ROWS, STEP // 8], words.layout)
+    inputs = gl.allocate_shared_memory(dtype, [EXPERT_TOKENS, STEPS * STEP], swizzled(16))
+    full = new_barriers(STEPS, 1)
+    fence_async_shared()
+    sync_warps()
+
+    first_step = gl.program_id(2) * STEPS
+    if topk_weights is None:  # the down GEMM may read the routing early: the first GEMM has waited for that
+        await_inputs(PDL)
+    expert, members, live = find_tile(topk_ids, counts, members, tokens)
+    if expert < 0:
+        await_inputs(PDL)
+    else:
+        first_row = expert * N + gl.program_id(1) * ROWS
+        n = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+        row_scales = scales + (first_row + n).to(gl.int64) * (K // HALF)
+        stored = ()
+        for half in gl.static_range(2 * STEPS):  # past K, the input is zeros
+            stored += (gl.load(row_scales + gl.minimum(2 * first_step + half, K // HALF - 1)),)  # type: ignore[assignment]
+        by_token: constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
+        token = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(1, by_token))
+        k = first_step * STEP + gl.arange(0, STEPS * STEP, gl.SliceLayout(0, by_token))[None, :]
+        source = x + (picks_of(members, token, live) // PICKS * X_STRIDE)[:, None] + k
+        m = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(0, layout))
+        out_row = picks_of(members, m, live)
+        for step in range(STEPS):  # last: behind the weights, the small loads would take microseconds
+            load_stage(words, ring, full, step, first_step, first_row)
+        weight = 1.0 if topk_weights is None else gl.load(topk_weights + out_row)[None, :]
+        if matrix_scales is not None:
+            weight *= gl.load(matrix_scales + first_row // MATRIX_ROWS)
+        await_inputs(PDL)
+        cp_async(inputs, source, (token < live)[:, None] & (k < K))
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+        fence_async_shared()
+        sync_warps()
+
+        acc = gl.zeros([ROWS, EXPERT_TOKENS], gl.float32, layout)
+        for turn in gl.static_range(STEPS):
+            packed = ring.index(await_full(full, turn)).reshape([ROWS, STEP // 8]).load(WORDS)
+            halves = gl.split(gl.permute(gl.reshape(packed, [ROWS, 2, HALF // 8]), [0, 2, 1]))
+            for half in gl.static_range(2):
+                values = gl.convert_layout(decode_values(halves[half], dtype, ENCODING), operand, assert_trivial=True)
+                values = _scaled(values, stored[2 * turn + half], STORED, ENCODING, GROUP)
+                values = gl.convert_layout(values, operand, assert_trivial=True)
+                acc = warpgroup_mma(values, inputs.slice((2 * turn + half) * HALF, HALF, 1).permute((1, 0)), acc)
+        target = out + out_row[None, :] * OUT_STRIDE + gl.program_id(2) * N + gl.program_id(1) * ROWS + n[:, None]
+        gl.store(target, (acc * weight).to(out.dtype.element_ty), (m < live)[None, :])
+
+
+def _scale_bytes(matrix: QuantizedMatrix) -> int:
+    """Of HALF columns of a row."""
+    return HALF.value // matrix.column_group * matrix.scales.element_size()
+
+
+def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
+    return (
+        x.element_size() == 2
+        and x.data_ptr() % 16 == x.stride(0) % 8 == 0
+        and all(_scale_bytes(each) in INTEGERS and each.scales.element_size() <= 2 for each in (gate_up, down))
+        and len(x) <= MOST_TOKENS
+        and gate_up.columns % STEP.value == down.columns % STEP.value == 0
+        and down.columns <= MOST_STEPS * STEP.value
+    )
+
+
+def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool) -> None:
+    topk_ids, topk_weights, counts, members = assignment
+    steps = min(MOST_STEPS, block_for(matrix.columns // STEP.value, 1))
+    parts = 1 if matrix.matrix_scales is None else matrix.matrix_scales.shape[1]
+    scales = matrix.scales.view(INTEGERS[_scale_bytes(matrix)])
+    picks = topk_ids.numel()
+    launch(
+        _skinny_four_bit_gemm, (picks, matrix.rows // ROWS.value, ceil_div(matrix.columns, steps * STEP.value)),
+        x, steps_of(matrix.values, 1), scales, matrix.matrix_scales, out, len(topk_ids),
+        topk_ids, topk_weights if weighted else None, counts, members,
+        N=matrix.rows, K=matrix.columns, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), PICKS=picks // len(x),
+        ENCODING=matrix.encoding.value, STORED=triton_dtype(matrix.scales.dtype), GROUP=matrix.column_group,
+        MATRIX_ROWS=matrix.rows // parts, STEPS=steps, num_warps=4,
+    )  # fmt: skip
+
+
+def skinny_four_bit_experts(
+    x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix, assignment: Assignment, out: Tensor
+) -> Tensor:
+    """Fill and return `out`, [tokens, picks, hidden]."""
+    picks = assignment.topk_ids.numel()
+    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, MOST_STEPS * STEP.value))
+    _launch_gemm(x, gate_up, partials, assignment, weighted=False)
+    inner = out.new_empty(picks, down.columns)
+    sum_splits(partials, inner, gated=True)
+    _launch_gemm(inner, down, out.view(picks, -1), assignment, weighted=True)
+    return out
