@@ -38,13 +38,17 @@ MOST_BLOCKS = 8  # of rows, for one program of a shallow GEMM
 
 
 @triton.jit
-def _pair(words: Value, PLACE: constexpr, ENCODING: constexpr, BF16: constexpr) -> Value:
+def _pair(words: Value, PLACE: constexpr, ENCODING: constexpr, BF16: constexpr, PTX: constexpr) -> Value:
     """The bits of two 16-bit floats, from the nibbles at PLACE in a word's halves.
 
     An integer goes into the mantissa of the power of two whose last place is 1. An e2m1 value is laid over the sign,
     the exponent's lowest bits and the mantissa's highest, which is right but for the exponent's bias.
     """
-    if ENCODING == "int4":
+    if ENCODING == "int4" and PTX:  # the compiler takes an instruction for each constant
+        one: constexpr = 0x43004300 if BF16 else 0x64006400
+        operands = [words >> 4 * PLACE, tl.cast(one, tl.uint32)]
+        return tl.inline_asm_elementwise("lop3.b32 $0, $1, 0xF000F, $2, 0xEA;", "=r,r,r", operands, tl.uint32, True, 1)
+    elif ENCODING == "int4":
         return (words >> 4 * PLACE) & 0x000F000F | (0x43004300 if BF16 else 0x64006400)
     else:
         last: constexpr = 6 if BF16 else 9
@@ -53,15 +57,15 @@ def _pair(words: Value, PLACE: constexpr, ENCODING: constexpr, BF16: constexpr) 
 
 
 @triton.jit
-def decode_values(words: Value, DTYPE: constexpr, ENCODING: constexpr) -> Value:
+def decode_values(words: Value, DTYPE: constexpr, ENCODING: constexpr, PTX: constexpr) -> Value:
     """[rows, columns] in DTYPE, exactly, from words [rows, columns / 8]."""
     rows: constexpr = words.shape[0]
     columns: constexpr = words.shape[1] * 8
     bf16: constexpr = DTYPE == tl.bfloat16  # noqa: SIM300
     half: constexpr = tl.bfloat16 if bf16 else tl.float16
     words = words.to(tl.uint32, bitcast=True)
-    even = tl.join(_pair(words, 0, ENCODING, bf16), _pair(words, 2, ENCODING, bf16))
-    odd = tl.join(_pair(words, 1, ENCODING, bf16), _pair(words, 3, ENCODING, bf16))
+    even = tl.join(_pair(words, 0, ENCODING, bf16, PTX), _pair(words, 2, ENCODING, bf16, PTX))
+    odd = tl.join(_pair(words, 1, ENCODING, bf16, PTX), _pair(words, 3, ENCODING, bf16, PTX))
     pairs = tl.join(even, odd)
     bits = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
     bits = bits.reshape(rows, columns // 32, 4, 4, 2)  # [rows, run, thread, place, half]
@@ -89,7 +93,7 @@ def _decode(words: Value, scales: Value, DTYPE: constexpr, ENCODING: constexpr, 
     Only the last product rounds. Triton keeps this in registers only while every operand derives from the two
     loads: an `arange` here sends the decoded tile through shared memory.
     """
-    values = decode_values(words, DTYPE, ENCODING)
+    values = decode_values(words, DTYPE, ENCODING, False)
     rows: constexpr = values.shape[0]
     groups: constexpr = scales.shape[1]
     each = decode_scales(scales, DTYPE, ENCODING, NATIVE)[:, :, None]

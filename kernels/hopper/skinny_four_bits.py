@@ -15,7 +15,7 @@ from ..four_bit_gemm import decode_scales, decode_values
 from ..matrices import QuantizedMatrix
 from ..routing import Assignment
 from ..split_k import new_partials, sum_splits
-from .rings import await_full, cp_async, mma_layout, new_barriers, swizzled, sync_warps
+from .rings import Shared, await_full, cp_async, mma_layout, new_barriers, swizzled, sync_warps
 from .skinny_tiles import EXPERT_TOKENS, MOST_TOKENS, ROWS, find_tile, load_stage, picks_of, steps_of
 
 STEP = gl.constexpr(256)  # columns: 128 bytes of words
@@ -35,15 +35,24 @@ WORDS = gl.constexpr(
 
 
 @gluon.jit
-def _scaled(values: Value, packed: Value, STORED: constexpr, ENCODING: constexpr, GROUP: constexpr) -> Value:
-    """[ROWS, HALF] values times their scales, of which `packed` has each row's in one integer."""
+def _decoded(
+    ring: Shared, full: Shared, scales: Value, HALF_STEP: constexpr,
+    DTYPE: constexpr, STORED: constexpr, ENCODING: constexpr, GROUP: constexpr,
+) -> Value:  # fmt: skip
+    """The A operand for HALF columns, once they have landed. `scales[HALF_STEP]` has each row's in one integer."""
+    operand: constexpr = gl.DotOperandLayout(0, mma_layout(EXPERT_TOKENS), 2)
+    words = ring.index(await_full(full, HALF_STEP // 2)).reshape([ROWS, STEP // 8]).load(WORDS)
+    halves = gl.split(gl.permute(gl.reshape(words, [ROWS, 2, HALF // 8]), [0, 2, 1]))
+    values = decode_values(halves[HALF_STEP % 2], DTYPE, ENCODING, True)
+    values = gl.convert_layout(values, operand, assert_trivial=True)
     groups = values.reshape([ROWS, HALF // GROUP, GROUP])
     by_group: constexpr = gl.SliceLayout(2, groups.type.layout)
     bits: constexpr = STORED.primitive_bitwidth
     shift = bits * gl.arange(0, HALF // GROUP, gl.SliceLayout(0, by_group))[None, :]
-    each = gl.convert_layout(packed, gl.SliceLayout(1, by_group), assert_trivial=True)[:, None] >> shift
+    each = gl.convert_layout(scales[HALF_STEP], gl.SliceLayout(1, by_group), assert_trivial=True)[:, None] >> shift
     stored = each.to(gl.uint16 if bits == 16 else gl.uint8).to(STORED, bitcast=True)
-    return (groups * decode_scales(stored, values.dtype, ENCODING, True)[:, :, None]).reshape([ROWS, HALF])
+    groups *= decode_scales(stored, DTYPE, ENCODING, True)[:, :, None]
+    return gl.convert_layout(groups.reshape([ROWS, HALF]), operand, assert_trivial=True)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -56,7 +65,6 @@ def _skinny_four_bit_gemm(
     """The grid and `out` are those of `_skinny_gemm`. An integer of `scales` has those of HALF columns."""
     dtype: constexpr = x.dtype.element_ty
     layout: constexpr = mma_layout(EXPERT_TOKENS)
-    operand: constexpr = gl.DotOperandLayout(0, layout, 2)
     ring = gl.allocate_shared_memory(gl.int32, [STEPS, 1, ROWS, STEP // 8], words.layout)
     inputs = gl.allocate_shared_memory(dtype, [EXPERT_TOKENS, STEPS * STEP], swizzled(16))
     full = new_barriers(STEPS, 1)
@@ -95,14 +103,9 @@ def _skinny_four_bit_gemm(
         sync_warps()
 
         acc = gl.zeros([ROWS, EXPERT_TOKENS], gl.float32, layout)
-        for turn in gl.static_range(STEPS):
-            packed = ring.index(await_full(full, turn)).reshape([ROWS, STEP // 8]).load(WORDS)
-            halves = gl.split(gl.permute(gl.reshape(packed, [ROWS, 2, HALF // 8]), [0, 2, 1]))
-            for half in gl.static_range(2):
-                values = gl.convert_layout(decode_values(halves[half], dtype, ENCODING), operand, assert_trivial=True)
-                values = _scaled(values, stored[2 * turn + half], STORED, ENCODING, GROUP)
-                values = gl.convert_layout(values, operand, assert_trivial=True)
-                acc = warpgroup_mma(values, inputs.slice((2 * turn + half) * HALF, HALF, 1).permute((1, 0)), acc)
+        for half in gl.static_range(2 * STEPS):
+            values = _decoded(ring, full, stored, half, dtype, STORED, ENCODING, GROUP)
+            acc = warpgroup_mma(values, inputs.slice(half * HALF, HALF, 1).permute((1, 0)), acc)
         target = out + out_row[None, :] * OUT_STRIDE + gl.program_id(2) * N + gl.program_id(1) * ROWS + n[:, None]
         gl.store(target, (acc * weight).to(out.dtype.element_ty), (m < live)[None, :])
 

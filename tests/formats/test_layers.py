@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from safetensors.torch import save_file
 from latentserve.kernels.act_quant import quantize_activations
 from latentserve.kernels.norm import Norm, Normed, Terms, add_norm
 from latentserve.kernels.routing import RoutingRule
-from latentserve.models.batch import Scratch
+from latentserve.models.batch import Batch
 from latentserve.models.layers.linear import Linear, Projection
 from latentserve.models.layers.mlp import DenseMlp, SwigluMatrices
 from latentserve.models.layers.moe import MixtureOfExperts, Router
@@ -19,6 +18,7 @@ from latentserve.models.loading.checkpoint import Checkpoint
 from latentserve.models.loading.formats import Shard, Stored, build_stack, shards
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights, span
+from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from tests.models.harness import case
 
@@ -103,7 +103,7 @@ def check_mlps(written, layout, fused=1, device=CPU, **changes):
     """`fused` is the number of shared experts that must run in the routed GEMMs."""
     written.weights[f"{MOE}.gate.e_score_correction_bias"].zero_()  # every expert gets its share of tokens
     live = torch.tensor([TOKENS], dtype=torch.int32, device=device)
-    batch = SimpleNamespace(live=live, scratch=Scratch(device), routed_experts={})
+    batch = Batch.for_mlps(live, Collectives(layout), {})
     totals = torch.zeros(2, TOKENS, HIDDEN, device=device)
     for rank, (dense, moe) in enumerate(
         loaded(written, lambda weights: build_mlps(weights, written), layout, device, **changes)
