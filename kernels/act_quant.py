@@ -138,7 +138,9 @@ def store_quantized(
     start = first + tl.arange(0, x.shape[0] // size) * size
     scale = scale_for(tl.max(tl.abs(groups), 1), LIMIT, POWER_OF_TWO) if static is None else tl.load(static + 0 * start)
     column = start[:, None] + tl.arange(0, size)[None, :]
-    quantized = to_eight_bits(divide(groups, scale[:, None]), values.dtype.element_ty, LIMIT)
+    # A fixed scale must clip an infinity, of which `divide` makes a NaN.
+    scaled = divide(groups, scale[:, None]) if static is None else tl.div_rn(groups, scale[:, None])
+    quantized = to_eight_bits(scaled, values.dtype.element_ty, LIMIT)
     tl.store(values + token * WIDTH + column, quantized, column < WIDTH)
     tl.store(scales + start // size * tokens + token, scale, start < WIDTH)
 

@@ -25,7 +25,7 @@ Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
 
 NEWEST_GLUON = (3, 9)
-SKINNY_TOKENS = 64
+SKINNY_DENSE_TOKENS = 64
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -71,7 +71,7 @@ def runs_gluon() -> bool:
 
 def is_skinny(tokens: int) -> bool:
     """Whether a dense GEMM of so many tokens may be one for `hopper/skinny.py`."""
-    return tokens <= SKINNY_TOKENS and runs_gluon()
+    return tokens <= SKINNY_DENSE_TOKENS and runs_gluon()
 
 
 @functools.cache

@@ -19,11 +19,11 @@ from .gemm_tiles import GemmTile, find_tile, most_tiles
 from .matrices import FOUR_BITS, Matrices, QuantizedMatrix, is_four_bits
 from .routing import IDENTITY, Assignment
 
-# Above this many tokens for an expert, `hopper/experts.py` is the faster. In FP8 it also saves a quantisation kernel.
+# Above this many tokens for an expert, `hopper/experts.py` beats the general kernels. In FP8 it also saves a launch.
 # Warm-up runs sizes that double, so each kernel must serve a range of at least twofold.
 PIPELINE_TOKENS = 32
 QUANTIZED_PIPELINE_TOKENS = 2
-# Up to these, the skinny GEMMs are the faster.
+# Up to these, the skinny GEMMs beat both, where they suit.
 SKINNY_TOKENS = 0.25
 FP8_SKINNY_TOKENS = 4
 FOUR_BIT_SKINNY_TOKENS = 0.5

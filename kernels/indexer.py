@@ -177,7 +177,15 @@ def prepare_index_triton(
     return out
 
 
-def index_scores_torch(q: Tensor, weights: Tensor, cache: Tensor, keys: PagedQueries, top_k: int, out: Tensor) -> None:
+def index_scores_torch(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    keys: PagedQueries,
+    top_k: int,
+    out: Tensor,
+    batch_invariant: bool = False,
+) -> None:
     """Fill out[token, :seq_len] in fp32, for the tokens that see more than `top_k` keys: the others need no scores."""
     shape = EntryShape(1, q.shape[2], 0)
     q = (q.view(torch.float8_e4m3fn) if q.dtype == torch.uint8 else q).float()
@@ -251,13 +259,21 @@ def _index_scores(
         tl.store(out + key[:, None], scores, key[:, None] < seq_len[None, :])
 
 
-def index_scores_triton(q: Tensor, weights: Tensor, cache: Tensor, keys: PagedQueries, top_k: int, out: Tensor) -> None:
+def index_scores_triton(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    keys: PagedQueries,
+    top_k: int,
+    out: Tensor,
+    batch_invariant: bool = False,
+) -> None:
     tokens, heads, width = q.shape
     wide = q.element_size() == 4
     block_h = block_for(heads)
     # Several waves, because the rows' lengths differ and the host does not know them.
     shares = min(ceil_div(16 * multiprocessors(), tokens), 4 * multiprocessors(), ceil_div(out.shape[1], LEAST_KEYS))
-    tile = 1 if wide or tokens == 1 else max(1, TILE_HEADS // block_h)
+    tile = 1 if wide or (tokens == 1 and not batch_invariant) else max(1, TILE_HEADS // block_h)
     launch(
         _index_scores, (tokens, shares), q, weights, cache, keys.block_table, keys.rows, keys.seq_lens, out, tokens,
         TABLE_ROW=keys.block_table.stride(0), OUT_TOKEN=out.stride(0), PAGE=keys.page_size, HEADS=heads, WIDTH=width,

@@ -1,4 +1,4 @@
-"""Dense GEMMs: a GEMV kernel for one token, a tiled kernel for a few, cuBLAS for more.
+"""Dense GEMMs: a GEMV kernel for one token, a skinny or a tiled kernel for a few, cuBLAS for more.
 
 Each adds up a row's terms in an order of its own, so batch-invariant GEMMs always take the tiled one.
 """
@@ -60,8 +60,8 @@ def _gemv(
 
 
 def gemv_tile(heads: int, n: int, k: int, k_contiguous: bool) -> tuple[int, int, int]:
-    """(rows, columns, warps): up to 8 KB a program, less where SMs would stand idle."""
-    columns = min(block_for(k), 8192 if heads * n <= 4 * multiprocessors() else 2048)  # a router loads all at once
+    """(rows, columns, warps): 8 KB a program or one long row, less where SMs would stand idle."""
+    columns = min(block_for(k), 8192 if heads * n <= 4 * multiprocessors() else 2048)  # few rows: all load early
     rows = max(1, 4096 // columns)
     least = 1 if k_contiguous else 32
     while rows > least and heads * n < 2 * multiprocessors() * rows:

@@ -341,7 +341,7 @@ def _multiply(out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, b
     if isinstance(x, QuantizedActs) and not batch_invariant and _suits_cublas(matrix, out):
         torch._scaled_mm(x.values, matrix.values[0].T, x.scales.T, matrix.scales[0].T, out_dtype=out.dtype, out=out)
         return None
-    if is_skinny(tokens) and not batch_invariant:
+    if is_skinny(tokens) and out.element_size() == 2 and not batch_invariant:  # FP8 WGMMA adds too coarsely for fp32
         from .hopper.skinny import skinny_matmul, suits_dense
 
         if suits_dense(x, matrix):

@@ -189,12 +189,14 @@ def scores_shape(tokens: int, context: int) -> tuple[int, int]:
     return min(tokens, max(1, SCORE_BYTES // (8 * width * ALIGN)) * ALIGN), width
 
 
-def select_keys(queries: IndexQueries, cache: Tensor, keys: PagedQueries, slots: Tensor) -> None:
+def select_keys(
+    queries: IndexQueries, cache: Tensor, keys: PagedQueries, slots: Tensor, batch_invariant: bool = False
+) -> None:
     """Fill `slots` [tokens, top_k] from the index keys in `cache`. Memory and launches follow from the shapes alone."""
     tokens, top_k = slots.shape
     scores = queries.weights.new_empty(scores_shape(tokens, keys.block_table.shape[1] * keys.page_size))
     for first in range(0, tokens, len(scores)):
         part = slice(first, min(first + len(scores), tokens))
         seen = replace(keys, rows=keys.rows[part], seq_lens=keys.seq_lens[part])
-        index_scores(queries.values[part], queries.weights[part], cache, seen, top_k, scores)
+        index_scores(queries.values[part], queries.weights[part], cache, seen, top_k, scores, batch_invariant)
         keep_best(scores, seen, slots[part])

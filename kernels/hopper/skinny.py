@@ -251,7 +251,8 @@ def suits_experts(x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, 
     inner = _values(down)
     row_bytes = inner.shape[2] * inner.element_size()
     return (
-        _suits(values_and_scales(x)[0], gate_up)
+        out.element_size() == 2
+        and _suits(values_and_scales(x)[0], gate_up)
         and _suits(inner[0], down)
         and len(out) <= MOST_TOKENS
         and (inner.dtype == out.dtype or not isinstance(down, Tensor))

@@ -56,4 +56,4 @@ class Indexer:
         queries = queries.unflatten(1, (len(self._head_weights), -1))
         positions = batch.tokens.positions
         prepared = prepare_index(queries, key, head_weights, self._rule, positions, metadata.slot_mapping, cache)
-        select_keys(prepared, cache, attention.candidates, attention.paged_queries.block_table)
+        select_keys(prepared, cache, attention.candidates, attention.paged_queries.block_table, self._batch_invariant)

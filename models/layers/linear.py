@@ -86,11 +86,10 @@ class Linear:
         return out if self._bias is None else out.add_(self._bias)
 
     def dequantize(self, weights: Weights) -> Tensor:
-        """From the end of loading on, keep the one matrix in 16 bits, and return it."""
+        """The one matrix in 16 bits, from the end of loading on. It is for use in place of the layer."""
         [stored] = self._matrices
         if isinstance(stored, Tensor):
             return stored
-        plain = self._matrices[0] = weights.empty(stored.rows, stored.columns)
+        plain = weights.empty(stored.rows, stored.columns)
         weights.derive(plain, stored.tensors(), stored.dequantize)
-        self.act_quant = None
         return plain

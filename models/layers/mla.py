@@ -110,10 +110,9 @@ class LatentAttention:
         self.act_quant = self._down.act_quant
         self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain, config.latent_norm_eps)
         kv_up = Projection(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value))
-        kv_up_layer = Linear(weights, latent, kv_up, plain=True)
-        self._out = Linear(weights, all_heads * value, Projection(f"{name}.o_proj", hidden), columns=span(held, value))
         # Both forms of attention use this matrix in 16 bits, so they agree and each block keeps its own scale.
-        self._kv_up = kv_up_layer.dequantize(weights)
+        self._kv_up = Linear(weights, latent, kv_up, plain=True).dequantize(weights)
+        self._out = Linear(weights, all_heads * value, Projection(f"{name}.o_proj", hidden), columns=span(held, value))
         per_head = self._kv_up.view(len(held), nope + value, latent)
         self._absorb_key = per_head[:, :nope].mT  # W_UK: [heads, latent, nope]
         self._absorb_value = per_head[:, nope:]  # W_UV: [heads, value, latent]
