@@ -203,7 +203,13 @@ class Simulation:
             "page_size": 4,
             "prefix_cache": True,
         }
-        fields |= {"graph_rows": [], "graph_tokens": [], "draft_tokens": 0, "always_draft_rows": 16}
+        fields |= {
+            "graph_rows": [],
+            "graph_tokens": [],
+            "draft_tokens": 0,
+            "always_draft_rows": 16,
+            "overlap_tokens": 0,
+        }
         self.settings, self._pages = Settings(**fields | changes), pages
         self.scheduler = Scheduler(self.settings, pages)
         self._start_workers()
