@@ -8,10 +8,12 @@ import tempfile
 import time
 from argparse import Namespace
 from contextlib import ExitStack
+from datetime import timedelta
 from importlib.metadata import version
 
 import msgspec
 import torch
+from torch.distributed import FileStore
 
 from latentserve._version import version as own_version
 from latentserve.errors import EngineError
@@ -95,6 +97,13 @@ def _facts(job: RankJob) -> dict[str, object]:
     }
 
 
+def _await_the_others(job: RankJob) -> None:
+    """Before a rank exits: another may still be in the last collective. So this must not be one."""
+    store = FileStore(job.rendezvous.removeprefix("file://") + "-end", job.ranks)
+    store.set(str(job.rank), "")
+    store.wait([str(rank) for rank in range(job.ranks)], timedelta(seconds=DEADLINE))
+
+
 def _run_rank(job: RankJob) -> None:
     """Rank 0 prints as it goes, so a report that ends early shows where."""
     if job.rank:
@@ -121,7 +130,9 @@ def _run_rank(job: RankJob) -> None:
                 peer, theirs = trial.microseconds(operation, tokens)
                 report.record(f"{operation.name.lower()}_{tokens}_peer", [peer], f"{theirs / peer:.2f}x NCCL's speed")
                 report.record(f"{operation.name.lower()}_{tokens}_nccl", [theirs], "")
-    if not trial.is_intact():  # it also keeps a rank from unmapping its buffer while another still writes to it
+    intact = trial.is_intact()
+    _await_the_others(job)
+    if not intact:
         raise EngineError("a peer kernel has waited in vain, so the times are not valid")
     if wrong:
         raise EngineError(f"the peer kernels differ from NCCL in {' and '.join(wrong)}")
