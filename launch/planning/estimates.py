@@ -14,7 +14,7 @@ GIB = 2**30
 H100_MEMORY_RATE = 3.03e12  # bytes a second, as measured
 # Fitted to decode steps on an H100.
 MEMORY_SHARE = 0.9  # of that rate, which kernels reach
-LAUNCH_SECONDS = 2.3e-6  # for a kernel in a CUDA graph to start and to drain
+LAUNCH_SECONDS = 1.5e-6  # for a kernel in a CUDA graph to start and to drain
 ATTENTION_RATE = 400e12  # FLOP a second
 CLOSE = 1.1  # estimates this near each other are a tie
 
