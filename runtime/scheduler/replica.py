@@ -217,12 +217,13 @@ class Replica:
             self._interrupt_prefill()
 
         budget = self._settings.max_step_tokens - len(rows) * queries
+        reserved = budget - budget // 2  # for a prompt that is under way
         entries = 0
         while budget or not self._chunked:  # forks need no budget
-            running = self._chunked
-            if not running and admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only, budget)):
+            room = budget - reserved if self._chunked else budget
+            if admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only, room)):
                 entries += _entries(work.admissions[-1])
-            if not running:
+            elif not (running := self._chunked):
                 break
             chunk = self._next_chunk(running, budget)
             if not chunk.tokens:
@@ -288,8 +289,16 @@ class Replica:
                 self._give_way(self._chunked)
 
     def _admit(self, step: InFlightStep, only: Request | None, budget: int) -> Running | None:
-        """Give the first waiting request a row, and pages for its known tokens and first drafts, if there is room."""
-        request = only or self._waiting.first(self._client_rows)
+        """Give the next waiting request a row, and pages for its known tokens and first drafts, if there is room.
+
+        One prompt at a time is chunked. Meanwhile only those start that fit the budget whole.
+        """
+        overtaken = self._chunked
+        request = only or (
+            self._waiting.first_short(budget, overtaken.request)
+            if overtaken
+            else self._waiting.first(self._client_rows)
+        )
         if not request or not self._waiting.is_ready(request):
             return None
         may_preempt = not only and self._may_preempt(request)
@@ -299,6 +308,8 @@ class Replica:
         if forked is None and not budget:
             return None
         path = self._match_prefix(request) if forked is None else forked
+        if overtaken and forked is None and len(request.tokens) - len(path) * self._page_size > budget:
+            return None
         drafted = min(len(request.tokens) + self._drafts, request.final_length) - 1
         new_pages = self._settings.pages_for(max(len(request.tokens), drafted)) - len(path)
         evictable_hits = sum(not node.ref_count for node in path)
@@ -380,7 +391,8 @@ class Replica:
         last = end == len(request.tokens)
         self._seq_lens[running.row] = end
         self._can_decode[running.row] = last
-        self._chunked = None if last else running
+        if self._chunked in (None, running):
+            self._chunked = None if last else running
         self.cache_prefix(running, end, planned=True)
         return Chunk(
             row=running.row,

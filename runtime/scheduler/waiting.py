@@ -46,6 +46,14 @@ class WaitingQueue:
         client = next(rowless, None)
         return next(iter(turns[min(turns, key=rows.__getitem__) if client is None else client]))
 
+    def first_short(self, tokens: int, overtaken: Request) -> Request | None:
+        """Another client's next, if it is as urgent as `overtaken` and has no more than `tokens` to compute."""
+        if not self._priorities or self._priorities[0] > overtaken.priority:
+            return None
+        turns = self._levels[self._priorities[0]]
+        heads = (next(iter(requests)) for client, requests in turns.items() if client != overtaken.client)
+        return next((request for request in heads if request.uncached_tokens <= tokens), None)
+
     def add(self, request: Request) -> None:
         self.tokens += len(request.tokens)
         self.uncached_tokens += request.uncached_tokens

@@ -68,6 +68,42 @@ def test_an_urgent_request_interrupts_a_long_prompt_which_keeps_its_pages():
     assert sum(len(chunk.tokens) for (plan,) in sim.plans for chunk in plan.work.chunks) == 203
 
 
+def test_other_callers_short_prompts_pass_a_long_one():
+    sim = Simulation(pages=200, max_step_tokens=8)
+    sim.submit([1] * 200, 1, client=b"long")
+    sim.step()
+    behind = [
+        sim.submit([2] * 100, 1, client=b"also long"),
+        sim.submit([3], 1, client=b"long"),
+        sim.submit([3], 1, client=b"less urgent", priority=1),
+    ]
+    assert steps_to_first_token(sim, sim.submit([4] * 3, 1, client=b"short")) <= 2
+    assert not any(sim.updates[request] for request in behind)
+    assert sim.audit()[0].preemptions == 0
+
+
+def test_a_long_prompt_keeps_half_of_each_step():
+    sim = Simulation(pages=400, max_step_tokens=8)
+    long = sim.submit([1] * 200, 1, client=b"long")
+    sim.step()
+    for token in range(200):
+        sim.submit([token % 5, 2], 1, client=b"short")
+    assert 40 <= steps_to_first_token(sim, long) <= 50
+    sim.audit()
+
+
+def test_a_prompt_that_has_lost_its_cached_pages_is_not_short():
+    sim = Simulation(pages=100, max_step_tokens=8)
+    sim.submit([2] * 40, 1)
+    sim.finish()
+    long = sim.submit([1] * 100, 1, client=b"long")
+    sim.step()
+    turn = sim.submit([2] * 41, 1, client=b"turn")
+    sim.scheduler.forget_kv()
+    sim.finish()
+    assert list(sim.updates)[1:] == [long, turn]
+
+
 def test_a_full_cache_preempts_the_least_urgent_although_it_is_older():
     sim = Simulation(pages=6)
     sim.submit([1] * 4, 16, priority=1)
