@@ -50,6 +50,10 @@ def user(content: Any = "1", **keys: Any) -> Json:
     return {"role": "user", "content": content, **keys}
 
 
+def special_tokens(count: int, spacing: int = 0) -> str:
+    return "<|end|>".ljust(spacing, "1") * count
+
+
 def calling(arguments: str, calls: int = 1) -> Json:
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}] * calls}
 
@@ -147,7 +151,8 @@ OF_SAMPLING = [
 OF_CHATS = [
     Case("messages", 16383, lambda size: chat(*[MESSAGE] * size)),
     Case("a message's parts", 130_000, lambda size: chat(user([PART] * size))),
-    Case("special tokens", 60 << 20, lambda size: chat(user("<|end|>" * (size // 7)))),
+    Case("special tokens", 1 << 19, lambda size: chat(user(special_tokens(size, spacing=120)))),
+    Case("special tokens past the limit", 8 << 20, lambda size: chat(user(special_tokens(size))), refused("messages")),
     Case("values in a message", 130_000, lambda size: chat(user(extra=[[0] * 15] * size))),
     Case("floats in documents", 131_000, lambda size: chat(documents=[{"a": [1e-300 / 3] * size}])),
     Case("floats past the limit", 2_000_000, lambda size: chat(documents=[{"a": [0.1] * size}]), refused("documents")),
@@ -198,7 +203,7 @@ OVER_HTTP = [
     Case("top_logprobs", 128, lambda size: post_chat(logprobs=True, top_logprobs=size, n=8, max_tokens=400, **ALL_A)),
     Case("stream", 4096, lambda size: complete(n=size, stream=True, max_tokens=2)),
     Case("messages", 16383, lambda size: post_chat(*[MESSAGE] * size)),
-    Case("special tokens", 30 << 20, lambda size: post_chat(user("<|end|>" * (size // 7)))),
+    Case("special tokens", 1 << 19, lambda size: post_chat(user(special_tokens(size, spacing=60)))),
     Case("tools", 2048, lambda size: post_chat(tools=tools(size, wide(25)))),
     Case("arguments", 10_000_000, lambda size: post_chat(calling(lists_as_text(size))), ("413",)),
     Case("metadata", 260_000, lambda size: complete(metadata={"a": [[]] * size})),

@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from latentserve.errors import RequestError
 from latentserve.runtime.chat.markers import MARKERS
 
 from .remote import RemoteTokenizer
@@ -22,6 +23,7 @@ Json = dict[str, Any]
 
 MARK = secrets.token_hex(8)
 SLICE = 1 << 19  # characters for one search, which holds the GIL. A mark between two breaks a spelling that spans them
+MAX_MARKS = 1 << 19  # they lengthen a text severalfold, and each copy of it holds the GIL
 OWN_ROLES = ("system", "assistant")  # these hold the markers of thinking and calls that the server writes
 
 
@@ -34,13 +36,26 @@ def _any_of(words: Collection[str]) -> str:
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
 
 
-def _marked(value: Any, spellings: re.Pattern[str]) -> Any:
-    if isinstance(value, str):
-        slices = (value[start : start + SLICE] for start in range(0, len(value), SLICE))
-        return MARK.join(spellings.sub(rf"\g<0>{MARK}", each) for each in slices)
-    if isinstance(value, dict):
-        return {_marked(key, spellings): _marked(each, spellings) for key, each in value.items()}
-    return [_marked(each, spellings) for each in value] if isinstance(value, list) else value
+class _Marker:
+    """For one chat."""
+
+    def __init__(self) -> None:
+        self._marks = 0
+
+    def __call__(self, value: Any, spellings: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            slices = (value[start : start + SLICE] for start in range(0, len(value), SLICE))
+            return MARK.join(self._in_slice(each, spellings) for each in slices)
+        if isinstance(value, dict):
+            return {self(key, spellings): self(each, spellings) for key, each in value.items()}
+        return [self(each, spellings) for each in value] if isinstance(value, list) else value
+
+    def _in_slice(self, text: str, spellings: re.Pattern[str]) -> str:
+        text, marks = spellings.subn(rf"\g<0>{MARK}", text)
+        self._marks += marks
+        if self._marks > MAX_MARKS:
+            raise RequestError(f"may spell out {MAX_MARKS} special tokens", "too_large", field="messages")
+        return text
 
 
 class Literals:
@@ -54,15 +69,15 @@ class Literals:
         self._no_markers = re.compile(f"(?={_any_of(words - MARKERS)})(?s:.)")
 
     def marked(self, messages: list[Json], variables: Json) -> tuple[list[Json], Json]:
-        messages = [
-            _marked(each, self._no_markers if each.get("role") in OWN_ROLES else self._all) for each in messages
-        ]
+        marked = _Marker()
+        messages = [marked(each, self._no_markers if each.get("role") in OWN_ROLES else self._all) for each in messages]
         listed = variables.keys() & {"tools", "documents"}
-        return messages, variables | {name: _marked(variables[name], self._all) for name in listed}
+        return messages, variables | {name: marked(variables[name], self._all) for name in listed}
 
     def with_marked_calls(self, messages: list[Json]) -> list[Json]:
+        marked = _Marker()
         return [
-            each | {"tool_calls": _marked(each["tool_calls"], self._all)} if "tool_calls" in each else each
+            each | {"tool_calls": marked(each["tool_calls"], self._all)} if "tool_calls" in each else each
             for each in messages
         ]
 

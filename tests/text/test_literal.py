@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from latentserve import RequestError
 from latentserve.runtime.tokenizer import literal
 from latentserve.runtime.tokenizer.text import TextCodec
 
@@ -34,6 +35,15 @@ def test_a_spelling_that_spans_two_slices_stays_text(tmp_path, monkeypatch, leng
     monkeypatch.setattr(literal, "SLICE", length)
     codec, plain = codec_and_plain(tmp_path, vocabularies.byte_level())
     assert codec.encode_chat([{"role": "user", "content": TEXT}]) == [2, *plain.encode(TEXT).ids]
+
+
+def test_the_spellings_of_all_messages_count_towards_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(literal, "MAX_MARKS", 4)
+    codec, _ = codec_and_plain(tmp_path, vocabularies.byte_level())
+    message = {"role": "user", "content": "<turn><turn>"}
+    assert codec.encode_chat([message] * 2) == codec.encode_chat([message] * 2)
+    with pytest.raises(RequestError, match="may spell out 4 special tokens"):
+        codec.encode_chat([message] * 3)
 
 
 def test_tools_and_earlier_answers_keep_only_the_markers(tmp_path):
