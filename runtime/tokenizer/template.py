@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import contextlib
+import copy
 import itertools
 import json
 import re
@@ -45,10 +46,14 @@ def _timed() -> Iterator[None]:
 
 
 def run_timed(function: Callable[..., str], *args: Any, **options: Any) -> str:
-    """A checkpoint's own code gets a template's time, which is checked whenever a function of its file is called."""
+    """A checkpoint's own code gets a template's time, which is checked whenever a function of its file is called.
+
+    So it is in `deepcopy`, through which DeepSeek-V4's encoder puts every message and schema.
+    """
+    files = function.__code__.co_filename, copy.deepcopy.__code__.co_filename
 
     def check(frame: FrameType, event: str, arg: Any) -> None:
-        if frame.f_code.co_filename == function.__code__.co_filename:
+        if frame.f_code.co_filename in files:
             _step()
 
     earlier = sys.gettrace()
