@@ -15,8 +15,9 @@ from latentserve import demo
 from latentserve.errors import EngineError
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
-ENCODER_FILE = "encoding/encoding_dsv32.py"  # DeepSeek-V3.2's, in place of a chat template
-CODE_FILES = ["*.py", "*.tiktoken", "*.txt", ENCODER_FILE]  # remote code, and vocabularies that only it reads
+# Code in place of a chat template, by `model_type`.
+ENCODER_FILES = {"deepseek_v32": "encoding/encoding_dsv32.py", "deepseek_v4": "encoding/encoding_dsv4.py"}
+CODE_FILES = ["*.py", "*.tiktoken", "*.txt", *ENCODER_FILES.values()]  # remote code, and vocabularies only it reads
 WEIGHT_FILES = ["model*.safetensors"]
 QUIET_SECONDS = 2  # a download that is over by then shows no progress bar
 ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")

@@ -1,5 +1,6 @@
 """What a chat template and its model expect, found by reading the template and by trying it."""
 
+import contextlib
 import itertools
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from .markers import (
     DEEPSEEK,
     DEEPSEEK_FENCED,
     DSML,
+    DSML_V4,
     GIGACHAT,
     GLM,
     GLM_IN_LINES,
@@ -26,6 +28,7 @@ from .turns import CallStyle, template_messages, with_one_system_turn
 
 QUESTION = Turn(role="user", content="?")
 BARE_TOOL = {"type": "function", "function": {"name": "probe"}}
+WHOLE_TOOL = {"type": "function", "function": {"name": "probe", "description": "", "parameters": {}}}
 
 
 def _round(*keys: str) -> list[Turn]:
@@ -50,8 +53,9 @@ class Habits:
         has = self._codec.template_has
         if has("<|role_sep|>") and has("function call"):
             return GIGACHAT
-        if has(DSML.token) and has("function_calls"):  # V4 calls the block otherwise
-            return DSML
+        if has(DSML.token):
+            # Any source says `tool_calls`, and V4's pieces its tags together. So only a prompt shows its block.
+            return DSML_V4 if self._writes_section(DSML_V4) else DSML if has("function_calls") else None
         if has(GLM.call.open) and has("<arg_key>") and has("<arg_value>"):
             return GLM_IN_LINES if has("</arg_key>\n<arg_value>") else GLM
         # Other formats stand between Hermes's tags too, with arguments that are not JSON.
@@ -126,6 +130,16 @@ class Habits:
                 both = self._shown([QUESTION, *_round("probe_one", "probe_two")], style) or ""
                 return style._replace(single="probe_two" not in both, counts_each_turn=shown.count("probe:0<") == 2)
         return None
+
+    def _writes_section(self, calls: CallFormat) -> bool:
+        """For an earlier call, or in its words on tools. `call_format` is not known yet."""
+        assert calls.section
+        for decoded in (True, False):
+            messages = template_messages([QUESTION, *_round("probe_one")], CallStyle(decoded=decoded), calls)
+            with contextlib.suppress(RequestError):
+                if calls.section.open in self._codec.render_chat(messages, {"tools": [WHOLE_TOOL]}):
+                    return True
+        return False
 
     def _is_paired(self, two_rounds: str) -> bool:
         calls = self.call_format

@@ -168,7 +168,8 @@ DSML = CallFormat(
     margin="\n",
     token="｜DSML｜",
 )
-CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES, GLM, DSML)}
+DSML_V4 = DSML._replace(name="DSML-V4", section=Tags("<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"))
+CALL_FORMATS = {each.name: each for each in (LONGCAT, KIMI, DEEPSEEK, GRANITE, GIGACHAT, HERMES, GLM, DSML, DSML_V4)}
 
 # These stay in a model's text even where its tokenizer calls them special: without them it cannot be taken apart.
 MARKERS = frozenset(

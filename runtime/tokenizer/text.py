@@ -9,11 +9,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from latentserve.errors import ContextLengthError, EngineError, RequestError
-from latentserve.models.loading.files import ENCODER_FILE, read_text
+from latentserve.models.loading.files import read_text
 from latentserve.runtime.settings import Settings
 
 from .detokenizer import Detokenizer, detokenizer_factory, is_byte_level, piece_bytes, special_ids, spelled_bytes
-from .encoder import MISSING, MODEL_TYPE, UNTRUSTED, ChatEncoder
+from .encoder import ChatEncoder, load_encoder
 from .literal import MARK, Literals
 from .loading import SpecialTokens, StopTokens, TokenizerConfig, load_tokenizer, read_checked
 from .remote import RemoteTokenizer
@@ -87,13 +87,10 @@ class TextCodec:
         self.eos_ids = {token for token in [*ids, self._special_id("eos_token")] if token is not None}
 
         self._encoder: ChatEncoder | str | None = None  # or why it cannot be used
-        has_code = (folder / ENCODER_FILE).exists()
-        needs_code = self._tokenizer and (has_code or configs[0].model_type == MODEL_TYPE)
-        if needs_code and not (self._given_template or self._config.chat_template or (folder / TEMPLATE_FILE).exists()):
-            if has_code and trust_remote_code:
-                self._encoder = ChatEncoder(folder / ENCODER_FILE)
-            else:
-                self._encoder = MISSING if trust_remote_code else UNTRUSTED
+        has_template = self._given_template or self._config.chat_template or (folder / TEMPLATE_FILE).exists()
+        if self._tokenizer and not has_template:
+            self._encoder = load_encoder(folder, configs[0].model_type, trust_remote_code)
+            if isinstance(self._encoder, str):
                 notify(f"chats are refused: {self._encoder}")
 
     @classmethod

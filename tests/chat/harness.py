@@ -14,6 +14,11 @@ from latentserve.runtime.messages import Progress
 from latentserve.runtime.tokenizer.sample import Reading, Sample
 from latentserve.runtime.tokenizer.text import TextCodec
 
+ENCODERS = {  # by form: our stand-in, and its place in a checkpoint
+    "dsml": ("encoder_code.py", "encoding/encoding_dsv32.py"),
+    "dsml-v4": ("encoder_code_v4.py", "encoding/encoding_dsv4.py"),
+}
+
 
 def with_tokens(folder, tokens):
     """A copy of the demo model in which these are single tokens. Its tables have rows to spare."""
@@ -24,14 +29,15 @@ def with_tokens(folder, tokens):
     return folder
 
 
-def with_encoder(folder, tokens=()):
+def with_encoder(folder, tokens=(), form="dsml"):
     """A copy of the demo model with code in place of its chat template."""
     with_tokens(folder, [*tokens, "｜DSML｜"])
     (folder / "chat_template.jinja").unlink(missing_ok=True)
     config = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": None}))
     (folder / "encoding").mkdir()
-    shutil.copy(Path(__file__).with_name("encoder_code.py"), folder / "encoding/encoding_dsv32.py")
+    code, file = ENCODERS[form]
+    shutil.copy(Path(__file__).with_name(code), folder / file)
     return folder
 
 

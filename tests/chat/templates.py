@@ -67,7 +67,8 @@ _GLM = (
     "{% endfor %}[assistant]{{ '</think>' if enable_thinking is false else '<think>' }}"
 )
 MARKUP_TEMPLATES = {"glm": _GLM.replace("¶", ""), "glm-4.5": _GLM.replace("¶", "\n")}
-MARKUP_NAMES = {"glm": "GLM", "glm-4.5": "GLM", "dsml": "DSML"}  # the last has code in place of a template
+MARKUP_NAMES = {"glm": "GLM", "glm-4.5": "GLM", "dsml": "DSML", "dsml-v4": "DSML-V4"}
+DSML_BLOCKS = {"dsml": "function_calls", "dsml-v4": "tool_calls"}  # these have code in place of a template
 
 
 def _written_in_markup(form, calls):
@@ -82,8 +83,8 @@ def _written_in_markup(form, calls):
     return end.join(bodies)
 
 
-def _written_in_dsml(calls):
-    text = "<｜DSML｜function_calls>\n"
+def _written_in_dsml(block, calls):
+    text = f"<｜DSML｜{block}>\n"
     for name, arguments in calls:
         text += f'<｜DSML｜invoke name="{name}">\n'
         for key, value in json.loads(arguments).items():
@@ -92,13 +93,13 @@ def _written_in_dsml(calls):
             )
             text += f'<｜DSML｜parameter name="{key}" string="{flag}">{inside}</｜DSML｜parameter>\n'
         text += "\n" * (arguments == "{}") + "</｜DSML｜invoke>\n"
-    return text + "</｜DSML｜function_calls>"
+    return text + f"</｜DSML｜{block}>"
 
 
 def written_calls(form, calls):
     """`calls`, pairs of a name and arguments in JSON, as a model of that form writes them."""
-    if form == "dsml":
-        return _written_in_dsml(calls)
+    if form in DSML_BLOCKS:
+        return _written_in_dsml(DSML_BLOCKS[form], calls)
     if form in MARKUP_NAMES:
         return _written_in_markup(form, calls)
     bodies = [f'{{"name": {json.dumps(name)}, "arguments": {arguments}}}' for name, arguments in calls]

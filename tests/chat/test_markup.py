@@ -31,7 +31,7 @@ from .harness import (
     with_encoder,
     with_tokens,
 )
-from .templates import MARKUP_NAMES, MARKUP_TEMPLATES, written_calls, written_thinking
+from .templates import DSML_BLOCKS, MARKUP_NAMES, MARKUP_TEMPLATES, written_calls, written_thinking
 from .test_parser import NAMES, PIECES, awkward, form_of, read, read_every_way, some
 
 forms = pytest.mark.parametrize(
@@ -48,7 +48,10 @@ DSML_KEY_END = re.compile('" string="(true|false)">')
 def models(tmp_path_factory):
     glm = with_tokens(tmp_path_factory.mktemp("chat") / "model", list(GLM.element_tokens))
     models = {form: model_with(glm.parent, text, glm) for form, text in MARKUP_TEMPLATES.items()}
-    return models | {"dsml": model_of(with_encoder(tmp_path_factory.mktemp("chat") / "model"), trust_remote_code=True)}
+    for form in DSML_BLOCKS:
+        folder = with_encoder(tmp_path_factory.mktemp("chat") / "model", form=form)
+        models[form] = model_of(folder, trust_remote_code=True)
+    return models
 
 
 def dumps(value):
@@ -119,8 +122,9 @@ def any_calls_in(form):
     raw = st.builds(
         lambda a, b: "".join(a + b), st.lists(st.sampled_from(JSON_PIECES), max_size=1), st.lists(pieces, max_size=5)
     )
-    keys = raw.filter(lambda key: key not in SCHEMA["properties"] and not (form == "dsml" and DSML_KEY_END.search(key)))
-    strings = raw.filter(lambda text: form == "dsml" or not is_other_json(text))
+    is_dsml = form in DSML_BLOCKS
+    keys = raw.filter(lambda key: key not in SCHEMA["properties"] and not (is_dsml and DSML_KEY_END.search(key)))
+    strings = raw.filter(lambda text: is_dsml or not is_other_json(text))
     untyped = strings | st.none() | st.integers() | st.lists(raw, max_size=2) | st.dictionaries(raw, raw, max_size=1)
     known = st.fixed_dictionaries({}, optional={"s": raw, "j": st.none() | st.lists(raw, max_size=2), "t": raw})
     arguments = st.builds(lambda a, b: dumps(a | b), known, st.dictionaries(keys, untyped, max_size=2))

@@ -22,7 +22,7 @@ QUICK = ("kimi", "deepseek-v3")
 TOKENS = ["<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_call_begin|>"]
 TOKENS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 GLM_TOKENS = ["<tool_call>", "</tool_call>"]
-MARKUP = ("glm", "dsml")
+MARKUP = ("glm", "dsml", "dsml-v4")
 FLAG = {"type": "json_schema", "json_schema": {"name": "flag", "schema": SWITCH["function"]["parameters"]}}
 
 
@@ -43,7 +43,8 @@ def served(request, tmp_path_factory):
     template = (TEMPLATES | MARKUP_TEMPLATES).get(request.param, "")
     options = {} if template else {"chat_template": None, "trust_remote_code": True}
     tokens = TOKENS + GLM_TOKENS * (request.param == "glm")
-    checkpoint = (with_tokens if template else with_encoder)(folder / "marked", tokens)
+    marked = folder / "marked"
+    checkpoint = with_tokens(marked, tokens) if template else with_encoder(marked, tokens, request.param)
     with (
         mock.patch.object(harness, "CHECKPOINT", checkpoint),
         harness.serving(folder, template, **options) as server,
