@@ -37,10 +37,11 @@ def write_entries_torch(cache: Tensor, slot_mapping: Tensor, main: Tensor, tail:
     if cache.dtype != torch.uint8:
         cache[slot_mapping] = torch.cat([main, tail], dim=-1)
         return
-    parts = [quantize_activations_torch(part.flatten(0, 1), ActQuant(torch.float8_e4m3fn)) for part in (main, tail)]
+    rounding = ActQuant(torch.float8_e4m3fn)
+    parts = [quantize_activations_torch(part.flatten(0, 1), rounding) for part in (main, tail) if part.shape[2]]
     entries = cache.new_zeros(len(slot_mapping) * cache.shape[1], cache.shape[2])
     entries[:, : main.shape[2] + tail.shape[2]] = torch.cat([part.values.view(torch.uint8) for part in parts], dim=1)
-    entries.view(torch.float32)[:, -4:-2] = torch.cat([part.scales for part in parts]).T
+    entries.view(torch.float32)[:, -4 : len(parts) - 4] = torch.cat([part.scales for part in parts]).T
     cache[slot_mapping] = entries.view(len(slot_mapping), *cache.shape[1:])
 
 

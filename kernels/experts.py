@@ -3,7 +3,6 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import quantized_gemm
 from .act_quant import QuantizedActs, dequantize_activations, quantize_activations_triton
-from .activation import silu_and_mul
+from .activation import silu_and_mul, silu_and_mul_torch
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
 from .four_bit_gemm import four_bit_gemm
 from .gemm_tiles import GemmTile, find_tile, most_tiles
@@ -55,6 +54,7 @@ def run_experts_torch(
     assignment: Assignment,
     tokens_per_expert: float,
     batch_invariant: bool = False,
+    clamp: float = 0.0,
 ) -> Tensor:
     """Weighted expert outputs [tokens, picks, hidden]. A pick with no local expert is undefined.
 
@@ -75,8 +75,8 @@ def run_experts_torch(
     for expert, count in enumerate(assignment.counts.tolist()):
         if count:
             members = assignment.members[expert, :count]
-            gate, up = gemm(source[members // picks], gate_up, expert).chunk(2, dim=1)
-            result = gemm((F.silu(gate) * up).to(x.dtype), down, expert)
+            inner = silu_and_mul_torch(gemm(source[members // picks], gate_up, expert), clamp)
+            result = gemm(inner.to(x.dtype), down, expert)
             out[members] = (result * assignment.topk_weights.flatten()[members, None]).to(x.dtype)
     return out.view(tokens, picks, -1)
 
@@ -86,7 +86,8 @@ def _expert_gemm(
     x: Pointer, matrices: Pointer, out: Pointer, counts: Pointer, members: Pointer, topk_weights: Pointer,
     tokens: Value,
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, GATED: constexpr, BLOCK_E: constexpr,
-    BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, SWAP_AB: constexpr, TMA: constexpr, PDL: constexpr,
+    BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, SWAP_AB: constexpr, TMA: constexpr, CLAMP: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
     """GATED: gathers tokens and writes rows packed by expert. Otherwise: reads those, scatters to picks."""
     columns: constexpr = BLOCK_N // 2 if GATED else BLOCK_N
@@ -131,7 +132,7 @@ def _expert_gemm(
     column = first_column + tl.arange(0, columns)[None, :]
     if GATED:
         gate, up = tl.split(tl.permute(tl.reshape(acc, [BLOCK_M, 2, columns]), [0, 2, 1]))
-        result = silu_and_mul(gate, up)
+        result = silu_and_mul(gate, up, CLAMP)
         out_row = first_row + m
     else:
         result = acc * tl.load(topk_weights + pick, live, 0.0)[:, None]
@@ -140,7 +141,7 @@ def _expert_gemm(
 
 
 def _grouped_gemm(
-    x: Tensor, matrices: Tensor, *, out: Tensor, tile: GemmTile, assignment: Assignment, gated: bool
+    x: Tensor, matrices: Tensor, *, out: Tensor, tile: GemmTile, assignment: Assignment, gated: bool, clamp: float = 0.0
 ) -> None:
     tokens, picks = assignment.topk_ids.shape
     experts = matrices.shape[0]
@@ -157,7 +158,8 @@ def _grouped_gemm(
         _expert_gemm, (most_tiles(assignment, tile) * ceil_div(n * halves, tile.n),),
         a, b, out, assignment.counts, assignment.members, assignment.topk_weights, tokens,
         EXPERTS=experts, PICKS=picks, N=n, K=k, GATED=gated, BLOCK_E=block_for(experts), BLOCK_M=tile.m,
-        BLOCK_N=tile.n, BLOCK_K=tile.k, SWAP_AB=tile.swap_ab, TMA=tma, num_warps=tile.warps, num_stages=tile.stages,
+        BLOCK_N=tile.n, BLOCK_K=tile.k, SWAP_AB=tile.swap_ab, TMA=tma, CLAMP=clamp, num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -168,6 +170,7 @@ def _run_skinny(
     assignment: Assignment,
     tokens_per_expert: float,
     out: Tensor,
+    clamp: float,
 ) -> bool:
     """Fills `out` if the skinny GEMMs suit."""
     from .hopper import skinny, skinny_four_bits
@@ -175,12 +178,12 @@ def _run_skinny(
     if isinstance(x, Tensor) and is_four_bits(gate_up) and is_four_bits(down):
         suits = tokens_per_expert <= FOUR_BIT_SKINNY_TOKENS and skinny_four_bits.suits(x, gate_up, down)
         if suits:
-            skinny_four_bits.skinny_four_bit_experts(x, gate_up, down, assignment, out)
+            skinny_four_bits.skinny_four_bit_experts(x, gate_up, down, assignment, out, clamp)
         return suits
     most = SKINNY_TOKENS if isinstance(down, Tensor) else FP8_SKINNY_TOKENS
     suits = tokens_per_expert <= most and skinny.suits_experts(x, gate_up, down, out)
     if suits:
-        skinny.skinny_experts(x, gate_up, down, assignment, tokens_per_expert, out)
+        skinny.skinny_experts(x, gate_up, down, assignment, tokens_per_expert, out, clamp)
     return suits
 
 
@@ -192,6 +195,7 @@ def run_experts_triton(
     assignment: Assignment,
     tokens_per_expert: float,
     batch_invariant: bool = False,
+    clamp: float = 0.0,
 ) -> Tensor:
     tokens, picks = assignment.topk_ids.shape
     rows = tokens * picks
@@ -202,7 +206,8 @@ def run_experts_triton(
     if not quantized and x_quant and x_quant.static is None:
         quantized = quantize_activations_triton(x, x_quant)
     source = x if isinstance(gate_up, Tensor) else quantized or x
-    if runs_gluon() and not batch_invariant and _run_skinny(source, gate_up, down, assignment, tokens_per_expert, out):
+    may_be_skinny = runs_gluon() and not batch_invariant
+    if may_be_skinny and _run_skinny(source, gate_up, down, assignment, tokens_per_expert, out, clamp):
         return out
     if (
         tokens_per_expert > (PIPELINE_TOKENS if isinstance(down, Tensor) else QUANTIZED_PIPELINE_TOKENS)
@@ -211,7 +216,7 @@ def run_experts_triton(
         from .hopper.experts import pipelined_experts, suits
 
         if suits(x, gate_up, down):
-            return pipelined_experts(source, gate_up, down, assignment, out)
+            return pipelined_experts(source, gate_up, down, assignment, out, clamp)
 
     def quantized_tile(matrix: QuantizedMatrix) -> GemmTile:
         gemms = min(rows, assignment.counts.shape[0])
@@ -226,10 +231,10 @@ def run_experts_triton(
     inner: Tensor | QuantizedActs
     if isinstance(gate_up, Tensor):
         inner = x.new_empty(rows, width)
-        _grouped_gemm(x, gate_up, out=inner, tile=gate_up_tile, assignment=assignment, gated=True)
+        _grouped_gemm(x, gate_up, out=inner, tile=gate_up_tile, assignment=assignment, gated=True, clamp=clamp)
     elif gate_up.encoding in FOUR_BITS:
         inner = x.new_empty(rows, width)
-        four_bits(x, gate_up, out=inner, gated=True)
+        four_bits(x, gate_up, out=inner, gated=True, clamp=clamp)
     else:
         tile = quantized_tile(gate_up)
         # The GEMM can quantise its result if a program's columns are all that a scale depends on.
@@ -237,8 +242,9 @@ def run_experts_triton(
         fused = inner_quant if fusable else None
         inner = fused.allocate(x, rows, width) if fused else x.new_empty(rows, width)
         quantized_gemm.launch_gemm(
-            source, gate_up, out=inner, tile=tile, assignment=assignment, gated=True, out_quant=fused, dtype=x.dtype
-        )
+            source, gate_up, out=inner, tile=tile, assignment=assignment, gated=True, clamp=clamp, out_quant=fused,
+            dtype=x.dtype,
+        )  # fmt: skip
 
     if isinstance(down, Tensor):
         assert isinstance(inner, Tensor)

@@ -139,7 +139,7 @@ def _four_bit_gemm(
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr,
     GATED: constexpr, ENCODING: constexpr, WORDS: constexpr, GROUPS: constexpr, GROUP: constexpr,
     MATRIX_ROWS: constexpr, NATIVE: constexpr, BLOCK_E: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
-    BLOCK_K: constexpr, STAGES: constexpr, PDL: constexpr,
+    BLOCK_K: constexpr, STAGES: constexpr, CLAMP: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """GATED: gathers tokens and writes rows packed by expert. Grouped otherwise: reads those, scatters to picks.
 
@@ -209,7 +209,7 @@ def _four_bit_gemm(
         else:
             if GATED:
                 gate, up = tl.split(acc.reshape(2, columns, BLOCK_M).permute(1, 2, 0))
-                finished = silu_and_mul(gate, up)
+                finished = silu_and_mul(gate, up, CLAMP)
             else:
                 finished = acc
             column = first_block * columns + tl.arange(0, columns)[:, None]
@@ -233,6 +233,7 @@ def four_bit_gemm(
     tokens_per_matrix: float,
     assignment: Assignment | None = None,
     gated: bool = False,
+    clamp: float = 0.0,
     batch_invariant: bool = False,
 ) -> None:
     """Dense, or grouped by `assignment`: then `tokens_per_matrix` is a mean, and a hint."""
@@ -267,7 +268,7 @@ def four_bit_gemm(
         EXPERTS=stack, PICKS=picks, N=n, K=k, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(-2), GATED=gated,
         ENCODING=matrix.encoding.value, WORDS=words, GROUPS=matrix.scales.shape[2], GROUP=matrix.column_group,
         MATRIX_ROWS=matrix_rows, NATIVE=has_e4m3(), BLOCK_E=block_for(stack), BLOCK_M=tile.m, BLOCK_N=tile.n,
-        BLOCK_K=block_k, STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
+        BLOCK_K=block_k, STAGES=tile.stages, CLAMP=clamp, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if splits > 1:
-        sum_splits(partials, out, gated=gated)
+        sum_splits(partials, out, gated=gated, clamp=clamp)

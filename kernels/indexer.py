@@ -45,10 +45,11 @@ LEAST_KEYS = 256  # of a program
 class IndexRule:
     """From the indexer's projections to its vectors."""
 
-    gain: Tensor  # of the key's LayerNorm
-    bias: Tensor
-    cos_sin: Tensor  # turns as many leading columns as it is wide
-    interleaved: bool
+    gain: Tensor | None = None  # of the key's LayerNorm. Without one the keys come normed and rotated
+    bias: Tensor | None = None
+    cos_sin: Tensor | None = None  # turns as many columns as it is wide,
+    first_rotary: int = 0  # from this one on
+    interleaved: bool = True
     power_of_two: bool  # FP8 scales are rounded up to one (UE8M0)
 
 
@@ -81,9 +82,12 @@ def prepare_index_torch(
     q [tokens, heads, width]; key [tokens, width]; weights [tokens, heads]; cache [slots, 1, entry].
     """
     _, heads, width = q.shape
-    key = F.layer_norm(key.float(), (width,), rule.gain.float(), rule.bias.float(), KEY_NORM_EPS)
+    is_ready = rule.gain is None
+    key = key.float() if is_ready else F.layer_norm(key.float(), (width,), rule.gain, rule.bias, KEY_NORM_EPS)
     vectors = torch.cat([key[:, None], q.float()], dim=1)
-    rotate_torch(vectors[..., : rule.cos_sin.shape[1]], rule.cos_sin[positions], rule.interleaved)
+    if rule.cos_sin is not None:
+        rotary = vectors[:, int(is_ready) :].narrow(2, rule.first_rotary, rule.cos_sin.shape[1])
+        rotate_torch(rotary, rule.cos_sin[positions], rule.interleaved)
     weights = weights * (heads * width) ** -0.5
     if cache.dtype == torch.uint8:
         values, scales = _rounded_torch(vectors.flatten(0, 1), rule.power_of_two)
@@ -116,9 +120,9 @@ def _rounded(x: Value, STEPS: constexpr, POWER_OF_TWO: constexpr, NATIVE: conste
 def _prepare_index(
     q: Pointer, key: Pointer, weights: Pointer, gain: Pointer, bias: Pointer, cos_sin: Pointer, positions: Pointer,
     slot_mapping: Pointer, cache: Pointer, q_out: Pointer, weights_out: Pointer,
-    Q_TOKEN: constexpr, KEY_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, PAIRS: constexpr,
-    INTERLEAVED: constexpr, EPS: constexpr, STEPS: constexpr, POWER_OF_TWO: constexpr, ENTRY: constexpr,
-    NATIVE: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
+    Q_TOKEN: constexpr, KEY_TOKEN: constexpr, WEIGHTS_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr,
+    PAIRS: constexpr, FIRST: constexpr, INTERLEAVED: constexpr, EPS: constexpr, STEPS: constexpr,
+    POWER_OF_TWO: constexpr, ENTRY: constexpr, NATIVE: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A token's first program takes its key, and the others its queries."""
     fp8: constexpr = cache.dtype.element_ty == tl.uint8
@@ -126,24 +130,28 @@ def _prepare_index(
     part = tl.program_id(1)
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < WIDTH
-    rotary = column < 2 * PAIRS
-    pair = column // 2 if INTERLEAVED else column % PAIRS
-    partner = tl.where(rotary, column ^ 1 if INTERLEAVED else (column + PAIRS) % (2 * PAIRS), column)
-    cos_sin += tl.load(positions + token) * 2 * PAIRS + pair
-    cos = tl.load(cos_sin, rotary, 1.0)
-    sin = tl.load(cos_sin + PAIRS, rotary, 0.0)
-    sin = tl.where(column < partner, -sin, sin)
+    if cos_sin is not None:
+        turned = column - FIRST
+        rotary = (turned >= 0) & (turned < 2 * PAIRS) if FIRST else turned < 2 * PAIRS
+        pair = turned // 2 if INTERLEAVED else turned % PAIRS
+        partner = tl.where(rotary, FIRST + (turned ^ 1 if INTERLEAVED else (turned + PAIRS) % (2 * PAIRS)), column)
+        cos_sin += tl.load(positions + token) * 2 * PAIRS + pair
+        cos = tl.load(cos_sin, rotary, 1.0)
+        sin = tl.load(cos_sin + PAIRS, rotary, 0.0)
+        sin = tl.where(column < partner, -sin, sin)
     entry = cache + tl.load(slot_mapping + token).to(tl.int64) * ENTRY
     await_inputs(PDL)
     if part == 0:
-        own = tl.load(key + token * KEY_TOKEN + column, inside, 0.0).to(tl.float32)
-        other = tl.load(key + token * KEY_TOKEN + partner, inside, 0.0).to(tl.float32)
-        mean = tl.sum(own) / WIDTH
-        own = tl.where(inside, own - mean, 0.0)
-        factor = tl.rsqrt(tl.sum(own * own) / WIDTH + EPS)
-        own = own * factor * tl.load(gain + column, inside, 0.0) + tl.load(bias + column, inside, 0.0)
-        other = (other - mean) * factor * tl.load(gain + partner, inside, 0.0) + tl.load(bias + partner, inside, 0.0)
-        stored = own * cos + other * sin
+        stored = tl.load(key + token * KEY_TOKEN + column, inside, 0.0).to(tl.float32)
+        if gain is not None:
+            other = tl.load(key + token * KEY_TOKEN + partner, inside, 0.0).to(tl.float32)
+            mean = tl.sum(stored) / WIDTH
+            own = tl.where(inside, stored - mean, 0.0)
+            factor = tl.rsqrt(tl.sum(own * own) / WIDTH + EPS)
+            own = own * factor * tl.load(gain + column, inside, 0.0) + tl.load(bias + column, inside, 0.0)
+            other = (other - mean) * factor
+            other = other * tl.load(gain + partner, inside, 0.0) + tl.load(bias + partner, inside, 0.0)
+            stored = own * cos + other * sin
         if fp8:
             stored, key_scale = _rounded(stored, STEPS, POWER_OF_TWO, NATIVE)
             tl.store(scale_of(entry, 0, ENTRY) + tl.arange(0, 1), key_scale)
@@ -152,9 +160,10 @@ def _prepare_index(
         head = (part - 1) * BLOCK_H + tl.arange(0, BLOCK_H)
         live = (head < HEADS)[:, None] & inside
         heads = q + token * Q_TOKEN + head[:, None] * WIDTH
-        queries = tl.load(heads + column, live, 0.0).to(tl.float32) * cos
-        queries += tl.load(heads + partner, live, 0.0).to(tl.float32) * sin
-        weight = tl.load(weights + token * HEADS + head, head < HEADS, 0.0) * (HEADS * WIDTH) ** -0.5
+        queries = tl.load(heads + column, live, 0.0).to(tl.float32)
+        if cos_sin is not None:
+            queries = queries * cos + tl.load(heads + partner, live, 0.0).to(tl.float32) * sin
+        weight = tl.load(weights + token * WEIGHTS_TOKEN + head, head < HEADS, 0.0) * (HEADS * WIDTH) ** -0.5
         if fp8:
             queries, scales = _rounded(queries, STEPS, POWER_OF_TWO, NATIVE)
             weight *= scales
@@ -166,11 +175,12 @@ def prepare_index_triton(
     q: Tensor, key: Tensor, weights: Tensor, rule: IndexRule, positions: Tensor, slot_mapping: Tensor, cache: Tensor
 ) -> IndexQueries:
     tokens, heads, width = q.shape
-    out = IndexQueries(cache.new_empty(q.shape), torch.empty_like(weights))
+    out = IndexQueries(cache.new_empty(q.shape), weights.new_empty(tokens, heads))
     launch(
         _prepare_index, (tokens, 1 + ceil_div(heads, HEADS_PER_PROGRAM)),
         q, key, weights, rule.gain, rule.bias, rule.cos_sin, positions, slot_mapping, cache, *out,
-        Q_TOKEN=q.stride(0), KEY_TOKEN=key.stride(0), HEADS=heads, WIDTH=width, PAIRS=rule.cos_sin.shape[1] // 2,
+        Q_TOKEN=q.stride(0), KEY_TOKEN=key.stride(0), WEIGHTS_TOKEN=weights.stride(0), HEADS=heads, WIDTH=width,
+        PAIRS=0 if rule.cos_sin is None else rule.cos_sin.shape[1] // 2, FIRST=rule.first_rotary,
         INTERLEAVED=rule.interleaved, EPS=KEY_NORM_EPS, STEPS=_butterflies(width), POWER_OF_TWO=rule.power_of_two,
         ENTRY=cache.shape[2], NATIVE=has_e4m3(), BLOCK_H=HEADS_PER_PROGRAM, BLOCK=block_for(width),
     )  # fmt: skip

@@ -12,10 +12,26 @@ from .act_quant import ActQuant, QuantizedActs, quant_constants, quantize_activa
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 
 
+class Mixer(NamedTuple):
+    """Hyper-connections' weights before a norm, in fp32. They give pre | post | matrix, or only pre at the end."""
+
+    streams: int
+    weight: Tensor  # [products, streams x hidden]
+    bias: Tensor  # [products]
+    scale: Tensor  # one for each part
+    eps: float
+    iterations: int = 0  # of Sinkhorn's
+
+    @property
+    def is_last(self) -> bool:
+        return len(self.weight) == self.streams
+
+
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
     centered: bool = False  # LayerNorm without a bias; otherwise RMSNorm
+    mixer: Mixer | None = None  # of a residual that has several streams
 
 
 class Terms(NamedTuple):
@@ -40,7 +56,7 @@ class Normed(NamedTuple):
         return self.quantized if act_quant == self.act_quant else None
 
 
-def _terms_of(x: Tensor | Terms) -> tuple[Tensor, torch.dtype]:
+def terms_of(x: Tensor | Terms) -> tuple[Tensor, torch.dtype]:
     """[tokens, terms, hidden], and the type of their sum."""
     if isinstance(x, Terms):
         assert x.values.dim() == 3, f"Terms holds [tokens, terms, hidden], not {tuple(x.values.shape)}"
@@ -61,7 +77,7 @@ def add_norm_torch(
 
     Without a residual, x may be wider than the norm: its further columns are only summed.
     """
-    terms, dtype = _terms_of(x)
+    terms, dtype = terms_of(x)
     total = (terms.float().sum(1) if isinstance(x, Terms) else x.float()) * scale
     total = (total if residual is None else total + residual).to(dtype)
     values = norm_torch(total[:, : len(norm.weight)], norm)
@@ -153,7 +169,7 @@ def _add_norm(
 def add_norm_triton(
     x: Tensor | Terms, residual: Tensor | None, norm: Norm, scale: float = 1.0, act_quant: ActQuant | None = None
 ) -> Normed:
-    terms, dtype = _terms_of(x)
+    terms, dtype = terms_of(x)
     tokens, count, x_width = terms.shape
     width = len(norm.weight)
     if x_width > width and isinstance(x, Tensor) and scale == 1:  # it is its own sum

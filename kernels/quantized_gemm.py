@@ -146,7 +146,7 @@ def _quantized_gemm(
     ONE_SCALE: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK_E: constexpr,
     BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STAGES: constexpr, SWAP_AB: constexpr,
     TMA: constexpr, X_TMA: constexpr, NATIVE: constexpr, DTYPE: constexpr, SPLIT_K: constexpr, UINT4: constexpr,
-    PDL: constexpr,
+    CLAMP: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies two blocks of BLOCK_N weight rows: gate and up if GATED, else neighbours.
 
@@ -217,7 +217,7 @@ def _quantized_gemm(
     column = first_column + tl.arange(0, BLOCK_N)[None, :]
     out += (first_row + m if GATED else pick * SPLIT_K + split).to(tl.int64)[:, None] * OUT_STRIDE + column
     if GATED:
-        inner = tl.where(column < N, silu_and_mul(first, second), 0.0)
+        inner = tl.where(column < N, silu_and_mul(first, second, CLAMP), 0.0)
         if out_scales is not None:
             inner = inner.to(DTYPE).to(tl.float32)
             if out_static is None:
@@ -258,6 +258,7 @@ def launch_gemm(
     tile: GemmTile,
     assignment: Assignment | None = None,
     gated: bool = False,
+    clamp: float = 0.0,
     out_quant: ActQuant | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
@@ -302,7 +303,7 @@ def launch_gemm(
         SCALE_COLUMN=scale_column, ONE_SCALE=matrix.row_group % block_n == 0, BLOCK_E=block_for(stack),
         BLOCK_M=tile.m, BLOCK_N=block_n, BLOCK_K=block_for(step // 2) if uint4 else block_for(step, 32),
         STAGES=tile.stages, NATIVE=has_e4m3(), DTYPE=triton_dtype(dtype),
-        SPLIT_K=split_k, UINT4=uint4, SWAP_AB=tile.swap_ab, TMA=tma, X_TMA=tma and not gated,
+        SPLIT_K=split_k, UINT4=uint4, SWAP_AB=tile.swap_ab, TMA=tma, X_TMA=tma and not gated, CLAMP=clamp,
         num_warps=tile.warps, num_stages=tile.stages, **quant_constants(out_quant),
     )  # fmt: skip
 

@@ -3,6 +3,7 @@
 `cos_sin` is [positions, cos | sin] in fp32. `slot_mapping` gives each token's cache slot.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,20 +28,35 @@ def rotate_torch(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     second.copy_(rotated[1])
 
 
+def rotate_last_torch(x: Tensor, cos_sin: Tensor, sign: int = 1) -> None:
+    """As many last columns as `cos_sin` is wide, in interleaved pairs. With `sign` -1 it turns them back."""
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    rotate_torch(x[..., -cos_sin.shape[1] :], torch.cat([cos, sign * sin], dim=-1), interleaved=True)
+
+
+def norm_rotate_torch(x: Tensor, weight: Tensor | None, eps: float, cos_sin: Tensor, positions: Tensor) -> Tensor:
+    """A new tensor with the RMS norm of each head of x [tokens, heads, width], and RoPE on its last columns."""
+    normed = norm_torch(x.float(), Norm(x.new_ones(()) if weight is None else weight, eps))
+    rotate_last_torch(normed, cos_sin[positions])
+    return normed.to(x.dtype)
+
+
 def rope_cache_latent_torch(
     q_rope: Tensor, kv: Tensor, norm: Norm,
-    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor, absorb: HeadGemm | None = None,
+    cos_sin: Tensor | None, positions: Tensor, slot_mapping: Tensor, cache: Tensor, absorb: HeadGemm | None = None,
 ) -> None:  # fmt: skip
     """MLA. q_rope [tokens, heads, rope]; kv [tokens, latent | rope]; cache [slots, 1, latent | rope].
 
     Normalises the latent, rotates both rope parts in interleaved pairs and stores kv. `absorb` runs beside that.
+    Without `cos_sin` nothing is rotated.
     """
     if absorb:
         matmul_torch(*absorb)
     latent = len(norm.weight)
     kv[:, :latent] = norm_torch(kv[:, :latent], norm)
-    rotate_torch(q_rope, cos_sin[positions], interleaved=True)
-    rotate_torch(kv[:, None, latent:], cos_sin[positions], interleaved=True)
+    if cos_sin is not None:
+        rotate_torch(q_rope, cos_sin[positions], interleaved=True)
+        rotate_torch(kv[:, None, latent:], cos_sin[positions], interleaved=True)
     write_entries_torch(cache, slot_mapping, kv[:, None, :latent], kv[:, None, latent:])
 
 
@@ -72,6 +88,48 @@ def _rotate_pairs(heads: Pointer, live: Value, cos: Value, sin: Value, BLOCK: co
 
 
 @triton.jit
+def rotate_last(x: Value, cos_sin: Pointer, position: Value, sign: Value, WIDTH: constexpr, ROPE: constexpr) -> Value:
+    """x [vectors, columns] in fp32, with the last ROPE of its first WIDTH columns rotated in pairs."""
+    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (WIDTH - ROPE) // 2
+    rotary = (pair >= 0) & (pair < ROPE // 2)
+    cos = tl.load(cos_sin + position * ROPE + pair, rotary, 1.0)
+    sin = tl.load(cos_sin + position * ROPE + ROPE // 2 + pair, rotary, 0.0) * sign
+    first, second = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+    return tl.reshape(tl.join(first * cos - second * sin, second * cos + first * sin), x.shape)
+
+
+@triton.jit
+def _norm_rotate(
+    x: Pointer, weight: Pointer, cos_sin: Pointer, positions: Pointer, out: Pointer,
+    X_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, ROPE: constexpr, EPS: constexpr, BLOCK_H: constexpr,
+    BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = (head < HEADS) & (column < WIDTH)
+    await_inputs(PDL)
+    own = tl.load(x + token * X_TOKEN + head * WIDTH + column, inside, 0.0).to(tl.float32)
+    own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + EPS)
+    if weight is not None:
+        own *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    own = rotate_last(own, cos_sin, tl.load(positions + token), 1.0, WIDTH, ROPE)
+    tl.store(out + (token * HEADS + head) * WIDTH + column, own, inside)
+
+
+def norm_rotate_triton(x: Tensor, weight: Tensor | None, eps: float, cos_sin: Tensor, positions: Tensor) -> Tensor:
+    tokens, heads, width = x.shape
+    out = x.new_empty(x.shape)
+    block_h = min(block_for(heads, 1), 4)
+    launch(
+        _norm_rotate, (tokens, ceil_div(heads, block_h)), x, weight, cos_sin, positions, out,
+        X_TOKEN=x.stride(0), HEADS=heads, WIDTH=width, ROPE=cos_sin.shape[1], EPS=eps, BLOCK_H=block_h,
+        BLOCK=block_for(width), num_warps=block_h,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
 def _rotate_columns(heads: Pointer, live: Value, column: Value, partner: Value, cos: Value, sin: Value) -> Value:
     """The same for any pairing: each column comes with its partner, its cosine and its signed sine."""
     x = tl.load(heads + column, live, 0.0).to(tl.float32)
@@ -98,9 +156,13 @@ def _rope_cache_latent(
     part = (tl.program_id(0) - products) % parts
     r = tl.arange(0, BLOCK_R)[None, :]
     pair = tl.arange(0, BLOCK_R // 2)[None, :]
-    cos_sin += tl.load(positions + token) * ROPE + pair
-    cos = tl.load(cos_sin, pair < ROPE // 2, 0.0)
-    sin = tl.load(cos_sin + ROPE // 2, pair < ROPE // 2, 0.0)
+    if cos_sin is None:
+        cos = 1.0
+        sin = 0.0
+    else:
+        cos_sin += tl.load(positions + token) * ROPE + pair
+        cos = tl.load(cos_sin, pair < ROPE // 2, 0.0)
+        sin = tl.load(cos_sin + ROPE // 2, pair < ROPE // 2, 0.0)
     if part == 0:
         column = tl.arange(0, BLOCK_L)
         gamma = tl.load(norm_weight + column, column < LATENT, 0.0).to(tl.float32)
@@ -126,9 +188,10 @@ def _rope_cache_latent(
 
 def rope_cache_latent_triton(
     q_rope: Tensor, kv: Tensor, norm: Norm,
-    cos_sin: Tensor, positions: Tensor, slot_mapping: Tensor, cache: Tensor, absorb: HeadGemm | None = None,
+    cos_sin: Tensor | None, positions: Tensor, slot_mapping: Tensor, cache: Tensor, absorb: HeadGemm | None = None,
 ) -> None:  # fmt: skip
     tokens, heads, rope = q_rope.shape
+    heads = 0 if cos_sin is None else heads  # that are rotated
     latent = norm.weight.shape[0]
     products = 0
     fused = {}
@@ -198,5 +261,6 @@ def rope_cache_heads_triton(
     )  # fmt: skip
 
 
+norm_rotate = by_device(norm_rotate_triton, norm_rotate_torch)
 rope_cache_latent = by_device(rope_cache_latent_triton, rope_cache_latent_torch)
 rope_cache_heads = by_device(rope_cache_heads_triton, rope_cache_heads_torch)

@@ -5,24 +5,32 @@ The router chooses *logical* experts. Each is one *physical* expert, or several 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
+from .activation import softplus
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
 
 IDENTITY = tl.constexpr(-2)  # a pick whose expert passes the token through, and that this rank adds
+SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: F.softplus(logits).sqrt(),
+}
 
 
 @dataclass(frozen=True)
 class RoutingRule:
     top_k: int
-    sigmoid: bool = False  # otherwise softmax
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     groups: int = 1
     top_groups: int = 1
     group_by_best_two: bool = False  # rank groups by the sum of their best two, otherwise by their best
@@ -50,6 +58,16 @@ class LocalExperts:
         return len(self.routed) + self.shared
 
 
+class Hashed(NamedTuple):
+    """Hash routing: a token's id names its experts, and the logits only weigh them.
+
+    An expert that is named twice counts twice. Any other then fills the spare pick, with no weight.
+    """
+
+    ids: Tensor  # [tokens]
+    experts: Tensor  # [vocab, top_k]
+
+
 class Assignment(NamedTuple):
     topk_ids: Tensor  # [tokens, picks] the local expert, IDENTITY, or -1 for another rank's and for padding
     topk_weights: Tensor  # [tokens, picks] fp32
@@ -66,6 +84,7 @@ def route_torch(
     counts: Tensor,
     load: Tensor | None = None,
     record: Tensor | None = None,
+    hashed: Hashed | None = None,
 ) -> Assignment:
     """logits [tokens, experts] in fp32.
 
@@ -75,8 +94,13 @@ def route_torch(
     The tokens are len(live) equal blocks; of block i the first live[i] are real and the rest padding.
     """
     tokens = len(logits)
-    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
+    scores = SCORINGS[rule.scoring](logits)
     choice = (scores if bias is None else scores + bias).nan_to_num(-1e30)
+    if hashed:
+        experts = torch.arange(logits.shape[1], device=logits.device)
+        named = (hashed.experts[hashed.ids, :, None] == experts).sum(1)
+        scores = scores * named
+        choice = named * len(experts) - experts
     if rule.top_groups < rule.groups:
         grouped = choice.unflatten(1, (rule.groups, -1))
         merit = grouped.topk(2 if rule.group_by_best_two else 1).values.sum(-1)
@@ -145,6 +169,19 @@ def _top_k(values: Value, TOP_K: constexpr, BLOCK: constexpr) -> Value:
 
 
 @triton.jit
+def _score(logit: Value, SCORING: constexpr) -> Value:
+    return tl.sigmoid(logit) if SCORING == "sigmoid" else tl.sqrt(softplus(logit))
+
+
+@triton.jit
+def _times_named(named: Pointer, expert: Value, TOP_K: constexpr) -> Value:
+    times = tl.zeros(expert.shape, tl.float32)
+    for pick in tl.static_range(TOP_K):
+        times += (tl.load(named + pick) == expert).to(tl.float32)
+    return times
+
+
+@triton.jit
 def _enlist(
     local: Value, number: Value, mine: Value, counts: Pointer, members: Pointer, load: Pointer, tokens: Value
 ) -> None:
@@ -158,12 +195,15 @@ def _enlist(
         tl.atomic_add(load + local, 1, mine, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["tokens", "block", "copy_offset"], do_not_specialize_on_alignment=["load", "record"])
+@triton.jit(
+    do_not_specialize=["tokens", "block", "copy_offset"], do_not_specialize_on_alignment=["load", "record", "ids"]
+)
 def _route(
     logits: Pointer, bias: Pointer, live: Pointer, topk_ids: Pointer, topk_weights: Pointer, counts: Pointer,
-    members: Pointer, load: Pointer, table: Pointer, record: Pointer, tokens: Value, block: Value, copy_offset: Value,
+    members: Pointer, load: Pointer, table: Pointer, record: Pointer, ids: Pointer, named: Pointer, tokens: Value,
+    block: Value, copy_offset: Value,
     GROUPS: constexpr, GROUP_SIZE: constexpr, TOP_K: constexpr, TOP_GROUPS: constexpr, BEST_TWO: constexpr,
-    SIGMOID: constexpr, NORMALIZE: constexpr, SCALE: constexpr, FIRST: constexpr, HELD: constexpr, SHARED: constexpr,
+    SCORING: constexpr, NORMALIZE: constexpr, SCALE: constexpr, FIRST: constexpr, HELD: constexpr, SHARED: constexpr,
     EP_RANK: constexpr, EP: constexpr, FIRST_IDENTITY: constexpr, ADDS_IDENTITY: constexpr, BLOCK_G: constexpr,
     BLOCK_E: constexpr, BLOCK_P: constexpr, RECORD_ROW: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -178,13 +218,16 @@ def _route(
     await_inputs(PDL)
     logits += token * GROUPS * GROUP_SIZE
     scores = tl.load(logits + expert, exists, -float("inf"))
-    if SIGMOID:
-        scores = tl.sigmoid(scores)
-    else:
+    if SCORING == "softmax":
         largest = tl.max(scores)
         scores = tl.exp(scores - largest)
         total = tl.sum(scores)
         scores /= total
+    else:
+        scores = _score(scores, SCORING)
+    if named is not None:
+        named += tl.load(ids + token) * TOP_K
+        scores = _times_named(named, expert, TOP_K)
     # NaN must still pick distinct experts that exist, or the lists would overflow.
     choice = tl.where(exists, tl.where(scores + shift > -1e30, scores + shift, -1e30), -float("inf"))
 
@@ -200,7 +243,10 @@ def _route(
     cell = _top_k(tl.reshape(choice, [BLOCK_G * BLOCK_E]), TOP_K, BLOCK_P)
     chosen = cell // BLOCK_E * GROUP_SIZE + cell % BLOCK_E
     logit = tl.load(logits + chosen)
-    weight = tl.where(pick < TOP_K, tl.sigmoid(logit) if SIGMOID else tl.exp(logit - largest) / total, 0.0)
+    weight = tl.exp(logit - largest) / total if SCORING == "softmax" else _score(logit, SCORING)
+    if named is not None:
+        weight *= _times_named(named, chosen, TOP_K)
+    weight = tl.where(pick < TOP_K, weight, 0.0)
     if NORMALIZE:
         weight /= tl.sum(weight) + 1e-20
 
@@ -231,6 +277,7 @@ def route_triton(
     counts: Tensor,
     load: Tensor | None = None,
     record: Tensor | None = None,
+    hashed: Hashed | None = None,
 ) -> Assignment:
     tokens = logits.shape[0]
     picks = rule.top_k + local.shared
@@ -241,9 +288,9 @@ def route_triton(
     members = counts.new_empty(len(local), tokens)
     launch(
         _route, (tokens,), logits, bias, live, topk_ids, topk_weights, counts, members, load, local.table, record,
-        tokens, tokens // live.shape[0], local.copy_offset,
+        *hashed or (None, None), tokens, tokens // live.shape[0], local.copy_offset,
         GROUPS=groups, GROUP_SIZE=group_size, TOP_K=rule.top_k, TOP_GROUPS=rule.top_groups,
-        BEST_TWO=rule.group_by_best_two, SIGMOID=rule.sigmoid, NORMALIZE=rule.normalize, SCALE=rule.scale,
+        BEST_TWO=rule.group_by_best_two, SCORING=rule.scoring, NORMALIZE=rule.normalize, SCALE=rule.scale,
         FIRST=local.routed.start, HELD=len(local.routed), SHARED=local.shared, EP_RANK=local.ep_rank,
         EP=local.ep, BLOCK_G=block_for(groups, 1), BLOCK_E=block_for(group_size, 2),
         BLOCK_P=block_for(picks, 2), FIRST_IDENTITY=logits.shape[1] - rule.identity_experts,

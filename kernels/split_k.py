@@ -21,8 +21,8 @@ def new_partials(like: Tensor, tokens: int, width: int, splits: int) -> Tensor:
 @triton.jit(do_not_specialize=["splits"])
 def _sum_splits(
     partials: Pointer, out: Pointer, scales: Pointer, splits: Value,
-    N: constexpr, OUT_STRIDE: constexpr, GATED: constexpr, DTYPE: constexpr, LIMIT: constexpr, GROUP: constexpr,
-    POWER_OF_TWO: constexpr, TOGETHER: constexpr, BLOCK: constexpr, PDL: constexpr,
+    N: constexpr, OUT_STRIDE: constexpr, GATED: constexpr, CLAMP: constexpr, DTYPE: constexpr, LIMIT: constexpr,
+    GROUP: constexpr, POWER_OF_TWO: constexpr, TOGETHER: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     width: constexpr = 2 * N if GATED else N
     token = tl.program_id(0).to(tl.int64)
@@ -40,7 +40,7 @@ def _sum_splits(
             if GATED:
                 up += tl.load(partials + (done + split) * width + N, inside, 0.0)
     if GATED:
-        total = silu_and_mul(total, up)
+        total = silu_and_mul(total, up, CLAMP)
     if scales is None:
         tl.store(out + token * OUT_STRIDE + column, total, column < N)
     else:
@@ -53,6 +53,7 @@ def sum_splits(
     out: Tensor | QuantizedActs,
     *,
     gated: bool = False,
+    clamp: float = 0.0,
     act_quant: ActQuant | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
@@ -64,6 +65,6 @@ def sum_splits(
     tokens, n = result.shape
     launch(
         _sum_splits, (tokens, ceil_div(n, BLOCK)), partials, result, scales, partials.shape[1],
-        N=n, OUT_STRIDE=result.stride(0), GATED=gated, DTYPE=triton_dtype(dtype), TOGETHER=TOGETHER, BLOCK=BLOCK,
-        num_warps=2, **quant_constants(act_quant),
+        N=n, OUT_STRIDE=result.stride(0), GATED=gated, CLAMP=clamp, DTYPE=triton_dtype(dtype), TOGETHER=TOGETHER,
+        BLOCK=BLOCK, num_warps=2, **quant_constants(act_quant),
     )  # fmt: skip

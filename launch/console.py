@@ -170,6 +170,15 @@ class Console:
 
     def ready(self, settings: Settings, ready: Ready, endpoint: str) -> None:
         self.info(f"KV cache: {ready.kv_tokens:,} tokens a replica")
+        if states := ready.states:
+            self.info(
+                f"per-request state: {states.rows:,} rows and {states.snapshots:,} snapshots of "
+                f"{states.slot_bytes / 2**20:,.1f} MiB, {states.bytes / 2**30:,.1f} GiB on each rank"
+            )
+            if states.rows < settings.max_running:
+                self.info(
+                    f"--max-running is cut from {settings.max_running:,} to those rows; --kv-tokens moves the split"
+                )
         self.info(f"context: {ready.max_model_len:,} tokens")
         if ready.max_model_len < settings.max_model_len:
             self.info(f"the context is cut from {settings.max_model_len:,} tokens to what the cache holds")

@@ -79,7 +79,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         float, Meta(gt=0, le=1, description="the share of each GPU's memory to use (default: 0.92)")
     ] = 0.92
     page_size: Annotated[
-        Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None, Meta(description="tokens in a KV page (GPU: 64, CPU: 16)")
+        Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None,
+        Meta(description="tokens in a KV page (GPU: 64, CPU: 16; DeepSeek-V4: 128)"),
     ] = None
     draft_tokens: Annotated[
         int, Meta(ge=0, le=8, description="speculative decoding (MTP): tokens drafted in each step (default: 0)")

@@ -52,6 +52,13 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
     stored = read_quantization(folder, None, bool(options.quantize), torch.device("meta"), options.hf_overrides)
     if options.draft_tokens:
         family.draft_builder(config)
+    if options.draft_tokens > (most := config.most_drafts or options.draft_tokens):
+        raise EngineError(
+            f"--draft-tokens {options.draft_tokens} is more than the {most} that this model drafts at once"
+        )
+    page_size = options.page_size or max(64 if gpus else 16, config.page_multiple)
+    if page_size % config.page_multiple:
+        raise EngineError(f"--page-size must be a multiple of {config.page_multiple} for this model")
     layout = _choose_layout(options, config)
     if options.device == "cuda" and not gpus:
         raise EngineError("--device cuda: torch sees no GPU")
@@ -90,6 +97,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         hf_overrides=options.hf_overrides or {},
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
+        routes_by_id=config.routes_by_id,
         layout=layout,
         one_rank=one_rank,
         collectives=_choose_collectives(options),
@@ -109,7 +117,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         max_running=max_running,
         max_step_tokens=max_step_tokens,
         kv_tokens=options.kv_tokens,
-        page_size=options.page_size or (64 if gpus else 16),
+        page_size=page_size,
         prefix_cache=not options.no_prefix_cache,
         graph_rows=_sizes_up_to(GRAPH_ROWS, max_running) if graphs else [],
         graph_tokens=_sizes_up_to(GRAPH_TOKENS, max_step_tokens) if graphs else [],

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cache import EntryShape, plain_entries
+from latentserve.kernels.history import History
 from latentserve.kernels.paged_attention import PagedQueries
 from latentserve.kernels.prefill_attention import Keys, prefill_attention
 from latentserve.kernels.rows import StepTokens
+from latentserve.kernels.states import Runs
 from latentserve.parallel.all_to_all import AllToAll
 from latentserve.parallel.collectives import Collectives
 
@@ -107,6 +109,7 @@ class Batch:
     attention: Mapping[PagedSpec, AttentionMetadata]
     collectives: Collectives
     scratch: Scratch
+    runs: Runs | None = None  # if the model has per-request state; a further draft pass has none
     all_to_all: AllToAll | None = None  # with --moe-dispatch all-to-all
     piecewise: bool = False  # the pass is a graph in pieces, and no work may span two of them on another stream
     # In a packed step: (a sublayer over all ranks, this rank's rows on its wire) to their whole result.
@@ -114,6 +117,7 @@ class Batch:
     prompt_embeds: Mapping[int, Tensor] = field(default_factory=dict)  # by their first token; in place of the table's
     routed_experts: Mapping[Any, Tensor] = field(default_factory=dict)  # by router: where it records its choices
     router_logits: Tensor | None = None  # for one MoE layer, if they have travelled with its tokens
+    router_ids: Tensor | None = None  # and likewise the tokens' ids, for hash routing
     micro_batches: tuple["Batch", ...] = ()  # two-batch overlap: what the MLPs take instead, unless the step is packed
 
     @classmethod
@@ -139,3 +143,11 @@ class Batch:
     def paged_cache(self, cache: Cache) -> tuple[Tensor, AttentionMetadata]:
         assert isinstance(cache.spec, PagedSpec)
         return self.caches[cache], self.attention[cache.spec]
+
+    def history(self, ring: Cache, values: Tensor) -> History:
+        """`values` [tokens, width] are the step's own."""
+        return History(values, self.caches[ring], self.tokens)
+
+    def own_ids(self) -> Tensor:
+        """Those of the tokens that the residual has on this rank."""
+        return self.collectives.own_tokens(self.tokens.ids)

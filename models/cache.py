@@ -17,6 +17,7 @@ class PagedSpec:
     tokens_per_entry: int = 1  # a compressed cache gets an entry from every so many tokens
     fp8: bool | None = None  # None follows --kv-dtype
     top_k: int = 0  # sparse attention: a token reads only so many entries, which an indexer selects
+    pool: int = 1  # it selects them in aligned groups of this many, and adds the group that is not yet whole
 
     def allocate(self, tokens: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tensor:
         fp8 = fp8 if self.fp8 is None else self.fp8
@@ -25,17 +26,33 @@ class PagedSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class StateSpec:
-    """One tensor for each request row, such as a recurrent state or a window.
+    """A recurrent state for each request row. It holds only settled tokens: see `kernels/states.py`.
 
-    A row is reused as it was left, so the mixer starts afresh at a token with position 0.
+    A row is reused as it was left, so the mixer starts afresh at position 0.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    def shape_for(self, draft_tokens: int) -> tuple[int, ...]:
+        return self.shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class RingSpec:
+    """A value for each of a request row's latest tokens: see `kernels/history.py`."""
+
+    history: int  # the predecessors that a token looks back on
+    width: int
+    dtype: torch.dtype
+
+    def shape_for(self, draft_tokens: int) -> tuple[int, ...]:
+        """A step writes its sample, the drafts that it verifies and those that it draws. Its start stays whole."""
+        return self.history + 1 + 2 * draft_tokens, self.width
 
 
 @dataclass(frozen=True, eq=False)
 class Cache:
     """One layer's own: its key to the tensor in `Batch.caches`."""
 
-    spec: PagedSpec | StateSpec
+    spec: PagedSpec | StateSpec | RingSpec

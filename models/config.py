@@ -67,8 +67,31 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     def narrowest_mlp(self) -> int:
         return min(self.intermediate_size, self.expert_width or self.intermediate_size)
 
+    @property
+    def fewest_heads(self) -> int:
+        return self.num_attention_heads
+
+    @property
+    def page_multiple(self) -> int:
+        """A page holds whole entries of a compressed cache."""
+        return 1
+
+    @property
+    def routes_by_id(self) -> bool:
+        """Whether a layer needs the tokens' ids, and not only their embeddings."""
+        return False
+
+    @property
+    def most_drafts(self) -> int | None:
+        return None
+
+    @property
+    def swiglu_clamp(self) -> float:
+        """0 for none."""
+        return 0.0
+
     def problem_with(self, layout: Layout) -> str | None:
-        return layout.problem(self.num_attention_heads, self.routed_experts, self.narrowest_mlp)
+        return layout.problem(self.fewest_heads, self.routed_experts, self.narrowest_mlp)
 
     def layouts(self, world: int) -> list[Layout]:
         """The legal ones. A dense model ignores ep, so it gets those with ep 1."""

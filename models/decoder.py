@@ -50,17 +50,18 @@ class Decoder:
             self._kinds.append(tuple((weights.shapes[name], weights.dtypes.get(name)) for name in names))
         self._running = list(range(len(self.layers)))
         self._final_norm = family.build_norm(weights, family.final_norm, config)
-        self._mtp = family.draft_builder(config)(weights, config) if drafts else None
-        self.drafts_select_once = bool(self._mtp and self._mtp.selects_once)
+        self.draft_layers = family.draft_builder(config)(weights, config) if drafts else None
+        self._taps = self.draft_layers.taps if self.draft_layers else ()
+        self.hidden_width = config.hidden_size + (self.draft_layers.tapped_width if self.draft_layers else 0)
 
         self.sublayers = [sublayer for layer in self.layers for sublayer in layer.sublayers]
-        self.sublayers += self._mtp.sublayers if self._mtp else ()
+        self.sublayers += self.draft_layers.sublayers if self.draft_layers else ()
         self.caches = [cache for sublayer in self.sublayers for cache in sublayer.caches]
         self.moe_layers = [sublayer for sublayer in self.sublayers if isinstance(sublayer, MixtureOfExperts)]
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The final hidden states of this replica's tokens: [tokens, hidden]."""
-        embedded = self._embed(batch.tokens.ids, self.config.embedding_multiplier)
+        """The final hidden states of this replica's tokens: [tokens, hidden_width]."""
+        embedded = self.embed(batch.tokens.ids, self.config.embedding_multiplier)
         if self.collectives.layout.tp_rank == 0:  # the other ranks' shares are zeros
             for first, given in batch.prompt_embeds.items():
                 assert isinstance(embedded.values, Tensor)
@@ -69,7 +70,9 @@ class Decoder:
         for index in self._running:
             with nvtx_range(f"layer {index}"):
                 self.layers[index](residual)
-        return residual.hidden_states(self._final_norm)
+            if index in self._taps:
+                residual.tap()
+        return residual.hidden_states(self._final_norm, self.draft_layers.read if self.draft_layers else None)
 
     @contextmanager
     def abridged(self) -> Iterator[None]:
@@ -79,7 +82,8 @@ class Decoder:
         """
         everything = self._running
         pairs = {pair: index for index, pair in enumerate(zip(self._kinds, self._kinds[1:], strict=False))}
-        self._running = sorted({0, everything[-1], *pairs.values(), *(index + 1 for index in pairs.values())})
+        paired = (index + offset for index in pairs.values() for offset in (0, 1))
+        self._running = sorted({0, everything[-1], *paired, *self._taps})
         try:
             yield
         finally:
@@ -87,19 +91,25 @@ class Decoder:
 
     def draft(self, batch: Batch, hidden_states: Tensor) -> Tensor:
         """The MTP layer's hidden states. The batch's ids are those of the tokens one position ahead."""
-        assert self._mtp
-        return self._mtp(self._embed(batch.tokens.ids), hidden_states, batch)
+        assert self.draft_layers
+        return self.draft_layers(self.embed(batch.tokens.ids), hidden_states, batch)
 
-    def logits(self, hidden_states: Tensor, out: Tensor) -> Tensor:
-        """Fill and return `out`: [rows, vocab] in fp32. With fewer rows than tokens, each TP rank gets its share."""
+    def logits(self, hidden_states: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Fill and return `out`: [rows, vocab] in fp32. With fewer rows than tokens, each TP rank gets its share.
+
+        `bias` is for this rank's shard of the vocabulary.
+        """
+        hidden_states = hidden_states[:, : self.config.hidden_size]
         sharded = len(self._head) < out.shape[1]
         mine = out.new_empty(len(hidden_states), len(self._head)) if sharded else out
         matmul(hidden_states, self._head, mine, batch_invariant=self.weights.batch_invariant)
+        if bias is not None:
+            mine += bias
         if sharded:
             self.collectives.gather_vocabulary(mine, out)
         return out if self.config.logits_scaling == 1 else out.div_(self.config.logits_scaling)
 
-    def _embed(self, ids: Tensor, scale: float = 1.0) -> Partial:
+    def embed(self, ids: Tensor, scale: float = 1.0) -> Partial:
         return Partial(embed(ids, self.embedding, self._vocabulary.start), Scope.REPLICA, scale)
 
     def _table(self, name: str, typical: Typical | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from latentserve.errors import EngineError
 from latentserve.kernels.norm import Norm
 
 from .config import ModelConfig
-from .layers.mtp import MtpLayer
+from .layers.mtp import DraftLayers
 from .layers.pre_norm import Layer, rms_norm
 from .layers.residual import Residual
 from .loading.weights import Weights
@@ -20,14 +20,14 @@ class Family:
     build_layer: Callable[[Weights, Any, int], Layer]  # (weights, config, layer index)
     _: KW_ONLY
     build_norm: Callable[[Weights, str, Any], Norm] = rms_norm
-    build_draft: Callable[[Weights, Any], MtpLayer] | None = None
+    build_draft: Callable[[Weights, Any], DraftLayers] | None = None
     residual: type[Residual] = Residual
     ignored: Callable[[Any], list[str]] = lambda config: []  # patterns of tensors that serving can do without
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     head: str = "lm_head"
 
-    def draft_builder(self, config: ModelConfig) -> Callable[[Weights, Any], MtpLayer]:
+    def draft_builder(self, config: ModelConfig) -> Callable[[Weights, Any], DraftLayers]:
         """Refuses a model that cannot draft."""
         if self.build_draft is None:
             raise EngineError("--draft-tokens needs a DeepSeek MTP layer, and this model family has none")

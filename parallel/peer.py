@@ -64,7 +64,7 @@ class PeerCollectives(Collectives):
         self._token = torch.zeros(1, device=next(iter(peers.values())).boxes.buffer.device)
 
     def gather(self, x: Tensor, scope: Scope, live: Tensor, *, logits: int = 0) -> Tensor:
-        if not self.sequence_parallel or not (boxes := self._boxes(scope, Operation.GATHER, len(x))):
+        if not self.sequence_parallel or not (boxes := self._boxes(scope, Operation.GATHER, len(x), x)):
             return super().gather(x, scope, live)
         out = x.new_empty(boxes.ranks * len(x), x.shape[1])
         all_gather(boxes, x, self._live_in(scope, live), out)
@@ -79,7 +79,7 @@ class PeerCollectives(Collectives):
         return out
 
     def gather_live(self, x: Tensor, live: Tensor, counts: list[int], out: Tensor, *, logits: int = 0) -> None:
-        if boxes := self._boxes(Scope.WORLD, Operation.GATHER, len(x)):
+        if boxes := self._boxes(Scope.WORLD, Operation.GATHER, len(x), x):
             return all_gather(boxes, x, live, out, packed=True)
         return super().gather_live(x, live, counts, out)
 
@@ -134,9 +134,12 @@ class PeerCollectives(Collectives):
         """The two forms are compiled apart, so their norms might add in different orders."""
         return ranks > 2 if self._batch_invariant else tokens * (ranks - 2) > ONE_SHOT_LIMIT
 
-    def _boxes(self, scope: Scope, operation: Operation, tokens: int) -> Mailboxes | None:
+    def _boxes(self, scope: Scope, operation: Operation, tokens: int, rows: Tensor | None = None) -> Mailboxes | None:
+        """A mailbox has no room for `rows` that are wider than a token."""
         peers = self._peers.get(scope)
-        return peers.boxes if peers and 0 < tokens <= peers.limits.get(operation, 0) else None
+        if not peers or (rows is not None and rows.shape[1] * rows.element_size() > peers.boxes.token_bytes):
+            return None
+        return peers.boxes if 0 < tokens <= peers.limits.get(operation, 0) else None
 
     def _live_in(self, scope: Scope, live: Tensor) -> Tensor:
         replica = self.layout.replica

@@ -25,7 +25,7 @@ from latentserve.errors import EngineError
 from latentserve.protocol import FIRST_WEIGHT_VERSION, ProcessInfo
 
 from .logs import log_to_launcher
-from .settings import Reload, Settings
+from .settings import Reload, Settings, StateSlots
 
 STACK_SIGNAL = signal.SIGUSR1
 LAST_CALL_SIGNAL = signal.SIGQUIT  # its number, 3, is also the seconds that the child then has left
@@ -64,6 +64,7 @@ class Ready(_Event):
     processes: list[ProcessInfo] = []
     restarts: int = 0
     weight_version: str = FIRST_WEIGHT_VERSION  # that the workers started with
+    states: StateSlots | None = None
 
 
 class Ping(_Event):

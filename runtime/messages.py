@@ -10,8 +10,11 @@ from latentserve.errors import ErrorCode
 from latentserve.params import SamplingParams
 from latentserve.protocol import Done, FinishReason, Load, PromptEmbeds, TopLogprobs, WeightStatus, WorkerCommand
 
+from .settings import StateSlots
+
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on enums takes a microsecond
 EMBEDDED = -1  # the id of a token that is given as its embedding; no rank's table has it
+ANY_POSITION = 2**31 - 1
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -199,6 +202,9 @@ class Work(_Message):
     top_logprobs: int = 0
     masks: dict[int, bytes] = {}  # by row
     page_copies: dict[int, int] = {}  # after the forward pass; a fork's last page, from that of the chunk it follows
+    # Per-request state, by the target's slot. A row's slot has the row's number.
+    state_restores: dict[int, int] = {}  # before the step
+    state_saves: dict[int, tuple[int, int]] = {}  # after it: (source, the furthest that its state may be settled)
     masks_follow: bool = False  # sampling waits for a `Masks`, which comes before the next plan
 
     @property
@@ -226,7 +232,7 @@ class Hello(_Message):
 
     rank: int
     pages: int
-    rewinds: bool = True  # a token can run twice: the model keeps no state for each row
+    states: StateSlots | None = None  # if the model has per-request state
 
 
 class Scores(_Message):

@@ -51,6 +51,18 @@ class RoutingShape(msgspec.Struct, frozen=True, kw_only=True):
         return len(self.moe_layers) * self.top_k * (1 if self.dtype == "uint8" else 2)
 
 
+class StateSlots(msgspec.Struct, frozen=True, kw_only=True):
+    """A rank's memory for per-request state, such as windows. Start-up chooses it, so it is no setting."""
+
+    rows: int  # the most requests that a replica runs
+    snapshots: int  # for the prefix cache
+    slot_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return (1 + self.rows + self.snapshots) * self.slot_bytes
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # as the user named it
     folder: str
@@ -60,6 +72,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any] = {}  # of config.json's keys
     vocab_size: int
     hidden_size: int = 0
+    routes_by_id: bool = False  # so a prompt cannot be given as embeddings
     layout: Layout  # rank 0's
     one_rank: bool = False  # for a benchmark: rank 0 runs alone, and stubs stand in for its collectives
     collectives: Literal["auto", "nccl", "peer"] = "nccl"

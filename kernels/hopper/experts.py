@@ -182,7 +182,7 @@ def _scaled_mainloop(
 @gluon.jit
 def _consumer(
     ring: Ring, tensors: ConsumerTensors, tokens: Value, SKIP: constexpr, PICKS: constexpr, N: constexpr, K: constexpr,
-    GATED: constexpr, POWER_OF_TWO: constexpr, DTYPE: constexpr,
+    GATED: constexpr, CLAMP: constexpr, POWER_OF_TWO: constexpr, DTYPE: constexpr,
 ) -> None:  # fmt: skip
     """Takes each tile's HALF tokens after the first SKIP."""
     out, out_scales, weight_scales, members, topk_weights = tensors
@@ -212,7 +212,7 @@ def _consumer(
             column = gl.multiple_of(weight_row % N, BLOCK)
             live = (row < count)[:, None]
             if GATED:
-                inner = silu_and_mul(first, second).to(DTYPE)
+                inner = silu_and_mul(first, second, CLAMP).to(DTYPE)
                 if ring.inputs.dtype != DTYPE:
                     scale = scale_for(gl.max(gl.abs(inner.to(gl.float32)), 1), LIMIT, POWER_OF_TWO)
                     gl.store(out_scales + column // BLOCK * tokens * PICKS + first_row + m, scale, m < count)
@@ -233,7 +233,7 @@ def _pipelined_expert_gemm(
     x: Pointer, x_scales: Pointer, values: Pointer, scales: Pointer, out: Pointer, out_scales: Pointer,
     counts: Pointer, members: Pointer, topk_weights: Pointer, counter: Pointer, tokens: Value,
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr,
-    DTYPE: constexpr, BLOCK_E: constexpr, PDL: constexpr,
+    CLAMP: constexpr, DTYPE: constexpr, BLOCK_E: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """GATED: gathers tokens and writes rows packed by expert. Otherwise: reads those, scatters to picks."""
     block_k: constexpr = values.block_shape[2]
@@ -257,8 +257,8 @@ def _pipelined_expert_gemm(
     await_inputs(PDL)
     gl.warp_specialize(
         [
-            (_consumer, (ring, tensors, tokens, 0, PICKS, N, K, GATED, POWER_OF_TWO, DTYPE)),
-            (_consumer, (ring, tensors, tokens, HALF, PICKS, N, K, GATED, POWER_OF_TWO, DTYPE)),
+            (_consumer, (ring, tensors, tokens, 0, PICKS, N, K, GATED, CLAMP, POWER_OF_TWO, DTYPE)),
+            (_consumer, (ring, tensors, tokens, HALF, PICKS, N, K, GATED, CLAMP, POWER_OF_TWO, DTYPE)),
             (_producer, (ring, x, x_scales, values, routing, tokens, EXPERTS, BLOCK_E, PICKS, N, K, GATED)),
         ],
         [4, 4], [224, 56],
@@ -297,7 +297,7 @@ def _launch_gemm(
 
 
 def pipelined_experts(
-    x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, assignment: Assignment, out: Tensor
+    x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, assignment: Assignment, out: Tensor, clamp: float
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     rows = assignment.topk_ids.numel()
@@ -309,6 +309,6 @@ def pipelined_experts(
         "POWER_OF_TWO": bool(act_quant and act_quant.power_of_two),
         "DTYPE": triton_dtype(out.dtype),
     }
-    _launch_gemm(x, gate_up, inner, assignment, counters[0], GATED=True, **constants)
-    _launch_gemm(inner, down, out, assignment, counters[1], GATED=False, **constants)
+    _launch_gemm(x, gate_up, inner, assignment, counters[0], GATED=True, CLAMP=clamp, **constants)
+    _launch_gemm(inner, down, out, assignment, counters[1], GATED=False, CLAMP=0.0, **constants)
     return out

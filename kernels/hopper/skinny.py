@@ -267,6 +267,7 @@ def skinny_experts(
     assignment: Assignment,
     tokens_per_expert: float,
     out: Tensor,
+    clamp: float,
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
@@ -279,7 +280,7 @@ def skinny_experts(
     _launch_gemm(x, gate_up, partials, schedule, assignment)
     act_quant = None if isinstance(down, Tensor) else down.act_quant
     inner = act_quant.allocate(out, picks, width) if act_quant else out.new_empty(picks, width)
-    sum_splits(partials, inner, gated=True, act_quant=act_quant, dtype=out.dtype)
+    sum_splits(partials, inner, gated=True, clamp=clamp, act_quant=act_quant, dtype=out.dtype)
     together = min(ceil_div(out.shape[1] * hidden, ROWS.value * multiprocessors()), MOST_TOGETHER)
     schedule = schedule_for(_values(down), splits=1, together=together)
     _launch_gemm(inner, down, out.view(picks, -1), schedule, assignment, weighted=True)

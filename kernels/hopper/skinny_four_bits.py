@@ -143,13 +143,13 @@ def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: As
 
 
 def skinny_four_bit_experts(
-    x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix, assignment: Assignment, out: Tensor
+    x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix, assignment: Assignment, out: Tensor, clamp: float
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
     partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, MOST_STEPS * STEP.value))
     _launch_gemm(x, gate_up, partials, assignment, weighted=False)
     inner = out.new_empty(picks, down.columns)
-    sum_splits(partials, inner, gated=True)
+    sum_splits(partials, inner, gated=True, clamp=clamp)
     _launch_gemm(inner, down, out.view(picks, -1), assignment, weighted=True)
     return out

@@ -121,7 +121,8 @@ class ModelSizes:
         return 4 + 2 * self.quantized
 
     def _gathered_bytes(self, mlp: Sublayer) -> int:
-        return wire_of(mlp).rows_in(torch.empty(1, self.config.hidden_size, dtype=self._dtype, device=META)).nbytes
+        wire, hidden = wire_of(mlp), self.config.hidden_size
+        return wire.rows_in(torch.empty(1, hidden + wire.extra_columns, dtype=self._dtype, device=META), hidden).nbytes
 
     def _dispatched_bytes(self, moe: MixtureOfExperts) -> int:
         picks = torch.empty(1, moe.router.rule.top_k, dtype=torch.int32, device=META)  # and as many weights, in fp32

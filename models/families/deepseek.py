@@ -75,7 +75,7 @@ class V2Config(LatentConfig, frozen=True, kw_only=True):
         groups = 1 if self.topk_method == "greedy" else self.n_group or 1
         return RoutingRule(
             top_k=self.num_experts_per_tok,
-            sigmoid=self.scoring_func == "sigmoid",
+            scoring=self.scoring_func,
             groups=groups,
             top_groups=(self.topk_group or groups) if groups > 1 else 1,
             group_by_best_two=self.topk_method == "noaux_tc",
@@ -104,7 +104,9 @@ def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> Dens
     name = f"model.layers.{index}.mlp"
     hidden = config.hidden_size
     if _is_dense(config, index):
-        return DenseMlp(weights, SwigluMatrices.under(name, hidden, config.intermediate_size))
+        return DenseMlp(
+            weights, SwigluMatrices.under(name, hidden, config.intermediate_size), clamp=config.swiglu_clamp
+        )
     routed = config.routed_experts
     width = config.expert_width
     bias = shared = None
@@ -114,7 +116,12 @@ def build_mlp(weights: Weights, config: V1Config | V2Config, index: int) -> Dens
         shared = SwigluMatrices.under(f"{name}.shared_experts", hidden, config.n_shared_experts * width)
     router = Router(weights, config.routing, weights.whole(f"{name}.gate.weight", routed, hidden), bias)
     return MixtureOfExperts(
-        weights, router, width, lambda expert: SwigluMatrices.under(f"{name}.experts.{expert}", hidden, width), shared
+        weights,
+        router,
+        width,
+        lambda expert: SwigluMatrices.under(f"{name}.experts.{expert}", hidden, width),
+        shared,
+        clamp=config.swiglu_clamp,
     )
 
 

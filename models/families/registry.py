@@ -14,9 +14,12 @@ from .chatglm import CHATGLM
 from .command_r import COMMAND_R
 from .dbrx import DBRX
 from .deepseek import DEEPSEEK_MOE, DEEPSEEK_V2, DEEPSEEK_V3
+from .deepseek_v4 import DEEPSEEK_V4
 from .deepseek_v32 import DEEPSEEK_V32, GLM_5
 from .glm4_moe_lite import GLM4_MOE_LITE
+from .glm5_next import GLM5_NEXT
 from .granite_moe import GRANITE_MOE
+from .kimi_linear import KIMI_LINEAR
 from .llama import LLAMA
 from .longcat import LONGCAT
 from .mistral4 import MISTRAL4
@@ -39,14 +42,14 @@ FAMILIES = (
     ("DeepseekV3ForCausalLM", "kimi_k2", DEEPSEEK_V3),
     ("Glm4MoeLiteForCausalLM", "glm4_moe_lite", GLM4_MOE_LITE),
     ("Mistral4ForCausalLM", "mistral4", MISTRAL4),
+    ("DeepseekV4ForCausalLM", "deepseek_v4", DEEPSEEK_V4),
+    ("KimiLinearForCausalLM", "kimi_linear", KIMI_LINEAR),
+    ("Glm5NextTextModel", "glm5_next_text", GLM5_NEXT),
 )
-# Relatives that need a kind of attention that is not here: (architecture, model_type, name, what it needs).
+# Relatives that need what is not here: (architecture, model_type, name, what it needs).
 LACKING = (
-    ("DeepseekV4ForCausalLM", "deepseek_v4", "DeepSeek-V4", "compressed attention"),
-    ("DeepseekV41ForCausalLM", "deepseek_v41", "DeepSeek-V4.1", "compressed attention"),
-    ("KimiK3ForConditionalGeneration", "kimi_k3", "Kimi-K3", "linear attention (KDA)"),
-    ("KimiLinearForCausalLM", "kimi_linear", "Kimi-Linear", "linear attention (KDA)"),
-    ("Glm5NextForConditionalGeneration", "glm5_next", "GLM-5.3-Flash", "linear attention (KDA)"),
+    ("DeepseekV41ForCausalLM", "deepseek_v41", "DeepSeek-V4.1", "Engram, and no entries that layers share"),
+    ("KimiK3ForConditionalGeneration", "kimi_k3", "Kimi-K3", "attention residuals, and no latent experts"),
 )
 
 

@@ -6,8 +6,12 @@ from typing import Any
 from ..family import Family
 
 # (architecture, model_type)
-WRAPPERS = (("KimiK25ForConditionalGeneration", "kimi_k25"), ("Mistral3ForConditionalGeneration", "mistral3"))
-OTHER_MODALITIES = r"(model\.)?(vision_tower|mm_projector|multi_modal_projector)\..*"
+WRAPPERS = (
+    ("KimiK25ForConditionalGeneration", "kimi_k25"),
+    ("Mistral3ForConditionalGeneration", "mistral3"),
+    ("Glm5NextForConditionalGeneration", "glm5_next"),
+)
+OTHER_MODALITIES = r"(model\.)?(vision_tower|visual|mm_projector|multi_modal_projector)\..*"
 
 
 def text_config(wrapper: dict[str, Any]) -> dict[str, Any]:

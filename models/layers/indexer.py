@@ -1,5 +1,6 @@
 """The indexer of DeepSeek's sparse attention (DSA): it chooses the keys that each token's MLA heads attend to."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -8,52 +9,68 @@ from torch import Tensor
 
 from latentserve.kernels.cache import EntryShape
 from latentserve.kernels.indexer import IndexRule, prepare_index
-from latentserve.kernels.matmul import matmul
 from latentserve.kernels.selection import select_keys
 
 from ..batch import AttentionMetadata, Batch
 from ..cache import Cache, PagedSpec
 from ..loading.schemes import EightBit
 from ..loading.weights import Weights
-from .linear import Projection
+from .linear import Fp32Linear, Projection
 
 TopK = Annotated[int, msgspec.Meta(gt=0, le=8192)]  # the selection holds twice as many in registers
+
+
+def key_norm(weights: Weights, name: str, width: int) -> tuple[Tensor, Tensor]:
+    """A LayerNorm's gain and bias."""
+    gain, bias = (weights.whole(f"{name}.k_norm.{part}", width, dtype=torch.float32) for part in ("weight", "bias"))
+    return gain, bias
+
+
+def index_rule(weights: Weights, projection: Projection) -> IndexRule:
+    """It takes the vectors as they come, and scales them in FP8 as that projection does its input."""
+    stored = weights.quantization.format_of(f"{projection.name}.weight")
+    return IndexRule(power_of_two=isinstance(stored, EightBit) and stored.power_of_two)
+
+
+def index_cache(weights: Weights, width: int, tokens_per_entry: int = 1) -> Cache:
+    """In FP8 if the weights are quantised."""
+    quantization = weights.quantization
+    rounds = (quantization.is_stored or quantization.at_load) and weights.dtype != torch.float32
+    entry = EntryShape(1, width, 0)
+    return Cache(PagedSpec(entry=entry, heads=0, tokens_per_entry=tokens_per_entry, fp8=rounds or None))
 
 
 class Indexer:
     """Whole on every rank, so a replica's ranks select alike with no collective.
 
-    The attention fuses the projections `key` (of its input) and `queries` (of its normed q latent) with its own.
+    The attention fuses the projections `keys` (of its input) and `queries` (of its normed q latent) with its own.
     """
+
+    pool = 1  # the tokens that it selects together
 
     def __init__(
         self, weights: Weights, name: str, *, hidden: int, heads: int, width: int, cos_sin: Tensor, interleaved: bool
     ) -> None:
-        self.key = Projection(f"{name}.wk", width)
+        self.keys: tuple[Projection, ...] = (Projection(f"{name}.wk", width),)
         self.queries = Projection(f"{name}.wq_b", heads * width)
-        self._head_weights = weights.whole(f"{name}.weights_proj.weight", heads, hidden)
+        self._head_weights = Fp32Linear(weights, hidden, {f"{name}.weights_proj.weight": heads})
         self._batch_invariant = weights.batch_invariant
-        quantization = weights.quantization
-        stored = quantization.format_of(f"{name}.wk.weight")
-        self._rule = IndexRule(
-            gain=weights.whole(f"{name}.k_norm.weight", width, dtype=torch.float32),
-            bias=weights.whole(f"{name}.k_norm.bias", width, dtype=torch.float32),
-            cos_sin=cos_sin,
-            interleaved=interleaved,
-            power_of_two=isinstance(stored, EightBit) and stored.power_of_two,
-        )
-        rounds = (quantization.is_stored or quantization.at_load) and weights.dtype != torch.float32
-        self.cache = Cache(PagedSpec(entry=EntryShape(1, width, 0), heads=0, fp8=rounds or None))
+        gain, bias = key_norm(weights, name, width)
+        rule = index_rule(weights, *self.keys)
+        self._rule = replace(rule, gain=gain, bias=bias, cos_sin=cos_sin, interleaved=interleaved)
+        self.caches: tuple[Cache, ...] = (index_cache(weights, width),)
 
-    def __call__(self, x: Tensor, key: Tensor, queries: Tensor, attention: AttentionMetadata, batch: Batch) -> None:
+    def __call__(
+        self, x: Tensor, keys: list[Tensor], queries: Tensor, attention: AttentionMetadata, batch: Batch
+    ) -> None:
         """Cache the tokens' keys, and write their selection into `attention`, where it stays for later layers."""
         if attention.candidates is None:
             return
         assert attention.paged_queries
-        cache, metadata = batch.paged_cache(self.cache)
-        head_weights = x.new_empty(len(x), len(self._head_weights), dtype=torch.float32)
-        matmul(x, self._head_weights, head_weights, batch_invariant=self._batch_invariant)
-        queries = queries.unflatten(1, (len(self._head_weights), -1))
+        cache, metadata = batch.paged_cache(*self.caches)
+        [key] = keys
+        head_weights = self._head_weights(x)
+        queries = queries.unflatten(1, (-1, key.shape[1]))
         positions = batch.tokens.positions
         prepared = prepare_index(queries, key, head_weights, self._rule, positions, metadata.slot_mapping, cache)
         select_keys(prepared, cache, attention.candidates, attention.paged_queries.block_table, self._batch_invariant)

@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from latentserve.kernels.act_quant import ActQuant, QuantizedActs
@@ -68,7 +69,7 @@ class Linear:
         assert isinstance(out, Tensor)
         return out
 
-    def for_norm(self, x: Normed) -> Tensor | Terms:
+    def for_norm(self, x: Tensor | Normed) -> Tensor | Terms:
         """As a call, but a split-K GEMM may leave its sum to `add_norm`."""
         return self._multiply(x, leave_terms=len(self._matrices) == 1 and self._bias is None)
 
@@ -93,3 +94,17 @@ class Linear:
         plain = weights.empty(stored.rows, stored.columns)
         weights.derive(plain, stored.tensors(), stored.dequantize)
         return plain
+
+
+class Fp32Linear:
+    """Unquantised matrices that every rank holds whole, fused, with their result in fp32. `rows` is by tensor name."""
+
+    def __init__(self, weights: Weights, inputs: int, rows: dict[str, int]) -> None:
+        self._batch_invariant = weights.batch_invariant
+        self._matrix = weights.empty(sum(rows.values()), inputs)
+        for name, target in zip(rows, self._matrix.split(list(rows.values())), strict=True):
+            weights.fill(target, name, (len(target), inputs))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x), len(self._matrix), dtype=torch.float32)
+        return matmul(x, self._matrix, out, batch_invariant=self._batch_invariant)

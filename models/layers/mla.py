@@ -20,6 +20,7 @@ from ..config import ModelConfig, Size
 from ..loading.weights import Copy, Weights, span
 from .indexer import Indexer
 from .linear import Linear, Projection
+from .pooled_indexer import PooledIndexer
 from .rope import shared_cos_sin, yarn_mscale
 
 
@@ -40,6 +41,11 @@ class LatentConfig(ModelConfig, frozen=True, kw_only=True):
     def softmax_scale(self) -> float:
         width = self.qk_nope_head_dim + self.qk_rope_head_dim
         return width**-0.5 * yarn_mscale(self.rope, self.rope.mscale_all_dim) ** 2
+
+    @property
+    def rotates(self) -> bool:
+        """Otherwise the rope parts of queries and keys stay as they are."""
+        return True
 
     @property
     def selected_keys(self) -> int:
@@ -78,7 +84,7 @@ class LatentAttention:
         q_gain: float = 1,
         kv_gain: float = 1,
         *,
-        indexer: Indexer | None = None,
+        indexer: Indexer | PooledIndexer | None = None,
         position_gains: Tensor | None = None,
     ) -> None:
         hidden = config.hidden_size
@@ -91,12 +97,13 @@ class LatentAttention:
         self._heads = len(held)
         self._batch_invariant = weights.batch_invariant
         self.softmax_scale = config.softmax_scale
-        self._cos_sin = shared_cos_sin(weights, config, rope)
-        spec = PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held), top_k=config.selected_keys)
+        self._cos_sin = shared_cos_sin(weights, config, rope) if config.rotates else None
+        pool = indexer.pool if indexer else 1
+        spec = PagedSpec(entry=EntryShape(1, latent, rope), heads=len(held), top_k=config.selected_keys, pool=pool)
         self._kv_cache = Cache(spec)
         self._indexer = indexer
         self._position_gains = position_gains
-        self.caches: tuple[Cache, ...] = (self._kv_cache, indexer.cache) if indexer else (self._kv_cache,)
+        self.caches: tuple[Cache, ...] = (self._kv_cache, *(indexer.caches if indexer else ()))
 
         q_name = "q_b_proj" if config.q_lora_rank else "q_proj"
         q = Projection(f"{name}.{q_name}", all_heads * (nope + rope), span(held, nope + rope))
@@ -106,7 +113,7 @@ class LatentAttention:
             self._q_up = Linear(weights, q_rank, q, *([indexer.queries] if indexer else []))
             q = Projection(f"{name}.q_a_proj", q_rank)
         kv = Projection(f"{name}.kv_a_proj_with_mqa", latent + rope)  # last: it ends inside a block of FP8 scales
-        self._down = Linear(weights, hidden, q, *([indexer.key] if indexer else []), kv)
+        self._down = Linear(weights, hidden, q, *(indexer.keys if indexer else ()), kv)
         self.act_quant = self._down.act_quant
         self._kv_norm = _latent_norm(weights, f"{name}.kv_a_layernorm", latent, kv_gain, config.latent_norm_eps)
         kv_up = Projection(f"{name}.kv_b_proj", all_heads * (nope + value), span(held, nope + value))
@@ -127,11 +134,11 @@ class LatentAttention:
         if self._q_up:
             normed = add_norm(self._down.for_norm(x), None, self._q_norm, act_quant=self._q_up.act_quant)
             assert normed.residual is not None
-            _, *index_key, kv = normed.residual.split(self._down.sizes, dim=1)
+            _, *index_keys, kv = normed.residual.split(self._down.sizes, dim=1)
             q = self._q_up(normed)
             if self._indexer:
                 q, index_queries = q.split(self._q_up.sizes, dim=1)
-                self._indexer(x.values, index_key[0], index_queries, metadata, batch)
+                self._indexer(x.values, index_keys, index_queries, metadata, batch)
         else:
             q, kv = self._down(x).split(self._down.sizes, dim=1)
         if self._position_gains is not None:

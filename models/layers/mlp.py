@@ -30,9 +30,12 @@ class SwigluMatrices(NamedTuple):
 class DenseMlp:
     caches: tuple[Cache, ...] = ()
 
-    def __init__(self, weights: Weights, matrices: SwigluMatrices, scope: Scope | None = None) -> None:
+    def __init__(
+        self, weights: Weights, matrices: SwigluMatrices, scope: Scope | None = None, *, clamp: float = 0.0
+    ) -> None:
         """By default, `--dense-tp` decides the scope."""
         self.scope = scope or (Scope.LOCAL if weights.layout.dense_tp == 1 else Scope.WORLD)
+        self._clamp = clamp
         gate, up, down = matrices
         hidden, width = down.shape
         block = weights.quantization.format_of(down.name).input_block
@@ -43,4 +46,4 @@ class DenseMlp:
         self.act_quant = self._gate_up.act_quant
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor:
-        return self._down(swiglu(self._gate_up(x), self._down.act_quant))
+        return self._down(swiglu(self._gate_up(x), self._down.act_quant, self._clamp))

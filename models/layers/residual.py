@@ -5,7 +5,7 @@ So a layer is a few calls of `apply`, and knows nothing of ranks or formats.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -62,6 +62,8 @@ class Residual:
         self._collectives = batch.collectives
         self._total: Tensor | None = None
         self._pending: Partial | None = start  # joins the total in the next norm
+        self._tapped: list[Tensor] = []
+        self._is_tapped = False
 
     def apply(self, norm: Norm, sublayer: Sublayer, scale: float = 1.0) -> None:
         """x += scale * sublayer(norm(x))"""
@@ -70,15 +72,17 @@ class Residual:
     def norm(self, norm: Norm, consumer: Sublayer | None = None) -> Normed:
         """The norm of all that was added. It fuses the input quantisation of `consumer`, or of its wire."""
         assert self._pending, "nothing was added since the last norm"
-        values, scope, scale = self._pending
-        act_quant = None
-        if consumer:
-            act_quant = wire_of(consumer).act_quant if self._collectives.gathers(consumer.scope) else consumer.act_quant
-        then = AddNorm(self._total, norm, scale, act_quant)
-        normed = self._collectives.reduce_add_norm(values, scope, self._batch.live, then)
-        self._total = normed.residual
+        normed = self._add_and_norm(self._pending, norm, consumer)
         self._pending = None
+        if self._is_tapped:
+            assert self._total is not None
+            self._tapped.append(self._total)
+            self._is_tapped = False
         return normed
+
+    def tap(self) -> None:
+        """Keep the total as it stands for `hidden_states`. The next norm works it out."""
+        self._is_tapped = True
 
     def run(self, sublayer: Sublayer, x: Normed, scale: float = 1.0) -> Partial:
         batch = self._batch
@@ -86,7 +90,7 @@ class Residual:
         if not self._collectives.gathers(scope):
             return Partial(sublayer(x, batch), scope, scale)
         wire = wire_of(sublayer)
-        rows = wire.pack(x)
+        rows = wire.pack(x, batch)
         if batch.run_packed and scope is Scope.WORLD:
             return Partial(batch.run_packed(sublayer, rows), Scope.LOCAL, scale)
         if batch.micro_batches and scope is Scope.WORLD:
@@ -104,9 +108,12 @@ class Residual:
             first, second = self._reduced(first), self._reduced(second)
         self._pending = Partial(first.tensor().add_(second.tensor()), first.scope)
 
-    def hidden_states(self, norm: Norm) -> Tensor:
-        """The end of a pass: the final norm, for all of the replica's tokens."""
-        return self._collectives.gather(self.norm(norm).values, Scope.REPLICA, self._batch.live)
+    def hidden_states(self, norm: Norm, read: Callable[[list[Tensor]], Tensor] | None = None) -> Tensor:
+        """The end of a pass, for all of the replica's tokens: the final norm, and then any `read` of the taps."""
+        own = self.norm(norm).values
+        if read and self._tapped:
+            own = torch.cat([own, read(self._tapped)], dim=1)
+        return self._collectives.gather(own, Scope.REPLICA, self._batch.live)
 
     def fork(self, norm: Norm, mlp: Sublayer, beside: Sublayer) -> Shortcut:
         """`apply`, and `beside` of the same input for a later `join`. One padded gather serves both."""
@@ -125,6 +132,17 @@ class Residual:
         if shortcut.done:
             shortcut.done.wait()
         self.add(shortcut.partial)
+
+    def _add_and_norm(self, pending: Partial, norm: Norm, consumer: Sublayer | None) -> Normed:
+        then = AddNorm(self._total, norm, pending.scale, self._act_quant_for(consumer))
+        normed = self._collectives.reduce_add_norm(pending.values, pending.scope, self._batch.live, then)
+        self._total = normed.residual
+        return normed
+
+    def _act_quant_for(self, consumer: Sublayer | None) -> ActQuant | None:
+        if not consumer:
+            return None
+        return wire_of(consumer).act_quant if self._collectives.gathers(consumer.scope) else consumer.act_quant
 
     def _run_micro_batches(self, sublayer: Sublayer, rows: Tensor) -> Tensor:
         """The whole result for this rank's `rows`."""

@@ -15,11 +15,11 @@ def yarn_mscale(rope: RopeScaling, mscale: float | None) -> float:
     return 1 + 0.1 * mscale * math.log(rope.factor) if mscale and rope.kind != "default" and rope.factor > 1 else 1
 
 
-def shared_cos_sin(weights: Weights, config: ModelConfig, width: int) -> Tensor:
-    """One table for all the layers that rotate alike."""
-    key = config.rope, config.rope_theta, width
+def shared_cos_sin(weights: Weights, config: ModelConfig, width: int, rope: RopeScaling | None = None) -> Tensor:
+    """One table for all the layers that rotate alike. `rope` replaces the config's."""
+    key = rope or config.rope, config.rope_theta, width
     if key not in weights.rope_tables:
-        weights.rope_tables[key] = cos_sin_table(config, width, weights.max_len, weights.device)
+        weights.rope_tables[key] = cos_sin_table(config, width, weights.max_len, weights.device, rope)
     return weights.rope_tables[key]
 
 
@@ -35,11 +35,13 @@ def shared_query_gains(weights: Weights, config: ModelConfig) -> Tensor | None:
     return weights.rope_tables[key]
 
 
-def cos_sin_table(config: ModelConfig, width: int, positions: int, device: torch.device) -> Tensor:
+def cos_sin_table(
+    config: ModelConfig, width: int, positions: int, device: torch.device, rope: RopeScaling | None = None
+) -> Tensor:
     """[positions, cos | sin] in fp32, for vectors of `width`."""
     if width % 2:
         raise EngineError(f"config.json gives RoPE {width} values a head, and it turns them in pairs")
-    rope = config.rope
+    rope = rope or config.rope
     theta = rope.rope_theta or config.rope_theta
     trained = rope.original_max_position_embeddings or config.max_position_embeddings
     pair = torch.arange(width // 2, dtype=torch.float32)

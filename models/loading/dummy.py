@@ -29,9 +29,11 @@ def dummy_tensor(weights: Weights, name: str, device: torch.device) -> Tensor:
     shape = weights.shapes[name]
     dtype = DTYPES[weights.dtypes[name][0]]
     typical = weights.typical.get(name) or _typical(name, shape)
-    if not typical.std and not typical.random_bits:
+    if not typical.std and not typical.random_bits and not typical.below:
         return torch.full(shape, typical.mean, dtype=dtype, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    if typical.below:
+        return torch.randint(typical.below, shape, generator=generator, dtype=dtype, device=device)
     if typical.random_bits:
         words = torch.empty(shape, dtype=dtype, device=device)
         return words.view(torch.uint8).random_(generator=generator).view(dtype)

@@ -2,6 +2,7 @@
 
 A multimodal wrapper puts a prefix before its text model. A trainer or transformers may stack a layer's experts:
 `experts.gate_up_proj` is [experts, gate | up, ...], `experts.down_proj` is [experts, ...], and so are their scales.
+DeepSeek-V4 and the hybrids are published under names that transformers' modules do not have. The families follow those.
 """
 
 import re
@@ -20,9 +21,57 @@ RENAMED = {
     "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
 }
+# DeepSeek-V4's and the hybrids' (pattern, replacement), in the order in which they apply.
+RESPELLED = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^(model\.)?embed\.", "model.embed_tokens."),
+        (r"^(model\.)?head\.", "lm_head."),
+        (r"^(?=layers\.\d|norm\.|hc_head)", "model."),
+        (r"\.hc_head_", ".hc_head.hc_"),
+        (r"\.hc_(attn|ffn)_", r".\1_hc."),
+        (r"\.forget_gate\.", "."),
+        (r"\.block_sparse_moe\.(?=gate|up_proj|down_proj|shared_experts|experts\.\d)", ".mlp."),
+    )
+]
+V4_BLOCK = re.compile(r"((?:model\.layers|mtp)\.\d+)\.((?:attn|ffn)(?:_norm)?\..*)")
+V4_PARTS = {
+    "attn": "self_attn",
+    "ffn": "mlp",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "wq_a": "q_a_proj",
+    "q_norm": "q_a_norm",
+    "wq_b": "q_b_proj",
+    "wkv": "kv_proj",
+    "norm": "kv_norm",
+    "wo_a": "o_a_proj",
+    "wo_b": "o_b_proj",
+    "attn_sink": "sinks",
+    "wgate": "gate_proj",
+    "ape": "position_bias",
+    "indexer": "compressor.indexer",
+    "weights_proj": "scorer.weights_proj",
+    "bias": "e_score_correction_bias",
+}
+USUAL_EXPERT = re.compile(r"model\.layers\.\d+\.mlp\.experts\.\d+\.\w+_proj")  # nearly all of a checkpoint's names
+NUMBERED = re.compile(r"(?P<mlp>\.mlp\.(?:experts\.\d+|shared_experts))\.(?P<matrix>w[123])\.")
+MATRICES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def _as_in_transformers(name: str) -> str:
+    if USUAL_EXPERT.match(name):
+        return name
+    for pattern, replacement in RESPELLED:
+        name = pattern.sub(replacement, name)
+    if block := V4_BLOCK.fullmatch(name):
+        parts = block[2].replace("indexer.compressor", "indexer").replace("compressor.indexer", "indexer").split(".")
+        name = ".".join([block[1], *(V4_PARTS.get(part, part) for part in parts)]).replace("scorer.scorer", "scorer")
+    return NUMBERED.sub(lambda found: f"{found['mlp']}.{MATRICES[found['matrix']]}.", name)
 
 
 def usual_name(name: str) -> str:
+    name = _as_in_transformers(name)
     for end, published in RENAMED.items():
         if name.endswith(end):
             name = name.removesuffix(end) + published
@@ -56,6 +105,12 @@ def _views(stored: Mapping[str, TensorHeader]) -> Iterator[tuple[str, TensorHead
         if stack := STACKED.fullmatch(usual):
             parts = stacks.setdefault((stack["experts"], stack["matrix"]), {})
             parts[PARTS.get(stack["part"], stack["part"])] = header._replace(stored=name)
+        elif usual.endswith(".self_attn.conv1d.weight") and header.shape:  # transformers fuses KDA's three
+            third = header.shape[0] // 3
+            for at, part in enumerate("qkv"):
+                rows = slice(at * third, (at + 1) * third)
+                view = header._replace(shape=(third, *header.shape[1:]), stored=name, part=(rows,))
+                yield usual.replace(".conv1d.", f".{part}_conv1d."), view
         else:
             yield usual, header if usual == name else header._replace(stored=name)
     for (prefix, matrix), parts in stacks.items():

@@ -28,11 +28,12 @@ class Copy(NamedTuple):
 
 
 class Typical(NamedTuple):
-    """What dummy weights hold in a stored tensor: normal values, or random bits for packed ones."""
+    """What dummy weights hold in a stored tensor: normal values, random bits for packed ones, or indices."""
 
     mean: float = 0
     std: float = 0
     random_bits: bool = False
+    below: int = 0
 
 
 @dataclass

@@ -32,6 +32,7 @@ from latentserve.runtime.messages import (
     lossless_socket,
     readable,
 )
+from latentserve.runtime.settings import StateSlots
 from latentserve.runtime.throughput import ThroughputLog
 
 from .scheduler import Scheduler
@@ -104,8 +105,11 @@ class SchedulerLoop:
         self._poller.register(self._workers, zmq.POLLIN)
 
     def _resume(self) -> None:
-        rewinds = all(hello.rewinds for hello in self._hellos.values())
-        self._updates += self._scheduler.resume(self._pages(), rewinds=rewinds)
+        self._updates += self._scheduler.resume(self._pages(), self._states())
+
+    def _states(self) -> StateSlots | None:
+        """The ranks agree on the counts. Rank 0 has the largest share of the heads."""
+        return min(self._hellos.values(), key=lambda hello: hello.rank).states
 
     def _pages(self) -> int:
         return min(hello.pages for hello in self._hellos.values())
@@ -129,7 +133,8 @@ class SchedulerLoop:
                 self._hellos[peer] = hello
                 if len(self._hellos) == settings.workers:
                     tokens = self._pages() * settings.page_size
-                    self._lifeline.send(Ready(tokens, min(tokens, settings.max_model_len), restarts=settings.restarts))
+                    context = min(tokens, settings.max_model_len)
+                    self._lifeline.send(Ready(tokens, context, restarts=settings.restarts, states=self._states()))
                     if not settings.restarts:  # later, the supervisor first checks what the workers have loaded
                         self._resume()
 

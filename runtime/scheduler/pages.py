@@ -4,7 +4,7 @@ Every page but the null page 0 is in exactly one place: the free list, one reque
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -20,13 +20,17 @@ class RadixNode(msgspec.Struct, eq=False):
     page: int
     children: "dict[bytes, RadixNode]" = {}
     ref_count: int = 0  # the running requests that hold it
+    snapshot: int = 0  # the slot with the per-request state at its end, if any
 
     __repr__ = object.__repr__  # not the whole tree
 
 
 class PagePool:
-    def __init__(self, pages: int) -> None:
+    """`forget_snapshot` is told of each node that leaves the tree with one."""
+
+    def __init__(self, pages: int, forget_snapshot: Callable[[RadixNode], None] = lambda _: None) -> None:
         self.size = pages
+        self._forget_snapshot = forget_snapshot
         self._free = list(range(pages, 0, -1))
         self._root = RadixNode(None, b"", 0)
         # Nodes that no request holds, in LRU order. A node always comes after its children, so the first is a leaf.
@@ -47,12 +51,14 @@ class PagePool:
         node, _ = self._evictable.popitem(last=False)
         assert node.parent is not None and not node.children
         del node.parent.children[node.key]
+        if node.snapshot:
+            self._forget_snapshot(node)
         return node.page
 
-    def match_prefix(self, keys: Iterable[bytes]) -> list[RadixNode]:
-        """The longest cached path. It can be evicted until it is held."""
+    def match_prefix(self, keys: Iterable[bytes], after: RadixNode | None = None) -> list[RadixNode]:
+        """The longest cached path, from the root or `after` a node. It can be evicted until it is held."""
         path = []
-        node = self._root
+        node = after or self._root
         for key in keys:
             if key not in node.children:
                 break
@@ -104,6 +110,8 @@ class PagePool:
             nodes += node.children.values()
             node.parent = None
             node.children = {}
+            if node.snapshot:
+                self._forget_snapshot(node)
             if not node.ref_count:
                 del self._evictable[node]
                 self._free.append(node.page)

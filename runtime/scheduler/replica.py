@@ -25,13 +25,14 @@ import msgspec
 import numpy as np
 
 from latentserve.protocol import Load
-from latentserve.runtime.messages import Admission, Allow, Chunk, Masks, Work
-from latentserve.runtime.settings import Settings
+from latentserve.runtime.messages import ANY_POSITION, Admission, Allow, Chunk, Masks, Work
+from latentserve.runtime.settings import Settings, StateSlots
 
 from .pages import PagePool, RadixNode
 from .preemption import least_deserving, victims
 from .request import Request, Running
 from .routed_experts import RoutedExpertsCache
+from .snapshots import Snapshots
 from .waiting import WaitingQueue
 
 STEPS_IN_FLIGHT = 2
@@ -80,18 +81,17 @@ class Replica:
         self._drafts = settings.draft_tokens
         self._lookahead = min(self._drafts, 1)  # the draft layer's KV entry i is made from token i + 1
         self._forks = settings.prefix_cache and not self._drafts  # so with drafts, samples differ in their last entry
-        self._allocate(pages)
+        self._allocate(pages, None)
         self._waiting = WaitingQueue()
         self._running: dict[int, Running] = {}  # by row, oldest first
         self._client_rows: Counter[bytes] = Counter()  # none is 0
         self._priority_rows: Counter[int] = Counter()
         self._stop_token_rows: Counter[frozenset[int]] = Counter()
-        self._chunked: Running | None = None  # the one with part of its prompt still to schedule
-        self._free_rows = list(range(settings.max_running, 0, -1))  # row 0 is null
+        # Those with part of their prompt still to schedule: one at most, but for chunks that end at a snapshot.
+        self._chunked: list[Running] = []
         self._block_table_changes: dict[tuple[int, int], int] = {}  # (row, index): page, not yet sent
         self._top_logprobs: dict[int, int] = {}  # for each row that wants any logprobs: how many top ones
         self._masked_rows: set[int] = set()  # whose next sample needs a mask that the workers lack
-        self.rewinds = True  # see `Hello`
         self.totals = Load(kv_tokens=pages * settings.page_size)
 
         rows = settings.max_running + 1
@@ -135,9 +135,7 @@ class Replica:
 
     @property
     def prefill_backlog(self) -> int:
-        chunked = self._chunked
-        unplanned = len(chunked.request.tokens) - int(self._seq_lens[chunked.row]) if chunked else 0
-        return self._waiting.uncached_tokens + unplanned
+        return self._waiting.uncached_tokens + sum(map(self._unplanned, self._chunked))
 
     @property
     def can_decode(self) -> bool:
@@ -150,7 +148,7 @@ class Replica:
         return bool(self._chunked) or (top is not None and any(top < priority for priority in self._priority_rows))
 
     def uncached_tokens(self, request: Request) -> int:
-        return len(request.tokens) - len(self._match_prefix(request)) * self._page_size
+        return len(request.tokens) - len(self._reusable(self._match_prefix(request))) * self._page_size
 
     # Requests coming and going.
 
@@ -166,8 +164,10 @@ class Replica:
             return
         request.running = None
         running.quick_length = 0
-        if self._chunked is running:
-            self._chunked = None
+        if running in self._chunked:
+            self._chunked.remove(running)
+        if self._snapshots:
+            self._snapshots.leave(running)
         row = running.row
         del self._running[row]
         _count_down(self._client_rows, request.client)
@@ -189,16 +189,19 @@ class Replica:
             request.priority = request.params.priority
         self._waiting.add(request)
 
-    def reset(self, pages: int) -> None:
+    def reset(self, pages: int, states: StateSlots | None) -> None:
         """The workers' rows and KV count for nothing any more."""
         for running in reversed(list(self._running.values())):
             self.preempt(running.request)
-        self._allocate(pages)
+        self._allocate(pages, states)
         self._block_table_changes = {}
         self.totals.kv_tokens = pages * self._page_size
 
-    def _allocate(self, pages: int) -> None:
-        self._pool = PagePool(pages)
+    def _allocate(self, pages: int, states: StateSlots | None) -> None:
+        self._has_state = bool(states)
+        self._free_rows = list(range(states.rows if states else self._settings.max_running, 0, -1))  # row 0 is null
+        self._snapshots = Snapshots(self._settings, states) if states and self._settings.prefix_cache else None
+        self._pool = PagePool(pages, self._snapshots.forget) if self._snapshots else PagePool(pages)
         shape = self._settings.routed_experts
         self.routed_experts = RoutedExpertsCache(shape, pages, self._page_size) if shape else None
 
@@ -216,30 +219,13 @@ class Replica:
         if admit and not only:
             self._interrupt_prefill()
 
-        budget = self._settings.max_step_tokens - len(rows) * queries
-        reserved = budget - budget // 2  # for a prompt that is under way
-        entries = 0
-        while budget or not self._chunked:  # forks need no budget
-            room = budget - reserved if self._chunked else budget
-            if admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only, room)):
-                entries += _entries(work.admissions[-1])
-            elif not (running := self._chunked):
-                break
-            chunk = self._next_chunk(running, budget)
-            if not chunk.tokens:
-                self._fork(running, chunk, step)
-            elif chunk.sample and self._forks and self._waiting.top_priority is not None:
-                step.forkable[running.request.prompt_key] = len(work.chunks)
-            step.prefilling.append(running)
-            work.chunks.append(chunk)
-            budget -= len(chunk.tokens)
-            if chunk.sample and running.request.masked:
-                self._masked_rows.add(running.row)
-                self._use_mask(running, step, work.masks)
-
+        self._schedule_prefills(step, only, admit=admit)
         if self.totals.preemptions != preemptions:  # a newcomer may have the row and the pages of one that decoded
             step.decoding = [running for running in step.decoding if running.is_current]
             step.rows = np.array([running.row for running in step.decoding], np.intp)
+        if self._snapshots:
+            doubt = (STEPS_IN_FLIGHT - 1) * self._drafts
+            self._snapshots.save_decodes(step.decoding, step.rows, self._seq_lens[step.rows] - 1, doubt, queries, work)
         if self._masked_rows:
             self._attach_masks(step)
         work.decode_rows = step.rows.astype(np.int32).tobytes()
@@ -251,6 +237,39 @@ class Replica:
         changes = self._block_table_changes
         self._block_table_changes = {}
         return [value for (row, index), page in changes.items() for value in (row, index, page)]
+
+    def _schedule_prefills(self, step: InFlightStep, only: Request | None, *, admit: bool) -> None:
+        """Prompts that are under way keep half of the budget, and the one with the least to go has it first."""
+        work = step.work
+        budget = self._settings.max_step_tokens - len(step.rows) * step.queries
+        reserved = budget - budget // 2
+        under_way = sorted(self._chunked, key=self._unplanned, reverse=True)
+        entries = 0
+        while budget or not under_way:  # forks need no budget
+            room, overtaken = (max(0, budget - reserved), under_way[0]) if under_way else (budget, None)
+            if admit and entries < ADMISSION_ENTRIES and (running := self._admit(step, only, room, overtaken)):
+                entries += _entries(work.admissions[-1])
+                under_way = [each for each in under_way if each.is_current]
+            elif under_way:
+                running = under_way.pop()
+            else:
+                break
+            is_cut_short = self._unplanned(running) > budget
+            chunk = self._next_chunk(running, budget, work)
+            if not chunk.tokens:
+                self._fork(running, chunk, step)
+            elif chunk.sample and self._forks and self._waiting.top_priority is not None:
+                step.forkable[running.request.prompt_key] = len(work.chunks)
+            step.prefilling.append(running)
+            work.chunks.append(chunk)
+            budget = 0 if is_cut_short else budget - len(chunk.tokens)
+            if chunk.sample and running.request.masked:
+                self._masked_rows.add(running.row)
+                self._use_mask(running, step, work.masks)
+
+    def _unplanned(self, running: Running) -> int:
+        """The tokens of its prompt that no step has yet."""
+        return len(running.request.tokens) - int(self._seq_lens[running.row])
 
     def _decodes(self) -> np.ndarray:
         return self._can_decode & (self._seq_lens < self._max_seq_lens)
@@ -283,17 +302,17 @@ class Replica:
     def _interrupt_prefill(self) -> None:
         """A long prompt gives way to a more urgent request. Its pages so far stay in the prefix cache."""
         top = self._waiting.top_priority
-        if self._chunked and top is not None:
-            request = self._chunked.request
-            if top < request.params.priority and not request.is_promoted:
-                self._give_way(self._chunked)
+        for running in self._chunked[:]:
+            if top is not None and top < running.request.params.priority and not running.request.is_promoted:
+                self._give_way(running)
 
-    def _admit(self, step: InFlightStep, only: Request | None, budget: int) -> Running | None:
+    def _admit(
+        self, step: InFlightStep, only: Request | None, budget: int, overtaken: Running | None
+    ) -> Running | None:
         """Give the next waiting request a row, and pages for its known tokens and first drafts, if there is room.
 
-        One prompt at a time is chunked. Meanwhile only those start that fit the budget whole.
+        While an `overtaken` prompt waits for its next chunk, only those start that fit the budget whole.
         """
-        overtaken = self._chunked
         request = only or (
             self._waiting.first_short(budget, overtaken.request)
             if overtaken
@@ -307,7 +326,11 @@ class Replica:
         forked = self._match_fork(request, step)
         if forked is None and not budget:
             return None
-        path = self._match_prefix(request) if forked is None else forked
+        matched = self._match_prefix(request) if forked is None else forked
+        path = self._reusable(matched) if forked is None else forked
+        restores = forked is None and path and self._snapshots
+        if restores and path[-1].snapshot in step.work.state_saves:  # the next step has it
+            return None
         if overtaken and forked is None and len(request.tokens) - len(path) * self._page_size > budget:
             return None
         drafted = min(len(request.tokens) + self._drafts, request.final_length) - 1
@@ -323,9 +346,14 @@ class Replica:
 
         self._waiting.admit(request)
         self._pool.hold(path)
+        snapshot = self._snapshots.restore(path[-1]) if restores and self._snapshots else 0
         for victim in displaced:
             self._give_way(victim)
         running = self._start(request, path, new_pages, is_fork=forked is not None)
+        if snapshot:
+            step.work.state_restores[running.row] = snapshot
+        if self._snapshots and request.uses_cache:
+            self._snapshots.enter(running, int(self._seq_lens[running.row]), len(matched) * self._page_size)
         params = request.params
         penalised = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
         admission = Admission(
@@ -383,17 +411,21 @@ class Replica:
             self._top_logprobs[row] = top
         return running
 
-    def _next_chunk(self, running: Running, budget: int) -> Chunk:
+    def _next_chunk(self, running: Running, budget: int, work: Work) -> Chunk:
         """Chunked prefill: as much of the request's known tokens as the budget allows."""
         request = running.request
         start = int(self._seq_lens[running.row])
         end = min(start + budget, len(request.tokens))
+        if self._snapshots:
+            end = self._snapshots.chunk_end(running, start, end)
+            self.cache_prefix(running, start)  # it may have computed pages that the tree has, for want of a snapshot
         last = end == len(request.tokens)
         self._seq_lens[running.row] = end
         self._can_decode[running.row] = last
-        if self._chunked in (None, running):
-            self._chunked = None if last else running
+        self._chunked = [each for each in self._chunked if each is not running] + [running] * (not last)
         self.cache_prefix(running, end, planned=True)
+        if self._snapshots:
+            self._snapshots.save_chunk(running, end, None if last else self._node_ending_at(running, end), work)
         return Chunk(
             row=running.row,
             start=start,
@@ -417,6 +449,17 @@ class Replica:
         pages = request.reusable_pages(self._page_size)
         return self._pool.match_prefix(request.page_keys(self._page_size, self._lookahead, pages))
 
+    def _reusable(self, path: list[RadixNode]) -> list[RadixNode]:
+        return self._snapshots.restorable(path) if self._snapshots else path
+
+    def _node_ending_at(self, running: Running, end: int) -> RadixNode | None:
+        """The tree's node for the request's page that ends there, whether or not the request holds it."""
+        depth, rest = divmod(end, self._page_size)
+        held = running.radix_path[:depth]
+        keys = (running.request.page_key(self._page_size, self._lookahead, at) for at in range(len(held), depth))
+        path = held + self._pool.match_prefix(keys, after=held[-1] if held else None)
+        return path[-1] if not rest and len(path) == depth and path[-1].parent else None
+
     def _match_fork(self, request: Request, step: InFlightStep) -> list[RadixNode] | None:
         """All its full pages, if it can fork in this step."""
         if not step.forkable or request.unscored or not request.params.max_tokens:
@@ -429,8 +472,11 @@ class Replica:
 
     def _fork(self, running: Running, chunk: Chunk, step: InFlightStep) -> None:
         chunk.fork_of = step.forkable[running.request.prompt_key]
+        source = step.prefilling[chunk.fork_of]
         if chunk.start % self._page_size:
-            step.work.page_copies[running.block_table[-1]] = step.prefilling[chunk.fork_of].block_table[-1]
+            step.work.page_copies[running.block_table[-1]] = source.block_table[-1]
+        if self._has_state:
+            step.work.state_saves[running.row] = source.row, ANY_POSITION
 
     def cache_prefix(self, running: Running, computed: int, *, planned: bool = False) -> None:
         """Insert its full pages within the first `computed` tokens, as far as the tokens of their keys are known.
@@ -490,7 +536,7 @@ class Replica:
         step.masked.append(running)
         running.has_mask = False
         running.mask_due = math.inf
-        self._can_decode[running.row] = self.rewinds and not request.mask_was_late
+        self._can_decode[running.row] = not request.mask_was_late
 
     def await_mask(self, running: Running) -> None:
         """Its masked sample is confirmed, and the tokenizer is about to make the next mask."""

@@ -8,7 +8,7 @@ import time
 
 from latentserve.protocol import Load
 from latentserve.runtime.messages import Allow, DecodeGraph, Header, Masks, Plan, PrefillGraph, Progress, Result, Submit
-from latentserve.runtime.settings import Settings
+from latentserve.runtime.settings import Settings, StateSlots
 from latentserve.runtime.step_forms import choose_form, packs
 
 from .commit import Committer
@@ -25,6 +25,7 @@ class Scheduler:
     def __init__(self, settings: Settings, pages: int) -> None:
         self._settings = settings
         self._capacity = pages * settings.page_size  # a replica's KV tokens
+        self._states: StateSlots | None = None
         self._replicas = [Replica(settings, pages) for _ in range(settings.replicas)]
         self._committers = [Committer(replica, settings) for replica in self._replicas]
         self._gate = PrefillGate()
@@ -104,15 +105,14 @@ class Scheduler:
     def forget_kv(self) -> None:
         """Running requests will resume from their confirmed tokens, and the results of steps in flight are dropped."""
         for replica in self._replicas:
-            replica.reset(self._capacity // self._settings.page_size)
+            replica.reset(self._capacity // self._settings.page_size, self._states)
 
-    def resume(self, pages: int, *, rewinds: bool = True) -> list[Progress]:
+    def resume(self, pages: int, states: StateSlots | None = None) -> list[Progress]:
         """New workers are ready. Returns the failures of the requests that their cache cannot hold."""
         self.halted = False
         self._capacity = pages * self._settings.page_size
-        for replica in self._replicas:
-            replica.reset(pages)
-            replica.rewinds = rewinds
+        self._states = states
+        self.forget_kv()
         too_long = [request for request, _ in self._requests.values() if request.final_length > self._capacity]
         for request in too_long:
             self.cancel(request.id)

@@ -26,6 +26,8 @@ def embedded_prompt(request: Generate, settings: Settings, context: int) -> Embe
     assert embeds
     if any(other is not None for other in (request.prompt, request.messages, request.body, request.answer)):
         raise RequestError("they exclude a prompt, messages, a body and an answer's form", field=FIELD)
+    if settings.routes_by_id:
+        raise RequestError("this model chooses experts by token id, so it needs the tokens", field=FIELD)
     if request.params.prompt_logprobs is not None:
         raise RequestError("a prompt of embeddings has no tokens to score", field="prompt_logprobs")
     tokens, width = embeds.shape

@@ -4,12 +4,14 @@ Decode rows and short extensions take paged attention. Other chunks are expanded
 their cached prefixes, in passes of bounded size.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from latentserve.kernels.prefill_attention import Segment, tile_segments
+from latentserve.kernels.states import BLOCK_TOKENS, Run
 from latentserve.runtime.messages import Chunk
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import paged_chunks
@@ -78,6 +80,26 @@ def shifted_ids(order: Arrangement, chunks: list[Chunk], tokens: int) -> Ints:
     for chunk, offset in zip(chunks, order.offsets, strict=True):
         ids[offset : offset + len(chunk.tokens)] = [*chunk.tokens[1:], chunk.next_token]
     return ids
+
+
+def runs_of(
+    decode_rows: Ints, queries: int, chunks: Iterable[tuple[Chunk, int]], *, in_blocks: bool
+) -> tuple[Ints, Ints]:
+    """A step's `Runs`, from its chunks and their first tokens."""
+    decodes = np.tile(np.array(Run(row=0, first=0, size=queries, settles=0), np.int32), (len(decode_rows), 1))
+    decodes[:, 0] = decode_rows
+    decodes[:, 1] = queries * np.arange(len(decode_rows))
+    runs: list[Run] = []
+    blocks: list[tuple[int, int]] = []
+    for chunk, first in chunks:
+        size = len(chunk.tokens)
+        if in_blocks and size > BLOCK_TOKENS:
+            runs.append(Run(row=chunk.row, first=first, size=size, settles=size, first_block=len(blocks)))
+            blocks += ((first + done, min(BLOCK_TOKENS, size - done)) for done in range(0, size, BLOCK_TOKENS))
+        elif size:
+            runs.append(Run(row=chunk.row, first=first, size=size, settles=size))
+    prompts = np.array(runs, np.int32).reshape(-1, len(Run._fields))
+    return np.concatenate([decodes, prompts]), np.array(blocks, np.int32).reshape(-1, 2)
 
 
 def _prefix_passes(expanded: list[tuple[Chunk, int]], settings: Settings, pass_tokens: int) -> list[tuple[Ints, Ints]]:

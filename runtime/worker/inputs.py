@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from latentserve.kernels.prefill_attention import TILE_QUERIES
+from latentserve.kernels.states import BLOCK_TOKENS, Runs
 from latentserve.protocol import PromptEmbeds
-from latentserve.runtime.messages import DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph, Work
+from latentserve.runtime.messages import ANY_POSITION, DecodeGraph, Eager, Header, Masks, Plan, PrefillGraph, Work
 from latentserve.runtime.settings import Settings
 from latentserve.runtime.step_forms import GRAPH_CHUNKS
 
-from .arrangement import Arrangement, Ints, arrange, shifted_ids
-from .kv_cache import AttentionInputs
+from .arrangement import Arrangement, Ints, arrange, runs_of, shifted_ids
+from .kv_cache import AttentionInputs, KvCache
 from .rows import RowChanges, Rows, pack_masks
 from .transfers import Upload
 
@@ -26,6 +27,13 @@ class DraftInputs(NamedTuple):
     shifted_ids: Tensor  # [tokens] the id after each; 0 where this step samples it
     rows: Tensor  # those that get drafts: decode rows, then chunks that sample, then the null row
     live: Tensor  # [dp] each replica's such rows
+
+
+class StateCopies(NamedTuple):
+    """Each is [copies, (target, source, limit)]."""
+
+    restores: Tensor | None
+    saves: Tensor | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,8 @@ class StepInputs:
     scoring: Tensor | None  # [(token, the id after it), header.num_scored], for prompt logprobs
     draft: DraftInputs | None
     row_changes: RowChanges
+    runs: Runs | None  # if the model has per-request state
+    state_copies: StateCopies
     sample_rows: Tensor | None = None  # in a step with forks, which sample after another row's token
     page_copies: tuple[Tensor, Tensor] | None = None  # targets and sources
     prompt_embeds: dict[int, Tensor] = field(default_factory=dict)  # by their first token
@@ -55,10 +65,11 @@ def _padded(values: ArrayLike, size: int) -> Ints:
 
 
 class Packer:
-    def __init__(self, settings: Settings, rows: Rows, prefix_pass_tokens: int, device: torch.device) -> None:
+    def __init__(self, settings: Settings, rows: Rows, kv_cache: KvCache, device: torch.device) -> None:
         self._settings = settings
         self._rows = rows
-        self._prefix_pass_tokens = prefix_pass_tokens
+        self._prefix_pass_tokens = kv_cache.prefix_pass_tokens
+        self._has_state = bool(kv_cache.states.slots)
         self._buffer = torch.zeros(BUFFER_INTS, dtype=torch.int32, device=device)
         self._masks_buffer = torch.zeros_like(self._buffer)
 
@@ -81,8 +92,11 @@ class Packer:
 
     def _pack_decode(self, header: Header, work: Work, batch_size: int, upload: Upload) -> StepInputs:
         live = upload.add(header.live)
-        rows = upload.add(_padded(np.frombuffer(work.decode_rows, np.int32), self._settings.padded(batch_size)))
-        draft = None
+        padded_rows = _padded(np.frombuffer(work.decode_rows, np.int32), self._settings.padded(batch_size))
+        rows = upload.add(padded_rows)
+        draft = runs = None
+        if self._has_state:
+            runs = Runs(*map(upload.add, runs_of(padded_rows[:batch_size], header.queries, (), in_blocks=False)))
         if header.drafting:
             draft = DraftInputs(upload.add(np.zeros(header.num_tokens)), rows, upload.add(header.drafting))
         return StepInputs(
@@ -97,7 +111,19 @@ class Packer:
             scoring=None,
             draft=draft,
             row_changes=self._rows.pack(work, upload),
+            runs=runs,
+            state_copies=_state_copies(work, upload),
         )
+
+    def _pack_runs(self, header: Header, work: Work, order: Arrangement, upload: Upload) -> Runs:
+        """Blocks add in another order than single tokens do, so a deterministic engine has none."""
+        in_blocks = not self._settings.deterministic
+        chunks = zip(work.chunks, order.offsets, strict=True)
+        table, blocks = runs_of(np.frombuffer(work.decode_rows, np.int32), header.queries, chunks, in_blocks=in_blocks)
+        if isinstance(form := header.form, PrefillGraph):
+            table = _padded(table, min(form.tokens, self._settings.max_running))
+            blocks = _padded(blocks, in_blocks * 2 * form.tokens // BLOCK_TOKENS)
+        return Runs(upload.add(table), upload.add(blocks))
 
     def _pack_mixed(self, header: Header, work: Work, upload: Upload) -> StepInputs:
         decode_rows = np.frombuffer(work.decode_rows, np.int32)
@@ -115,6 +141,7 @@ class Packer:
                 expanded=order.expanded,
                 tiles=upload.add(order.tiles),
             )
+        runs = self._pack_runs(header, work, order, upload) if self._has_state else None
         first_query = np.array([order.expanded.start - attention.expanded.start, 0, 0, 0])
         prefix_passes = [(upload.add(cells), upload.add(tiles + first_query)) for cells, tiles in order.prefix_passes]
         logits_indices = upload.add(_padded(order.sampled, header.num_logits))
@@ -151,7 +178,15 @@ class Packer:
             },
             draft=draft,
             row_changes=self._rows.pack(work, upload),
+            runs=runs,
+            state_copies=_state_copies(work, upload),
         )
+
+
+def _state_copies(work: Work, upload: Upload) -> StateCopies:
+    restores = [(row, slot, ANY_POSITION) for row, slot in work.state_restores.items()]
+    saves = [(slot, *source) for slot, source in work.state_saves.items()]
+    return StateCopies(upload.add(restores) if restores else None, upload.add(saves) if saves else None)
 
 
 def _embeddings(embeds: PromptEmbeds, upload: Upload) -> Tensor:

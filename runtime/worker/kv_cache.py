@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from latentserve.errors import EngineError
 from latentserve.kernels.paged_attention import PagedQueries, plan_fixed_splits, plan_splits, split_budget
 from latentserve.kernels.rows import StepTokens
 from latentserve.kernels.selection import plan_selected
 from latentserve.models.batch import AttentionMetadata, ForPrefixPasses
-from latentserve.models.cache import Cache, PagedSpec, StateSpec
+from latentserve.models.cache import Cache, PagedSpec
 from latentserve.runtime.settings import Settings
+
+from .states import States
 
 PASS_HEAD_KEYS = 1 << 20  # keys x heads that a prefix pass expands: 512 MiB for MLA
 
@@ -40,18 +41,10 @@ class KvCache:
         self._device = block_table.device
         self._dtype = getattr(torch, settings.dtype)
         self._paged = {cache: cache.spec for cache in caches if isinstance(cache.spec, PagedSpec)}
-        self._states = {cache: cache.spec for cache in caches if isinstance(cache.spec, StateSpec)}
+        self.states = States(caches, settings.draft_tokens, self._device)
         self._specs = list(dict.fromkeys(self._paged.values()))
         self.tensors: dict[Cache, Tensor] = {}
-        self.rewinds = not self._states
-        if self._states and (settings.prefix_cache or settings.draft_tokens):
-            raise EngineError(
-                "this model keeps state for each request, which cannot be rewound: "
-                "it needs --no-prefix-cache, and excludes --draft-tokens"
-            )
-        for spec in self._specs:
-            if settings.page_size % spec.tokens_per_entry:
-                raise EngineError(f"--page-size must be a multiple of {spec.tokens_per_entry} for this model")
+        assert all(settings.page_size % max(spec.tokens_per_entry, spec.pool) == 0 for spec in self._specs)
 
     @property
     def page_bytes(self) -> int:
@@ -72,12 +65,11 @@ class KvCache:
         for cache, spec in self._paged.items():
             self.tensors[cache] = self._allocate(spec, 1 + pages, self._device)
             self.tensors[cache][: self._settings.page_size // spec.tokens_per_entry] = 0
-        rows = 1 + self._settings.max_running
-        for cache, state in self._states.items():
-            self.tensors[cache] = torch.zeros(rows, *state.shape, dtype=state.dtype, device=self._device)
+        self.states.allocate()
 
     def release(self) -> None:
         self.tensors = {}
+        self.states.release()
 
     def copy_pages(self, targets: Tensor, sources: Tensor) -> None:
         targets = targets.long()
@@ -115,7 +107,8 @@ class KvCache:
             if not selected:
                 rows, seq_lens = tokens.rows[: inputs.paged_tokens], seq_lens[: inputs.paged_tokens]
                 candidates = PagedQueries(rows, seq_lens, self._block_table, self._settings.page_size // ratio, 1)
-                selected = rows.new_empty(len(rows), spec.top_k), seq_lens.clamp(max=spec.top_k)
+                most = spec.top_k + seq_lens % spec.pool if spec.pool > 1 else spec.top_k
+                selected = rows.new_empty(len(rows), spec.top_k + spec.pool - 1), seq_lens.clamp(max=most)
             budget = 0 if self._settings.deterministic else split_budget(spec.heads, spec.entry, self._dtype)
             paged = plan_selected(*selected, budget)
         elif spec.heads and inputs.paged_tokens:

@@ -87,7 +87,7 @@ def run_steps(
     marks = step_marks(settings, os.getpid())  # for the watchdog: the last step begun, and the last launched
     try:
         with connect() as plans:
-            plans.send(msgspec.msgpack.encode(Hello(rank, pages, worker.kv_cache.rewinds)))
+            plans.send(msgspec.msgpack.encode(Hello(rank, pages, worker.kv_cache.states.slots)))
             while True:
                 message = postponed.popleft() if postponed else decode(plans.recv())
                 if isinstance(message, Command):

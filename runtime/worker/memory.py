@@ -1,18 +1,30 @@
-"""How many KV pages fit beside the weights and the steps' own memory."""
+"""How many KV pages, and how much per-request state, fit beside the weights and the steps' own memory."""
+
+from functools import partial
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from latentserve.errors import EngineError
 from latentserve.runtime.messages import DecodeGraph
-from latentserve.runtime.settings import Settings
+from latentserve.runtime.settings import Settings, StateSlots
 
 from .warmup import graph_plans
 from .worker import Worker
 
 CPU_CACHE_SHARE = 0.25  # of the host's available memory, for all ranks together
 GRAPH_POOL_SLACK = 1.25  # the graphs' pool over their peak: blocks of other sizes are not reused
+STATE_SHARE = 0.5  # the most that per-request state takes of the budget, unless --kv-tokens sizes the pages
+SNAPSHOTS_PER_ROW = 2  # a request leaves one at its prompt's end and one at its answer's
 GIB = 2**30
+
+
+class Room(NamedTuple):
+    """In bytes."""
+
+    free: float
+    budget: float  # of that, under --memory-fraction
 
 
 def _graph_bytes(worker: Worker, settings: Settings) -> int:
@@ -25,18 +37,31 @@ def _graph_bytes(worker: Worker, settings: Settings) -> int:
     return int(GRAPH_POOL_SLACK * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
 
 
-def pages_that_fit(worker: Worker, settings: Settings) -> int:
-    """Call after the warm-up, while the allocator still holds the memory of the largest step."""
-    page_bytes = worker.kv_cache.page_bytes
+def _room(worker: Worker, settings: Settings) -> Room:
     if settings.device == "cpu":
         free = psutil.virtual_memory().available // settings.local_workers
-        budget = free * CPU_CACHE_SHARE
-    else:
-        for_graphs = _graph_bytes(worker, settings)
-        free, total = torch.cuda.mem_get_info()
-        sharing = -(-settings.local_workers // settings.gpus)
-        free = max(0, free // sharing - for_graphs)
-        budget = free - total * (1 - settings.memory_fraction) / sharing
+        return Room(free, free * CPU_CACHE_SHARE)
+    for_graphs = _graph_bytes(worker, settings)
+    free, total = torch.cuda.mem_get_info()
+    sharing = -(-settings.local_workers // settings.gpus)
+    free = max(0, free // sharing - for_graphs)
+    return Room(free, free - total * (1 - settings.memory_fraction) / sharing)
+
+
+def _rows_that_fit(slot_bytes: int, snapshots_per_row: int, page_bytes: int, room: Room, settings: Settings) -> int:
+    for_pages = settings.pages_for(settings.kv_tokens or 0) * page_bytes
+    budget = room.budget - for_pages if settings.kv_tokens else room.budget * STATE_SHARE
+    rows = int((budget - slot_bytes) // ((1 + snapshots_per_row) * slot_bytes))
+    if rows < 1:
+        raise EngineError(
+            f"no memory is left for a request's state and snapshots ({slot_bytes / GIB:.2f} GiB each, and "
+            f"{room.free / GIB:.1f} GiB are free): use more GPUs, a higher --memory-fraction or a lower --kv-tokens"
+        )
+    return min(rows, settings.max_running)
+
+
+def _pages_that_fit(page_bytes: int, room: Room, settings: Settings) -> int:
+    free, budget = room
     if settings.kv_tokens is not None:
         pages = settings.pages_for(settings.kv_tokens)
         if pages * page_bytes > free:
@@ -51,3 +76,19 @@ def pages_that_fit(worker: Worker, settings: Settings) -> int:
             "a higher --memory-fraction or a lower --max-step-tokens"
         )
     return min(int(budget // page_bytes), settings.max_running * settings.pages_for(settings.max_model_len))
+
+
+def divide_memory(worker: Worker, settings: Settings) -> tuple[int, StateSlots | None]:
+    """The pages and the state that all ranks have room for.
+
+    Call after the warm-up, while the allocator still holds the memory of the largest step.
+    """
+    least = partial(worker.model.collectives.least, device=worker.model.weights.device)
+    page_bytes = max(1, worker.kv_cache.page_bytes)  # a model's first layers may have no pages
+    room = _room(worker, settings)
+    if slots := worker.kv_cache.states.slots:
+        per_row = SNAPSHOTS_PER_ROW if settings.prefix_cache else 0
+        rows = least(_rows_that_fit(slots.slot_bytes, per_row, page_bytes, room, settings))
+        slots = StateSlots(rows=rows, snapshots=per_row * rows, slot_bytes=slots.slot_bytes)
+        room = Room(room.free - slots.bytes, room.budget - slots.bytes)
+    return least(_pages_that_fit(page_bytes, room, settings)), slots

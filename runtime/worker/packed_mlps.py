@@ -37,7 +37,9 @@ class PackedMlps:
         self._buckets = packed_buckets(settings)
         # Graphs read and write fixed memory, so each micro-batch has graphs of its own.
         parts = len(routed_experts)
-        self.tokens = model.embedding.new_zeros(parts, max(self._buckets, default=0), model.config.hidden_size)
+        self._hidden = model.config.hidden_size
+        extra = max((wire_of(sublayer).extra_columns for sublayer in self._sublayers), default=0)
+        self.tokens = model.embedding.new_zeros(parts, max(self._buckets, default=0), self._hidden + extra)
         self._totals = [torch.zeros(1, dtype=torch.int32, device=self._device) for _ in range(parts)]
         # By micro-batch, the live tokens: of each replica on the device, and of each rank on the host.
         self._live: dict[int, Tensor] = {}
@@ -63,7 +65,7 @@ class PackedMlps:
         collectives = self._overlapping if len(counts) > 1 else self._collectives
 
         def gather(part: int) -> None:
-            rows = wire.rows_in(self.tokens[part])
+            rows = wire.rows_in(self.tokens[part], self._hidden)
             collectives.gather_live(x[part], self._live[part], counts[part], rows, logits=wire.logits)
 
         def compute(part: int, _: None) -> Tensor:
@@ -98,6 +100,6 @@ class PackedMlps:
     def _launch(self, sublayer: Sublayer, tokens: int, part: int) -> Tensor:
         batch = Batch.for_mlps(self._totals[part], self._collectives, self._routed_experts[part])
         wire = wire_of(sublayer)
-        output = sublayer(*wire.unpack(wire.rows_in(self.tokens[part])[:tokens], batch))
+        output = sublayer(*wire.unpack(wire.rows_in(self.tokens[part], self._hidden)[:tokens], batch))
         assert isinstance(output, Tensor), "terms are summed before they cross a link"
         return output

@@ -31,11 +31,18 @@ class Sampler:
         return torch.empty(rows, self._settings.vocab_size, dtype=torch.float32, device=self._model.weights.device)
 
     def draw(
-        self, hidden_states: Tensor, rows: Tensor, positions: Tensor, logits: Tensor, out: Tensor, num_decodes: int = 0
+        self,
+        hidden_states: Tensor,
+        rows: Tensor,
+        positions: Tensor,
+        logits: Tensor,
+        out: Tensor,
+        num_decodes: int = 0,
+        bias: Tensor | None = None,
     ) -> None:
         """Fill `out` with a sample for each of `rows`. Further `hidden_states` are padding, for equal collectives."""
         share = self._share(len(hidden_states))
-        logits = self._model.logits(hidden_states, logits[:share])
+        logits = self._model.logits(hidden_states, logits[:share], bias)
         if share == len(hidden_states):
             if len(rows):  # an idle replica has only padding
                 sample(logits[: len(rows)], rows, positions, self._state, out, num_decodes)

@@ -18,7 +18,7 @@ from latentserve.runtime.messages import Eager
 from latentserve.runtime.settings import Settings
 
 from .assembly import assemble
-from .memory import pages_that_fit
+from .memory import divide_memory
 from .transfers import pin_spare_buffers
 from .warmup import decode_plan, graph_plans, prefill_plan, warmup_plans
 from .worker import Worker
@@ -77,7 +77,7 @@ def start_worker(settings: Settings, rank: int, report: Callable[[Phase], None],
         if isinstance(collectives, OneRankCollectives):
             _report_traffic(worker, settings, collectives.traffic)
         with model.abridged():
-            pages = collectives.least(pages_that_fit(worker, settings), device)
+            pages, worker.kv_cache.states.slots = divide_memory(worker, settings)
         worker.kv_cache.allocate(pages)
         worker.eplb.reset_load()
     if settings.graph_rows:

@@ -69,6 +69,7 @@ def prefill_plan(settings: Settings, tokens: int, *, prefix: int, chunk_size: in
         block_table_changes=[1, 0, 0],
         chunks=chunks,
         top_logprobs=1,
+        state_saves={0: (1, 0)},
         masks={1: b"\xff" * 4 * mask_words(settings.vocab_size)},
     )
     samples = sum(chunk.sample for chunk in chunks)

@@ -49,7 +49,7 @@ class Worker:
         self.kv_cache = KvCache(model.caches, settings, self.rows.progress.block_table)
         self.kv_cache.allocate(pages=0)
         self.eplb = Eplb(model.collectives, [layer.experts for layer in model.moe_layers])
-        self._packer = Packer(settings, self.rows, self.kv_cache.prefix_pass_tokens, device)
+        self._packer = Packer(settings, self.rows, self.kv_cache, device)
         self._sampler = Sampler(settings, model, self.rows.sampling)
         self._drafter = Drafter(settings, model, self.rows, self._sampler, self._batch)
         self._graphs = Graphs(device)
@@ -67,7 +67,7 @@ class Worker:
         self._logits = self._sampler.new_logits(samples)
         self._samples = torch.zeros(samples, SAMPLE_FIELDS.value, dtype=torch.int32, device=device)
         self._prefill_graph_input = StepTokens.empty(self._samples, graph_tokens)
-        self._prefill_graph_output = model.embedding.new_empty(graph_tokens, model.config.hidden_size)
+        self._prefill_graph_output = model.embedding.new_empty(graph_tokens, model.hidden_width)
 
     def run(self, plan: Plan) -> PendingResult:
         header, work = plan.header, plan.work
@@ -75,6 +75,7 @@ class Worker:
             with nvtx_range("pack"):
                 inputs = self._packer.pack(plan)
                 self.rows.apply(inputs.row_changes)
+                self.kv_cache.states.copy(inputs.state_copies.restores)
                 self._begin_ragged_parts(inputs)
                 self._masks_follow = work.masks_follow
             results: dict[str, Tensor] = {}
@@ -84,6 +85,7 @@ class Worker:
                 hidden_states = self._step(inputs)
                 if inputs.scoring is not None:
                     results |= self._sampler.score(hidden_states, inputs.scoring, work.top_logprobs)
+            self.kv_cache.states.copy(inputs.state_copies.saves)
             count = work.num_decodes * header.queries + sum(chunk.sample for chunk in work.chunks)
             results["samples"] = self._samples[:count]
             if work.top_logprobs:
@@ -150,7 +152,10 @@ class Worker:
             tokens = StepTokens(*(field[:count] for field in self._prefill_graph_input))
         else:
             tokens = StepTokens.empty(inputs.live, count)
-        return lay_out_tokens(inputs.decode_rows, inputs.header.queries, inputs.prompt, self.rows.progress, tokens)
+        lay_out_tokens(inputs.decode_rows, inputs.header.queries, inputs.prompt, self.rows.progress, tokens)
+        if inputs.runs:
+            self.kv_cache.states.begin(inputs.runs, tokens)
+        return tokens
 
     def _graphed_forward(self, inputs: StepInputs, tokens: StepTokens) -> None:
         self._prefill_graph_output[: inputs.header.num_tokens] = self.model(self._step_batch(inputs, tokens))
@@ -178,7 +183,7 @@ class Worker:
 
     def _step_batch(self, inputs: StepInputs, tokens: StepTokens) -> Batch:
         batch = self._batch(tokens, inputs.live, inputs.attention, inputs.header)
-        return replace(batch, prompt_embeds=inputs.prompt_embeds) if inputs.prompt_embeds else batch
+        return replace(batch, prompt_embeds=inputs.prompt_embeds, runs=inputs.runs)
 
     def _batch(
         self, tokens: StepTokens, live: Tensor, attention: AttentionInputs, header: Header | None = None
@@ -189,7 +194,7 @@ class Worker:
         return Batch(
             tokens=tokens,
             live=live,
-            caches=self.kv_cache.tensors,
+            caches=self.kv_cache.tensors | self.kv_cache.states.tensors,
             attention=self.kv_cache.build_metadata(tokens, attention, self._for_prefix_passes),
             collectives=collectives,
             all_to_all=_all_to_all(collectives, live, len(tokens.ids), form),

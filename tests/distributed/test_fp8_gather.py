@@ -28,7 +28,7 @@ def moe_of(folder, kind, changes=None, **options):
 def test_the_logits_that_arrive_are_those_of_the_unrounded_tokens(tmp_path):
     moe = moe_of(tmp_path, "v3", quantize="fp8")
     x = torch.randn(5, moe.router.hidden)
-    rows = moe.wire.pack(Normed(x))
+    rows = moe.wire.pack(Normed(x), None)
     batch = Batch(tokens=None, live=None, caches={}, attention={}, collectives=None, scratch=None)
     came, batch = moe.wire.unpack(rows, batch)
     assert batch.router_logits.equal(moe.router.logits(x))
@@ -44,7 +44,7 @@ def test_the_logits_that_arrive_are_those_of_the_unrounded_tokens(tmp_path):
 def test_other_tokens_travel_as_they_are(tmp_path, kind, changes, quantize):
     moe = moe_of(tmp_path, kind, changes, quantize=quantize)
     x = torch.randn(5, moe.router.hidden)
-    assert moe.wire.pack(Normed(x)) is x
+    assert moe.wire.pack(Normed(x), None) is x
 
 
 @pytest.mark.full

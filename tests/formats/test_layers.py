@@ -88,7 +88,9 @@ def build_mlps(weights, written):
         len(written.weights[f"{name}.up_proj.weight"]) for name in (f"{MOE}.experts.0", DENSE, f"{MOE}.shared_experts")
     )
     router = Router(
-        weights, RoutingRule(2, sigmoid=True, normalize=True, scale=2.5), weights.whole(f"{MOE}.gate.weight", 5, HIDDEN)
+        weights,
+        RoutingRule(2, scoring="sigmoid", normalize=True, scale=2.5),
+        weights.whole(f"{MOE}.gate.weight", 5, HIDDEN),
     )
     return DenseMlp(weights, SwigluMatrices.under(DENSE, HIDDEN, dense)), MixtureOfExperts(
         weights,

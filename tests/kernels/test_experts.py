@@ -11,10 +11,10 @@ from .support import DEVICE, HALF, assert_near, full_size, ints, normal
 RULES = {
     "greedy": (64, RoutingRule(6)),
     "group_limited": (160, RoutingRule(6, groups=8, top_groups=3, scale=16.0)),
-    "noaux_tc": (256, RoutingRule(8, True, 8, 4, group_by_best_two=True, normalize=True, scale=2.5)),
-    "one_group": (384, RoutingRule(8, True, group_by_best_two=True, normalize=True, scale=2.827)),
+    "noaux_tc": (256, RoutingRule(8, "sigmoid", 8, 4, group_by_best_two=True, normalize=True, scale=2.5)),
+    "one_group": (384, RoutingRule(8, "sigmoid", group_by_best_two=True, normalize=True, scale=2.827)),
     "identity": (24, RoutingRule(6, scale=6.0, identity_experts=8)),
-    "three_groups": (15, RoutingRule(3, True, 3, 2, group_by_best_two=True)),
+    "three_groups": (15, RoutingRule(3, "sigmoid", 3, 2, group_by_best_two=True)),
 }
 
 
@@ -33,7 +33,7 @@ def test_routing(name, split):
     real = count - rule.identity_experts
     local = LocalExperts(range(real // 3, real - 2), 2, 1, 3, False) if split else LocalExperts(range(real), 1)
     # The bias makes every score negative, which trips a mask of zeros.
-    bias = normal(count, deviation=0.1) - 2 if rule.sigmoid else None
+    bias = normal(count, deviation=0.1) - 2 if rule.scoring != "softmax" else None
     inputs = normal(12, count), bias, rule, local, [4, 0, 2] if split else [11]
     actual, expected = (assign(run, *inputs) for run in (routing.route_triton, routing.route_torch))
     assert torch.equal(actual.topk_ids, expected.topk_ids)

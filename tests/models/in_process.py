@@ -29,6 +29,7 @@ class InProcess:
         self.settings = msgspec.structs.replace(resolve_settings(str(folder), options, Path(folder)), **changes or {})
         self.worker, pages = start_worker(self.settings, 0, lambda phase: None, join_ranks)
         self.model, self.scheduler = self.worker.model, Scheduler(self.settings, pages)
+        self.scheduler.resume(pages, self.worker.kv_cache.states.slots)
 
     @torch.no_grad()
     def generate(self, prompts, max_tokens):

@@ -15,23 +15,29 @@ COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast",
 
 
 def poison_unwritten_kv(page_size):
-    """A slot holds NaN until its present owner writes it, in new and in reused pages, and after a wrong draft."""
+    """A slot holds NaN until its present owner writes it, in new and in reused pages, and after a wrong draft.
+
+    So does a row's per-request state.
+    """
     from latentserve.runtime.worker.kv_cache import KvCache
     from latentserve.runtime.worker.worker import Worker
 
     allocate, run, tables = KvCache.allocate, Worker.run, defaultdict(dict)
 
     def poison(kv_cache, slots):
-        for cache in kv_cache.tensors.values():
-            cache.view(torch.uint8)[slots] = 255  # NaN in every type
+        for cache, entries in kv_cache.tensors.items():
+            entries.view(torch.uint8)[slots // cache.spec.tokens_per_entry] = 255  # NaN in every type
 
     def allocate_poisoned(self, pages):
         allocate(self, pages)
-        poison(self, slice(page_size, None))  # all but the null page
+        poison(self, torch.arange(page_size, (1 + pages) * page_size))  # all but the null page
+        self.states.words.fill_(-1)
 
     def run_poisoned(self, plan):
         for admission in plan.work.admissions:
             tables[admission.row].clear()
+            if self.kv_cache.states.slots:
+                self.kv_cache.states.words[admission.row] = -1
         for row, index, page in np.reshape(plan.work.block_table_changes, (-1, 3)).tolist():
             tables[row][index] = page
         lengths, rows = self.rows.progress.lengths.tolist(), np.frombuffer(plan.work.decode_rows, np.int32).tolist()
@@ -43,7 +49,7 @@ def poison_unwritten_kv(page_size):
             for offset in range(max(0, start - index * page_size), page_size)
             if page
         ]
-        poison(self.kv_cache, slots)
+        poison(self.kv_cache, torch.tensor(slots, dtype=torch.long))
         return run(self, plan)
 
     KvCache.allocate, Worker.run = allocate_poisoned, run_poisoned

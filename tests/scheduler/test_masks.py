@@ -31,14 +31,6 @@ def test_a_token_in_every_step_beside_plain_requests(clock, dp, drafts):
     sim.audit()
 
 
-def test_a_row_whose_state_cannot_be_rewound_never_runs_before_its_mask(clock):
-    sim = Simulation()
-    sim.scheduler.resume(64, rewinds=False)
-    sim.submit([1, 2], 30), sim.submit([3, 4], 10, masked=True)
-    sim.audit()
-    assert not sim.following
-
-
 def test_a_late_mask_holds_up_only_its_own_request(clock):
     sim = Simulation()
     plain, masked = sim.submit([1, 2], 20), sim.submit([3, 4], 10, masked=True)

@@ -99,7 +99,7 @@ def follow_the_authors(model):
     """Where transformers has the family, and departs from its authors or, failing those, from vLLM."""
     config = model.config.get_text_config()
     for name, module in model.named_modules():
-        if config.model_type == "glm4_moe_lite" and name.endswith("_a_layernorm"):
+        if config.model_type in ("glm4_moe_lite", "kimi_linear") and name.endswith("_a_layernorm"):
             module.variance_epsilon = config.rms_norm_eps
         elif type(module).__name__ == "Mistral4Attention":
             module.scaling = config.qk_head_dim**-0.5
@@ -127,7 +127,7 @@ def reference_model(folder):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    missing = [name for name in report["missing_keys"] if not re.search("vision_tower|_projector", name)]
+    missing = [name for name in report["missing_keys"] if not re.search("vision_tower|visual|_projector", name)]
     assert not missing and not (tensors and report["unexpected_keys"]), report
     follow_the_authors(model)
     return model.eval()

@@ -1,6 +1,7 @@
 """The mixture of experts (MoE): route, dispatch, run the experts, combine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -20,7 +21,7 @@ __all__ = ["MixtureOfExperts", "Router"]
 
 
 class MixtureOfExperts:
-    """`locate(e)` gives routed expert e. `shared` is one MLP, a whole number of experts wide."""
+    """`locate(e)` gives routed expert e. `shared` is one MLP, a whole number of experts wide. `clamp` is SwiGLU's."""
 
     caches: tuple[Cache, ...] = ()
 
@@ -31,10 +32,13 @@ class MixtureOfExperts:
         width: int,
         locate: Callable[[int], SwigluMatrices],
         shared: SwigluMatrices | None = None,
+        *,
+        clamp: float = 0.0,
     ) -> None:
         layout = weights.layout
         self.router = router
-        self.experts = Experts(weights, [locate(expert) for expert in range(router.routed_experts)], width, shared)
+        routed = [locate(expert) for expert in range(router.routed_experts)]
+        self.experts = Experts(weights, routed, width, shared, clamp)
         runs_apart = shared is not None and not self.experts.fused_shared
         self.dispatcher: Dispatcher
         if layout.moe_dispatch == "all-to-all":
@@ -43,7 +47,7 @@ class MixtureOfExperts:
             self.dispatcher = GatherDispatcher(layout, router, self.experts, must_sum=runs_apart)
         self.scope = self.dispatcher.scope
         self.act_quant = self.experts.act_quant
-        self._shared = DenseMlp(weights, shared, self.scope) if shared and runs_apart else None
+        self._shared = DenseMlp(weights, shared, self.scope, clamp=clamp) if shared and runs_apart else None
         self.wire = choose_wire(router, {self.act_quant, (self._shared or self).act_quant}, weights.dtype)
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor | Terms:
@@ -63,6 +67,9 @@ class MixtureOfExperts:
         """With all-to-all. Around a gather it is the residual that splits the tokens."""
         dispatcher = self.dispatcher
         batches = batch.micro_batches
+        if self.router.table is not None:
+            ids = split_tokens(batch.own_ids(), len(batches))
+            batches = tuple(replace(each, router_ids=ids[part]) for part, each in enumerate(batches))
         own = split_tokens(x.values, len(batches))
         routings = [self.router(own[part], dispatcher.targets(each), each) for part, each in enumerate(batches)]
 

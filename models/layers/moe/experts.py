@@ -67,7 +67,7 @@ class Experts:
     """The stacks have the `held` physical experts, and then the `fused_shared` ones."""
 
     def __init__(
-        self, weights: Weights, routed: list[SwigluMatrices], width: int, shared: SwigluMatrices | None
+        self, weights: Weights, routed: list[SwigluMatrices], width: int, shared: SwigluMatrices | None, clamp: float
     ) -> None:
         layout = weights.layout
         gate_up_format = _expect_alike(weights, [stored for expert in routed for stored in (expert.gate, expert.up)])
@@ -75,6 +75,7 @@ class Experts:
         fused = _fused_shared_experts(weights, shared, width, gate_up_format, down_format) if shared else []
         self.fused_shared = len(fused)
         self.held = layout.experts(len(routed))
+        self._clamp = clamp
         self._batch_invariant = weights.batch_invariant
 
         # EPLB reads the load, and changes the placement and its table in place.
@@ -103,5 +104,6 @@ class Experts:
     def __call__(self, x: ExpertInput) -> Tensor:
         """Weighted outputs [tokens, picks, hidden]. That of a pick with no expert here is undefined."""
         return run_experts(
-            x.values, x.quantized, self._gate_up, self._down, x.assignment, x.tokens_per_expert, self._batch_invariant
-        )
+            x.values, x.quantized, self._gate_up, self._down, x.assignment, x.tokens_per_expert, self._batch_invariant,
+            self._clamp,
+        )  # fmt: skip

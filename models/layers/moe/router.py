@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.matmul import matmul
-from latentserve.kernels.routing import Assignment, LocalExperts, RoutingRule, route
+from latentserve.kernels.routing import Assignment, Hashed, LocalExperts, RoutingRule, route
 
 from ...batch import Batch
-from ...loading.weights import Weights
+from ...loading.weights import Copy, Typical, Weights
 
 
 class Targets(NamedTuple):
@@ -20,10 +20,30 @@ class Targets(NamedTuple):
     load: Tensor | None  # the statistic to count them in
 
 
+def hash_table(weights: Weights, name: str, shape: tuple[int, int], experts: int) -> Tensor:
+    """The experts of each token id: [vocab, top_k]."""
+    table = weights.empty(*shape, dtype=torch.int32)
+    weights.expect(name, shape, dtypes=("I64", "I32"), typical=Typical(below=experts))
+    weights.copies.append(Copy(name, (), table))
+    return table
+
+
 class Router:
-    def __init__(self, weights: Weights, rule: RoutingRule, weight: Tensor, bias: Tensor | None = None) -> None:
-        """`weight` is [routed and identity experts, hidden]. `bias`, in fp32, shifts the choice but not the weights."""
+    def __init__(
+        self,
+        weights: Weights,
+        rule: RoutingRule,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        table: Tensor | None = None,
+    ) -> None:
+        """`weight` is [routed and identity experts, hidden]. `bias`, in fp32, shifts the choice but not the weights.
+
+        A `table` from `hash_table` makes the choice instead.
+        """
         self.rule = rule
+        self.table = table
         self._weight = weight
         self._bias = bias
         self.hidden = weight.shape[1]
@@ -43,4 +63,7 @@ class Router:
         logits = self.logits(x) if batch.router_logits is None else batch.router_logits
         counts = batch.scratch.zeros(len(targets.experts))
         record = batch.routed_experts.get(self)
-        return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load, record)
+        hashed = None
+        if self.table is not None:
+            hashed = Hashed(batch.own_ids() if batch.router_ids is None else batch.router_ids, self.table)
+        return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load, record, hashed)

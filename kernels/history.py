@@ -1,0 +1,104 @@
+"""Values of a row's latest tokens, such as a window's keys or a convolution's inputs.
+
+A row's tokens lie side by side in a step, so a token finds its nearest predecessors there. Earlier ones are in the
+row's *ring*, at position % size. The ring is written after it is read. A rejected draft's place is written again.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
+from .rows import StepTokens
+
+
+class History(NamedTuple):
+    values: Tensor  # [tokens, width]
+    ring: Tensor  # [rows, size, width], of the same type
+    tokens: StepTokens
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.values.is_cuda
+
+    def columns(self, part: slice) -> "History":
+        return History(self.values[:, part], self.ring[..., part], self.tokens)
+
+    def arguments(self) -> dict[str, Any]:
+        """What a kernel takes, for `look_back`."""
+        return {
+            "values": self.values,
+            "ring": self.ring,
+            "rows": self.tokens.rows,
+            "positions": self.tokens.positions,
+            "HISTORY": (self.values.stride(0), *self.ring.stride()[:2], self.ring.shape[1]),
+        }
+
+
+def look_back_torch(history: History, token: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each `token` and its predecessors, newest first: (fp32 [len(token), count, width], which of them exist).
+
+    Those that do not exist are zeros.
+    """
+    values, ring, tokens = history
+    back = torch.arange(count, device=token.device)
+    row = tokens.rows[token, None]
+    position = tokens.positions[token, None] - back
+    earlier = (token[:, None] - back).clamp(min=0)
+    in_step = (back <= token[:, None]) & (tokens.rows[earlier] == row)
+    found = torch.where(in_step[..., None], values[earlier], ring[row, position % ring.shape[1]])
+    exists = (position >= 0) & (row > 0)
+    return torch.where(exists[..., None], found.float(), 0), exists
+
+
+@triton.jit
+def ring_place(ring: Pointer, row: Value, position: Value, HISTORY: constexpr) -> Pointer:
+    return ring + row.to(tl.int64) * HISTORY[1] + tl.maximum(position, 0) % HISTORY[3] * HISTORY[2]
+
+
+@triton.jit
+def look_back(
+    values: Pointer, ring: Pointer, rows: Pointer, token: Value, row: Value, position: Value, back: Value,
+    HISTORY: constexpr,
+) -> Pointer:  # fmt: skip
+    """Where the value `back` tokens before this one starts. It exists if back <= position."""
+    in_step = tl.load(rows + token - back, back <= token, -1) == row
+    own = values + (token - back).to(tl.int64) * HISTORY[0]
+    return tl.where(in_step, own, ring_place(ring, row, position - back, HISTORY))
+
+
+def remember_torch(history: History) -> None:
+    """Write each row's last tokens of the step to its ring."""
+    values, ring, tokens = history
+    size = ring.shape[1]
+    kept = tokens.rows > 0
+    kept[:-size] &= tokens.rows[:-size] != tokens.rows[size:]
+    ring[tokens.rows[kept], tokens.positions[kept] % size] = values[kept]
+
+
+@triton.jit
+def _remember(
+    values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
+    HISTORY: constexpr, WIDTH: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    row = tl.load(rows + token)
+    successor = token + HISTORY[3]  # it has the same place
+    if (row > 0) & (tl.load(rows + successor, successor < tl.num_programs(0), -1) != row):
+        value = tl.load(values + token.to(tl.int64) * HISTORY[0] + column, column < WIDTH)
+        tl.store(ring_place(ring, row, tl.load(positions + token), HISTORY) + column, value, column < WIDTH)
+
+
+def remember_triton(history: History) -> None:
+    tokens, width = history.values.shape
+    block = min(block_for(width), 4096)
+    launch(_remember, (tokens, ceil_div(width, block)), **history.arguments(), WIDTH=width, BLOCK=block)
+
+
+remember = by_device(remember_triton, remember_torch)

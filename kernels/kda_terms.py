@@ -1,0 +1,134 @@
+"""Kimi delta attention (KDA), before and after the recurrence: the terms of each token, and the gated norm."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+
+from .activation import softplus
+from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch
+from .history import History, look_back, look_back_torch
+from .norm import Norm, norm_torch
+from .states import BLOCK_TOKENS
+
+L2_EPS = tl.constexpr(1e-6)
+HEADS_PER_PROGRAM = 4
+# A head's terms are q | k | v | log decay | beta and spare columns, which the chunked scan uses.
+TAIL = tl.constexpr(BLOCK_TOKENS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KdaRule:
+    """All in fp32."""
+
+    convolution: Tensor  # [q | k | v channels, taps], oldest tap first
+    decay_bias: Tensor  # [heads x width]
+    log_rate: Tensor  # [heads]
+    lower_bound: float  # of the log decay; 0 for none
+
+
+def kda_terms_torch(inputs: History, decays: Tensor, betas: Tensor, rule: KdaRule) -> Tensor:
+    """[tokens, heads, terms] in fp32, from projections: inputs [q | k | v], decays [heads x width], betas [heads]."""
+    tokens, heads = betas.shape
+    taps, _ = look_back_torch(inputs, torch.arange(tokens, device=betas.device), rule.convolution.shape[1])
+    q, k, v = F.silu((taps * rule.convolution.flip(1).T).sum(1)).view(tokens, 3, heads, -1).unbind(1)
+    q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + L2_EPS.value) for x in (q, k))
+    z = (decays.float() + rule.decay_bias).view_as(q)
+    rate = rule.log_rate.exp()[:, None]
+    log_decay = rule.lower_bound * (rate * z).sigmoid() if rule.lower_bound else -rate * F.softplus(z)
+    tail = betas.float().sigmoid()[..., None].expand(-1, -1, TAIL.value)
+    return torch.cat([q * q.shape[2] ** -0.5, k, v, log_decay, tail], dim=2)
+
+
+@triton.jit
+def _kda_terms(
+    decays: Pointer, betas: Pointer, convolution: Pointer, decay_bias: Pointer, log_rate: Pointer, terms: Pointer,
+    values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
+    HISTORY: constexpr, BETA_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, TAPS: constexpr,
+    LOWER_BOUND: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = (head < HEADS) & (column < WIDTH)
+    channel = head * WIDTH + column
+    terms += (token.to(tl.int64) * HEADS + head) * (4 * WIDTH + TAIL)
+    await_inputs(PDL)
+    row = tl.load(rows + token)
+    position = tl.load(positions + token)
+    for part in tl.static_range(3):
+        own = part * HEADS * WIDTH + channel
+        x = tl.zeros([BLOCK_H, BLOCK], tl.float32)
+        for back in tl.static_range(TAPS):
+            source = look_back(values, ring, rows, token, row, position, back, HISTORY)
+            tap = tl.load(convolution + own * TAPS + (TAPS - 1 - back), inside, 0.0)
+            x += tap * tl.load(source + own, inside & (back <= position) & (row > 0), 0.0).to(tl.float32)
+        x *= tl.sigmoid(x)
+        if part < 2:
+            x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + L2_EPS)
+        tl.store(terms + part * WIDTH + column, x * WIDTH**-0.5 if part == 0 else x, inside)
+    z = tl.load(decays + token.to(tl.int64) * HEADS * WIDTH + channel, inside, 0.0).to(tl.float32)
+    z += tl.load(decay_bias + channel, inside, 0.0)
+    rate = tl.exp(tl.load(log_rate + head, head < HEADS, 0.0))
+    log_decay = LOWER_BOUND * tl.sigmoid(rate * z) if LOWER_BOUND != 0 else -rate * softplus(z)
+    tl.store(terms + 3 * WIDTH + column, log_decay, inside)
+    beta = tl.sigmoid(tl.load(betas + token.to(tl.int64) * BETA_TOKEN + head, head < HEADS, 0.0).to(tl.float32))
+    tl.store(terms + 4 * WIDTH + tl.arange(0, TAIL)[None, :], beta, head < HEADS)
+
+
+def kda_terms_triton(inputs: History, decays: Tensor, betas: Tensor, rule: KdaRule) -> Tensor:
+    tokens, heads = betas.shape
+    width = decays.shape[1] // heads
+    terms = decays.new_empty(tokens, heads, 4 * width + TAIL.value, dtype=torch.float32)
+    launch(
+        _kda_terms, (tokens, ceil_div(heads, HEADS_PER_PROGRAM)),
+        decays, betas, rule.convolution, rule.decay_bias, rule.log_rate, terms, **inputs.arguments(),
+        BETA_TOKEN=betas.stride(0), HEADS=heads, WIDTH=width, TAPS=rule.convolution.shape[1],
+        LOWER_BOUND=rule.lower_bound, BLOCK_H=HEADS_PER_PROGRAM, BLOCK=block_for(width),
+    )  # fmt: skip
+    return terms
+
+
+def gated_norm_torch(x: Tensor, gates: Tensor, norm: Norm, rows: Tensor) -> Tensor:
+    """norm(x) * sigmoid(gates), like `gates` [tokens, heads x width], from x [tokens, heads, width].
+
+    Padding, whose x is undefined, gives zeros.
+    """
+    gated = norm_torch(x, norm).flatten(1) * gates.float().sigmoid()
+    return torch.where(rows[:, None] > 0, gated, 0).to(gates.dtype)
+
+
+@triton.jit
+def _gated_norm(
+    x: Pointer, gates: Pointer, weight: Pointer, rows: Pointer, out: Pointer,
+    HEADS: constexpr, WIDTH: constexpr, EPS: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    inside = (head < HEADS) & (column < WIDTH)
+    cell = (token * HEADS + head) * WIDTH + column
+    gamma = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    await_inputs(PDL)
+    real = inside & (tl.load(rows + token) > 0)
+    own = tl.load(x + cell, real, 0.0)
+    own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + EPS) * gamma
+    tl.store(out + cell, own * tl.sigmoid(tl.load(gates + cell, real, 0.0).to(tl.float32)), inside)
+
+
+def gated_norm_triton(x: Tensor, gates: Tensor, norm: Norm, rows: Tensor) -> Tensor:
+    tokens, heads, width = x.shape
+    out = torch.empty_like(gates)
+    launch(
+        _gated_norm, (tokens, ceil_div(heads, HEADS_PER_PROGRAM)), x, gates, norm.weight, rows, out,
+        HEADS=heads, WIDTH=width, EPS=norm.eps, BLOCK_H=HEADS_PER_PROGRAM, BLOCK=block_for(width),
+    )  # fmt: skip
+    return out
+
+
+kda_terms = by_device(kda_terms_triton, kda_terms_torch)
+gated_norm = by_device(gated_norm_triton, gated_norm_torch)
