@@ -39,7 +39,7 @@ def softplus(x: Value) -> Value:
 @triton.jit
 def silu_and_mul(gate: Value, up: Value, CLAMP: constexpr) -> Value:
     """The epilogue of every gated GEMM, in fp32. NaN passes the clamp."""
-    if CLAMP:
+    if CLAMP > 0:
         gate = tl.where(gate > CLAMP, CLAMP, gate)
         up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up))
     return gate * tl.sigmoid(gate) * up
@@ -57,7 +57,7 @@ def _swiglu(
     inside = column < WIDTH
     await_inputs(PDL)
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside, 0.0).to(tl.float32)
-    if CLAMP:
+    if CLAMP > 0:
         inner = silu_and_mul(
             gate, tl.load(gate_up + (token * 2 + 1) * WIDTH + column, inside, 0.0).to(tl.float32), CLAMP
         )

@@ -75,7 +75,7 @@ def _recur(
     start = tl.load(positions + first)
     inside = (value < WIDTH)[:, None] & (key < WIDTH)[None, :]
     states += row.to(tl.int64) * STATE_ROW + (head * WIDTH + value[:, None]) * WIDTH + key[None, :]
-    state = tl.load(states, inside & (start > 0), 0.0)
+    state = tl.load(states, inside & (key < tl.where(start > 0, WIDTH, 0))[None, :], 0.0)
     for done in range(unsettled + size):
         index = done - unsettled
         if index == settles:
@@ -88,7 +88,9 @@ def _recur(
         v = tl.load(terms + 2 * WIDTH + value, value < WIDTH, 0.0)
         state *= tl.exp(tl.load(terms + 3 * WIDTH + key, key < WIDTH, 0.0))[None, :]
         state += (tl.load(terms + 4 * WIDTH) * (v - tl.sum(state * k, 1)))[:, None] * k
-        tl.store(out + (token * HEADS + head) * WIDTH + value, tl.sum(state * q, 1), (value < WIDTH) & (index >= 0))
+        tl.store(
+            out + (token * HEADS + head) * WIDTH + value, tl.sum(state * q, 1), value < tl.where(index < 0, 0, WIDTH)
+        )
     if settles == size:
         tl.store(states, state, inside)
 

@@ -66,7 +66,8 @@ def _kda_terms(
         for back in tl.static_range(TAPS):
             source = look_back(values, ring, rows, token, row, position, back, HISTORY)
             tap = tl.load(convolution + own * TAPS + (TAPS - 1 - back), inside, 0.0)
-            x += tap * tl.load(source + own, inside & (back <= position) & (row > 0), 0.0).to(tl.float32)
+            present = inside & (column < tl.where((back <= position) & (row > 0), WIDTH, 0))
+            x += tap * tl.load(source + own, present, 0.0).to(tl.float32)
         x *= tl.sigmoid(x)
         if part < 2:
             x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + L2_EPS)
@@ -114,7 +115,7 @@ def _gated_norm(
     cell = (token * HEADS + head) * WIDTH + column
     gamma = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     await_inputs(PDL)
-    real = inside & (tl.load(rows + token) > 0)
+    real = inside & (column < tl.where(tl.load(rows + token) > 0, WIDTH, 0))
     own = tl.load(x + cell, real, 0.0)
     own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + EPS) * gamma
     tl.store(out + cell, own * tl.sigmoid(tl.load(gates + cell, real, 0.0).to(tl.float32)), inside)

@@ -103,7 +103,7 @@ def _attend_window(
     row = tl.load(rows + token)
     last = token - token % TOGETHER + (TOGETHER - 1)
     position = tl.load(positions + last)
-    queries = tl.load(q + (token.to(tl.int64) * HEADS + head[:, None]) * WIDTH + column, inside & (row > 0), 0.0)
+    queries = tl.load(q + (token.to(tl.int64) * HEADS + head[:, None]) * WIDTH + column, inside, 0.0)
     seen = tl.where(row > 0, tl.minimum(position + 1, WINDOW), 0)
     for first in range(split * BLOCK_K, seen, splits * BLOCK_K):
         back = first + tl.arange(0, BLOCK_K)

@@ -122,6 +122,7 @@ if __name__ == "__main__":
     from tests.tiny import write_tiny
 
     from .compile_sparse import compile_sparse
+    from .compile_stateful import compile_stateful
 
     fp8 = TARGETS[sys.argv[1]][1]
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
@@ -129,4 +130,5 @@ if __name__ == "__main__":
         compile_formats(fp8)
         compile_peers()
         compile_sparse(every=sys.argv[1] != "sm_90")
+        compile_stateful(every=sys.argv[1] != "sm_90")
         warm_up(write_tiny("granite", scratch), fp8, invariant=True)

@@ -32,9 +32,10 @@ def test_norm_of_a_slice_of_columns():
 
 
 @each_dtype
-def test_swiglu(dtype):
+@pytest.mark.parametrize("clamp", [0.0, 2.0])
+def test_swiglu(dtype, clamp):
     x = normal(3, 2 * 2100, dtype=dtype, deviation=3)
-    assert_near(activation.swiglu_triton(x), activation.swiglu_torch(x))
+    assert_near(activation.swiglu_triton(x, None, clamp), activation.swiglu_torch(x, None, clamp))
 
 
 def test_embedding_gives_zeros_outside_the_slice():

@@ -7,12 +7,15 @@ from latentserve.kernels.routing import LocalExperts, RoutingRule
 from latentserve.parallel.eplb import logical_to_physical
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal
+from .test_four_bits import random_four_bits
+from .test_quantized import random_matrix
 
 RULES = {
     "greedy": (64, RoutingRule(6)),
     "group_limited": (160, RoutingRule(6, groups=8, top_groups=3, scale=16.0)),
     "noaux_tc": (256, RoutingRule(8, "sigmoid", 8, 4, group_by_best_two=True, normalize=True, scale=2.5)),
     "one_group": (384, RoutingRule(8, "sigmoid", group_by_best_two=True, normalize=True, scale=2.827)),
+    "sqrtsoftplus": (256, RoutingRule(6, "sqrtsoftplus", normalize=True, scale=1.5)),
     "identity": (24, RoutingRule(6, scale=6.0, identity_experts=8)),
     "three_groups": (15, RoutingRule(3, "sigmoid", 3, 2, group_by_best_two=True)),
 }
@@ -41,6 +44,17 @@ def test_routing(name, split):
     assert member_sets(actual) == member_sets(expected)
     assert (actual.topk_ids[-1] == -1).all()
     assert (actual.topk_ids == routing.IDENTITY.value).any() == (real < count and not split)
+
+
+@pytest.mark.parametrize("run", [routing.route_triton, routing.route_torch])
+def test_hash_routing_weighs_the_named_experts_and_counts_one_twice_if_it_is_named_twice(run):
+    table, ids, logits = ints([[5, 2, 9], [4, 4, 0], [7, 7, 7]]), ints([2, 0, 1]), normal(3, 11, deviation=8)
+    rule, local = RoutingRule(3, "sqrtsoftplus", normalize=True), LocalExperts(range(11))
+    routed = run(logits, None, rule, local, ints([3]), ints([0] * 11), hashed=routing.Hashed(ids, table))
+    scores = torch.nn.functional.softplus(logits).sqrt().gather(1, table[ids].long())
+    expected = torch.zeros_like(logits).scatter_add(1, table[ids].long(), scores / scores.sum(1, keepdim=True))
+    assert all(len(set(picks)) == 3 for picks in routed.topk_ids.tolist())
+    assert_near(torch.zeros_like(logits).scatter(1, routed.topk_ids.long(), routed.topk_weights), expected)
 
 
 @pytest.mark.parametrize("run", [routing.route_triton, routing.route_torch])
@@ -132,6 +146,36 @@ def test_expert_gemms(tokens, count, hidden, width, tokens_per_expert, dtype, mo
     actual[~used] = torch.nan
     sums = experts.moe_sum_triton(actual, x, assignment), experts.moe_sum_torch(expected, x, assignment)
     assert_near(*sums, dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "tokens_per_expert"),
+    [
+        (None, 128, 1),
+        ("int8-channel-plain", 128, 1),
+        ("mxfp4", 128, 20),
+        ("mxfp4", 1056, 0.6),  # split-K
+        *(full_size(kind, 4096, hint) for kind in (None, "fp8-block-group", "mxfp4") for hint in (0.01, 100)),
+    ],
+)
+def test_every_kind_of_expert_gemm_clamps(kind, hidden, tokens_per_expert):
+    def stack(rows, columns):
+        if not kind:
+            return normal(2, rows, columns, dtype=HALF, deviation=columns**-0.5)
+        return (random_four_bits if kind == "mxfp4" else random_matrix)(kind, 2, rows, columns)
+
+    width = 512 if hidden == 4096 else 32
+    assignment = assign(routing.route_torch, normal(3, 2), None, RoutingRule(1), LocalExperts(range(2)), [3])
+    x = normal(3, hidden, dtype=HALF)
+    arguments = x, None, stack(2 * width, hidden), stack(hidden, width), assignment, tokens_per_expert
+    actual, expected = (
+        run(*arguments, clamp=0.3).float() for run in (experts.run_experts_triton, experts.run_experts_torch)
+    )
+    assert (
+        (actual - expected).norm()
+        < 0.02 * expected.norm()
+        < 0.05 * (experts.run_experts_torch(*arguments) - expected).norm()
+    )
 
 
 @pytest.mark.gpu

@@ -4,12 +4,15 @@ A KV slot holds a digest of all tokens up to its own, and samples and logprobs a
 So a wrong page, position or token either fails a read or changes the answer. With drafts, a
 second cache holds digests of the tokens one ahead, and about two in three drafts are right. A request
 with a grammar has masks, which are digests too: each sample must come with the one for its own tokens.
+Per-request state is a digest that lags, and a ring of the tokens since; it must agree with the KV wherever a run starts.
 """
 
 import math
 import zlib
 from collections import defaultdict, deque
+from functools import reduce
 from itertools import accumulate
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,7 +22,7 @@ from latentserve.parallel.layout import Layout
 from latentserve.runtime.messages import Allow, Chunk, Masks, Plan, Result, Scores, Submit
 from latentserve.runtime.scheduler.request import SAMPLE_SEED_STRIDE
 from latentserve.runtime.scheduler.scheduler import Scheduler
-from latentserve.runtime.settings import Settings
+from latentserve.runtime.settings import Settings, StateSlots
 
 VOCAB = 5  # small, so that unrelated requests share pages too
 LAST_MASK = b"holds for good"
@@ -86,8 +89,15 @@ def _scores(pairs, top):
     )
 
 
+class State(NamedTuple):
+    settled: int
+    digest: int
+    ring: dict  # position % size: token
+
+
 class StandInWorker:
-    def __init__(self, settings, pages, replica):
+    def __init__(self, settings, pages, replica, slots=None):
+        self._slots, self._states = slots, {}
         self._settings, self._pages, self._replica = settings, pages, replica
         self._kv = {}  # (page, offset): (the digest before, the digest with this token)
         self._draft_kv = {}  # (page, offset): the digest with the next token
@@ -103,9 +113,11 @@ class StandInWorker:
             self._masks.pop(admission.row, None)
             self._lengths.pop(admission.row, None)
             self._pending.pop(admission.row, None)
+            self._states.pop(admission.row, None)
         for row, index, page in np.reshape(work.block_table_changes, (-1, 3)).tolist():
             assert 0 < row <= self._settings.max_running and 0 < page <= self._pages
             self._tables[row][index] = page
+        self._copy_states({row: (slot, math.inf) for row, slot in work.state_restores.items()})
         self._masks |= work.masks
         rows = np.frombuffer(work.decode_rows, np.int32).tolist()
         following = following or Masks({}, [])
@@ -119,6 +131,9 @@ class StandInWorker:
         assert not self._settings.draft_tokens or header.drafting[self._replica] == sum(run.sample for run in runs)
         # As on the device, all of a step's writes come before its reads.
         states = [self._write(run) if run.tokens else [] for run in runs]
+        for run in runs if self._slots else ():
+            self._advance_state(run, settles=run.row not in rows)
+        self._copy_states(work.state_saves)
         for target, source in work.page_copies.items():
             for offset in range(self._settings.page_size):
                 self._kv[target, offset] = self._kv.get((source, offset))
@@ -154,6 +169,28 @@ class StandInWorker:
         assert len(sampled) <= header.num_logits and len(scored) <= header.num_scored
         scores = (_scores(pairs, work.top_logprobs) for pairs in (sampled, scored))
         return Result(header.step, self._replica, np.array(tokens, np.int32).tobytes(), *scores)
+
+    def _copy_states(self, copies):
+        assert not copies.keys() & {source for source, _ in copies.values()}, "a step's copies run in no fixed order"
+        for target, (source, limit) in copies.items():
+            assert 0 < target <= self._slots.rows + self._slots.snapshots
+            if self._states[source].settled <= limit:
+                self._states[target] = self._states[source]
+
+    def _advance_state(self, run, settles):
+        assert run.row <= self._slots.rows
+        if not run.tokens:
+            return
+        size, last = 1 + 2 * self._settings.draft_tokens, self._limits[run.row] - 1
+        start = min(run.start, last)
+        settled, digest, ring = self._states[run.row] if start else State(0, 0, {})
+        assert 0 <= start - settled <= size
+        for position in range(settled, start):
+            digest = extend(digest, ring[position % size])
+        assert digest == self._read(run.row, start), f"row {run.row} has another sequence's state at {start}"
+        ring = ring | {min(start + offset, last) % size: token for offset, token in enumerate(run.tokens)}
+        certain = run.tokens if settles else []
+        self._states[run.row] = State(start + len(certain), reduce(extend, certain, digest), ring)
 
     def _slot(self, row, position):
         """None, the null page, past the row's limit."""
@@ -194,7 +231,9 @@ class StandInWorker:
 
 
 class Simulation:
-    def __init__(self, pages=64, tp=1, dp=1, **changes):
+    def __init__(self, pages=64, tp=1, dp=1, states=None, **changes):
+        """`states` are the (rows, snapshots) of a model with per-request state."""
+        self._slots = states and StateSlots(rows=states[0], snapshots=states[1], slot_bytes=1)
         fields = dict.fromkeys(Settings.__struct_fields__)  # None for what the scheduler must not need
         fields |= {
             "layout": Layout(tp, dp),
@@ -212,6 +251,7 @@ class Simulation:
         }
         self.settings, self._pages = Settings(**fields | changes), pages
         self.scheduler = Scheduler(self.settings, pages)
+        self.scheduler.resume(pages, self._slots)
         self._start_workers()
         self.owed_masks, self._masks_left = deque(), {}
         self.failures = {}  # of restarts, by request
@@ -241,11 +281,13 @@ class Simulation:
 
     def restart(self, pages=None):
         self._pages = pages or self._pages
-        self._note_failures(self.scheduler.resume(self._pages))
+        self._note_failures(self.scheduler.resume(self._pages, self._slots))
         self._start_workers()
 
     def _start_workers(self):
-        self._workers = [StandInWorker(self.settings, self._pages, at) for at in range(self.settings.replicas)]
+        self._workers = [
+            StandInWorker(self.settings, self._pages, at, self._slots) for at in range(self.settings.replicas)
+        ]
         self.in_flight = [deque() for _ in self._workers]
         self.following = {}  # by step, the masks of each replica
 

@@ -46,9 +46,22 @@ def census(replica):
     return sorted([*pool._free, *(node.page for node in nodes), *own])
 
 
+def snapshot_census(replica):
+    """Every place that a snapshot's slot is in: the free list, a node of the tree, or a request that is saving."""
+    tree = list(replica._pool._root.children.values())
+    for node in tree:
+        tree += node.children.values()
+    snapshots = replica._snapshots
+    assert {node for node in tree if node.snapshot} == set(snapshots._held)
+    assert snapshots._savers.keys() <= replica._running.keys()
+    held = *(node.snapshot for node in tree), *(saver.slot for saver in snapshots._savers.values())
+    return sorted([*snapshots._free, *filter(None, held)])
+
+
 class Machine(RuleBasedStateMachine):
-    def __init__(self, seen):
+    def __init__(self, seen, has_state):
         super().__init__()
+        self.has_state = has_state
         self.seen, self.sim, self.requests, self.crashes = seen, None, [], 0
 
     @initialize(
@@ -58,10 +71,14 @@ class Machine(RuleBasedStateMachine):
         drafts=st.sampled_from([0, 0, 1, 3]),
         budget=st.sampled_from([1, 4, 16]),
         cache=st.sampled_from([True, True, False]),
+        snapshots_per_row=st.sampled_from([2, 1]),
         first=st.lists(requests, min_size=2, max_size=5),
     )
-    def start(self, dp, page_size, rows, drafts, budget, cache, first):
+    def start(self, dp, page_size, rows, drafts, budget, cache, snapshots_per_row, first):
         sizes = {"page_size": page_size, "max_running": rows, "max_step_tokens": rows * (drafts + 1) + budget - 1}
+        if self.has_state:  # memory may hold fewer rows than were asked for
+            rows = min(rows, 3)
+            sizes["states"] = rows, rows * snapshots_per_row * cache
         self.sim = Simulation(TOKENS // page_size, dp=dp, draft_tokens=drafts, prefix_cache=cache, **sizes)
         for request in first:
             self.submit(request)
@@ -117,6 +134,9 @@ class Machine(RuleBasedStateMachine):
     def no_page_leaks_or_is_in_two_places(self):
         for replica in self.sim.scheduler._replicas:
             assert census(replica) == list(range(1, replica._pool.size + 1))
+            if replica._snapshots:
+                slots = self.sim._slots
+                assert snapshot_census(replica) == list(range(slots.rows + 1, slots.rows + slots.snapshots + 1))
 
     def teardown(self):
         if self.sim:
@@ -131,12 +151,13 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("examples", [100, pytest.param(2000, marks=pytest.mark.full)])
-def test_any_order_of_events(examples):
+@pytest.mark.parametrize("has_state", [False, True], ids=["pages alone", "with snapshots"])
+def test_any_order_of_events(examples, has_state):
     seen = Counter()
 
     @seed(examples)
     def machine():
-        return Machine(seen)
+        return Machine(seen, has_state)
 
     limits = settings(max_examples=examples, stateful_step_count=25, deadline=None, database=None)
     run_state_machine_as_test(machine, settings=limits)
