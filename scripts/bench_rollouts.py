@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from latentserve import Engine, SamplingParams
-from latentserve.launch.tools.bench.checkpoints import CONFIGS
+from latentserve.launch.tools.bench.shapes import CONFIGS
 
 GROUP = 8
 REPEATS = 3

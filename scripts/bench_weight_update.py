@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from latentserve import Engine, SamplingParams, WeightSender
-from latentserve.launch.tools.bench.checkpoints import CONFIGS
+from latentserve.launch.tools.bench.shapes import CONFIGS
 from latentserve.parallel.collectives import Collectives
 from latentserve.runtime.worker.assembly import assemble
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from latentserve.kernels.selection import SCORE_BYTES
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.step_forms import drawn_by_a_rank
+from latentserve.runtime.worker.memory import SNAPSHOTS_PER_ROW, STATE_SHARE
 
 from .sizes import ModelSizes, RankSizes
 
@@ -16,6 +17,7 @@ H100_MEMORY_RATE = 3.03e12  # bytes a second, as measured
 MEMORY_SHARE = 0.9  # of that rate, which kernels reach
 LAUNCH_SECONDS = 1.5e-6  # for a kernel in a CUDA graph to start and to drain
 ATTENTION_RATE = 400e12  # FLOP a second
+ROWS = 512  # the default of --max-running
 CLOSE = 1.1  # estimates this near each other are a tie
 
 
@@ -49,6 +51,7 @@ class Estimate(NamedTuple):
     layout: Layout
     weight_bytes: int
     kv_bytes_per_token: int
+    state_bytes_per_request: int
     kv_tokens: int  # of a replica
     fits: bool  # with one of the workload's requests
     holds_workload: bool
@@ -63,11 +66,11 @@ class Estimate(NamedTuple):
 def working_bytes(model: ModelSizes, layout: Layout) -> int:
     """A rough figure for what the worker measures as it starts, with the default limits.
 
-    CUDA's own memory and the graphs; logits, token counts and biases for 512 rows; a full step's activations.
+    CUDA's own memory and the graphs; logits, token counts and biases for all rows; a full step's activations.
     """
     step_tokens = max(8192, 2048 * layout.dp)
     activations = 24 * step_tokens * model.config.hidden_size * model.element_bytes
-    return int(1.5 * GIB) + 3 * 512 * model.config.vocab_size * 4 + activations
+    return int(1.5 * GIB) + 3 * ROWS * model.config.vocab_size * 4 + activations
 
 
 def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -> float:
@@ -114,7 +117,10 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     sizes = model.of(layout)
     rows = -(-workload.requests // layout.dp)
     working = working_bytes(model, layout) + (2 * SCORE_BYTES if sizes.top_k else 0)  # eager steps', and the graphs'
-    kv_tokens = max(0, int(cluster.gpu_bytes - sizes.weights - working) // sizes.kv_per_token)
+    room = max(0, int(cluster.gpu_bytes - sizes.weights - working))
+    row_state = sizes.state * (1 + SNAPSHOTS_PER_ROW)
+    state_rows = min(ROWS, int(room * STATE_SHARE // row_state)) if row_state else 0
+    kv_tokens = (room - state_rows * row_state) // max(1, sizes.kv_per_token)
     share = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
     kv_read = rows * sizes.kv_read(workload.context)
@@ -131,9 +137,10 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
         layout=layout,
         weight_bytes=sizes.weights,
         kv_bytes_per_token=sizes.kv_per_token,
+        state_bytes_per_request=sizes.state,
         kv_tokens=kv_tokens,
-        fits=kv_tokens >= workload.context,
-        holds_workload=kv_tokens >= rows * workload.context,
+        fits=kv_tokens >= workload.context and (state_rows > 0 or not row_state),
+        holds_workload=kv_tokens >= rows * workload.context and (state_rows >= min(rows, ROWS) or not row_state),
         read_bytes=int(read + kv_read),
         sent_bytes=round(sum(each.sent_bytes for each in traffic)),
         collectives=sum(each.collectives for each in traffic),

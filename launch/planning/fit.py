@@ -50,12 +50,11 @@ def check_fit(settings: Settings) -> None:
 
 
 def _sizes(settings: Settings, quantize: bool, dtype: str | None = None) -> ModelSizes:
-    drafts = bool(settings.draft_tokens)
     return ModelSizes(
         Path(settings.folder),
         dtype or settings.dtype,
         quantize=quantize,
-        drafts=drafts,
+        drafts=settings.draft_tokens,
         overrides=settings.hf_overrides,
     )
 

@@ -1,5 +1,6 @@
 """What a rank holds, found by building the real model on the meta device and counting its tensors."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
@@ -8,19 +9,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from latentserve.models.cache import PagedSpec
+from latentserve.models.cache import PagedSpec, StateSpec
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
+from latentserve.models.layers.hyper import HyperResidual
+from latentserve.models.layers.kda import DeltaAttention
 from latentserve.models.layers.mla import LatentConfig
 from latentserve.models.layers.moe import MixtureOfExperts
 from latentserve.models.layers.pre_norm import Layer
 from latentserve.models.layers.residual import Sublayer
+from latentserve.models.layers.window import WindowAttention
 from latentserve.models.layers.wire import wire_of
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
 from latentserve.parallel.all_to_all import packed_bytes
 from latentserve.parallel.collectives import Collectives, Scope
 from latentserve.parallel.layout import Layout
+from latentserve.runtime.worker.states import States
 
 META = torch.device("meta")
 STEP_LAUNCHES = 9  # before and after the layers
@@ -33,6 +38,8 @@ class RankSizes(NamedTuple):
     routed_experts: int  # of the weights: read only when a token chooses them
     embedding: int  # of the weights: only looked up. 0 where it is also the head
     kv_per_token: int
+    state: int  # of one request, or one snapshot
+    recurrent: int  # of that: a step also writes it
     attentions: int  # a count
     gathers: list[int]  # for each gather and reduce over all ranks: what travels to the MLP of one token
     dispatches: list[int]  # for each layer with all-to-all: what travels to the experts of one token
@@ -43,8 +50,9 @@ class RankSizes(NamedTuple):
     launches: int  # a count of a decode step's kernels
 
     def kv_read(self, context: int) -> int:
-        """By one token that has so many keys."""
-        return context * self.kv_per_token - max(0, context - self.top_k) * self.selected_per_token
+        """By one token that has so many keys. All its state counts, though a ring may be read less often."""
+        paged = context * self.kv_per_token - max(0, context - self.top_k) * self.selected_per_token
+        return paged + self.state + self.recurrent
 
 
 def _routed_bytes(moe: MixtureOfExperts) -> int:
@@ -68,7 +76,7 @@ class ModelSizes:
         *,
         quantize: bool = False,
         fp8_cache: bool = False,
-        drafts: bool = False,
+        drafts: int = 0,
         overrides: dict[str, Any] | None = None,
     ) -> None:
         self._family, self.config = read_config(folder, overrides)
@@ -87,34 +95,48 @@ class ModelSizes:
             built[kind] = self._family.build_layer(weights := self._weights(layout), self.config, kind)
             layer_bytes += count * weights.resident_bytes
         family = replace(self._family, build_layer=lambda _weights, _config, index: built[self._kinds[index]])
-        model = Decoder(family, self.config, self._weights(layout), Collectives(layout), drafts=self._drafts)
+        model = Decoder(family, self.config, self._weights(layout), Collectives(layout), drafts=self._drafts > 0)
         moe_layers = [
             sublayer for layer in model.layers for sublayer in layer.sublayers if isinstance(sublayer, MixtureOfExperts)
         ]
         paged = [cache.spec for cache in model.caches if isinstance(cache.spec, PagedSpec)]
+        recurrent = [cache.spec for cache in model.caches if isinstance(cache.spec, StateSpec)]
+        slots = States(model.caches, self._drafts, META).slots
         return RankSizes(
             weights=layer_bytes + model.weights.resident_bytes,
             routed_experts=sum(map(_routed_bytes, moe_layers)),
             embedding=0 if self.config.tie_word_embeddings else model.embedding.nbytes,
             kv_per_token=sum(map(self._bytes_per_token, paged)),
+            state=slots.slot_bytes if slots else 0,
+            recurrent=sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in recurrent),
             attentions=sum(_count(layer, Scope.REPLICA) for layer in model.layers),
             gathers=[self._gathered_bytes(mlp) for layer in model.layers for mlp in _gathering_mlps(layer)],
             dispatches=[self._dispatched_bytes(moe) for moe in moe_layers if moe.scope is Scope.LOCAL],
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
             selected_per_token=sum(self._bytes_per_token(spec) for spec in paged if spec.top_k),
-            top_k=max((spec.top_k for spec in paged), default=0),
-            attention_flops=sum(4 * spec.heads * spec.entry.main for spec in paged),
+            top_k=max((spec.top_k * spec.tokens_per_entry for spec in paged), default=0),
+            attention_flops=sum(4 * spec.heads * spec.entry.main // spec.tokens_per_entry for spec in paged),
             launches=STEP_LAUNCHES
             + sum(self._launches(each, layout) for layer in model.layers for each in layer.sublayers),
         )
 
     def _launches(self, sublayer: Sublayer, layout: Layout) -> int:
         """With its norm. 8-bit GEMMs bring quantisations and split-K sums, whose number varies a little with size."""
+        mixing = (1 + (layout.world > 1)) * (self._family.residual is HyperResidual)
+        return mixing + self._own_launches(sublayer, layout)
+
+    def _own_launches(self, sublayer: Sublayer, layout: Layout) -> int:
+        if isinstance(sublayer, DeltaAttention):
+            return 10
+        if isinstance(sublayer, WindowAttention):  # a compressor has two caches, and its indexer a third
+            compressors = len(sublayer.caches) - 1
+            return 11 + 2 * self.quantized + 3 * (compressors > 1) + 4 * (compressors > 2)
         if sublayer.caches:
             if not isinstance(self.config, LatentConfig):
                 return 6 + 2 * self.quantized
             has_indexer = len(sublayer.caches) > 1
-            return 7 + 2 * bool(self.config.q_lora_rank) + 5 * has_indexer + self.quantized
+            pools = len(sublayer.caches) > 2
+            return 7 + 2 * bool(self.config.q_lora_rank) + 5 * has_indexer + 4 * pools + self.quantized
         if isinstance(sublayer, MixtureOfExperts):
             packs = layout.sequence_parallel and sublayer.scope is Scope.WORLD and bool(sublayer.wire.act_quant)
             return 5 + (layout.world > 1) + self.quantized + packs

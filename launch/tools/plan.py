@@ -99,13 +99,12 @@ def _read(model: str, options: Options) -> tuple[ModelSizes, str]:
     def sizes(folder: Path) -> ModelSizes:
         dtype = "bfloat16" if options.dtype == "auto" else options.dtype
         fp8_cache = options.kv_dtype == "fp8"
-        drafts = bool(options.draft_tokens)
         return ModelSizes(
             folder,
             dtype,
             quantize=bool(options.quantize),
             fp8_cache=fp8_cache,
-            drafts=drafts,
+            drafts=options.draft_tokens,
             overrides=options.hf_overrides,
         )
 
@@ -125,6 +124,7 @@ def _as_json(each: Estimate) -> dict[str, Any]:
         "redundant_experts": each.layout.redundant_experts,
         "weight_bytes": each.weight_bytes,
         "kv_bytes_per_token": each.kv_bytes_per_token,
+        "state_bytes_per_request": each.state_bytes_per_request,
         "estimates": {
             "fits": each.fits,
             "holds_workload": each.holds_workload,

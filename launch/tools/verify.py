@@ -32,7 +32,7 @@ from latentserve.params import SamplingParams
 PROMPT_LENGTHS = (5, 23, 67, 150, 301, 601)
 PROMPTS_PER_REPLICA = 2
 NEW_TOKENS = 24
-LAYER = re.compile(r"\.(?:layers|blocks)\.(\d+)\.")
+LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.")
 LEFT_OUT = "left-out.safetensors"
 # The options that the reference runs without.
 UNDER_TEST = {field.name for field in dataclasses.fields(Layout) if field.name != "rank"} | {"draft_tokens"}
@@ -111,6 +111,9 @@ def cut_model(model: str, layers: int, cut: Path, hub: HubOptions = DEFAULT_HUB)
         name: each[:layers] for name, each in stated.items() if name.endswith("layer_types") and isinstance(each, list)
     }
     stated[spelling] = layers
+    hybrid = stated.get("linear_attn_config") or {}
+    for kind in hybrid.keys() & {"kda_layers", "full_attn_layers"}:  # Kimi's count from 1
+        hybrid[kind] = [number for number in hybrid[kind] if number <= layers]
     (cut / "config.json").write_text(json.dumps(whole))
     if (folder / MODELOPT_FILE).exists():
         (cut / MODELOPT_FILE).symlink_to(folder / MODELOPT_FILE)
@@ -178,7 +181,8 @@ def _score_with_transformers(folder: Path, sequences: list[Scored]) -> list[list
         reason = str(error).strip().partition("\n")[0]
         raise EngineError(f"transformers cannot load this model; use --reference one-rank: {reason}") from None
     batches = (torch.tensor([each.tokens]) for each in sequences)
-    return [model(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0].tolist() for ids in batches]
+    scored = ((model(ids, use_cache=False).logits[0, :-1].log_softmax(1), ids[0, 1:, None]) for ids in batches)
+    return [logprobs.gather(1, targets)[:, 0].tolist() for logprobs, targets in scored]
 
 
 def _judge(title: str, sequences: list[Scored], reference: list[list[float]], limits: Tolerance) -> None:

@@ -22,6 +22,9 @@ class HybridConfig(V3Config, frozen=True, kw_only=True):
     FIRST_LAYER: ClassVar[int] = 0  # in `kda_layers`
 
     rms_norm_eps: Positive = 1e-5
+    n_group: Size | None = 1
+    topk_group: Size | None = 1
+    n_shared_experts: Size = 1
     mla_use_nope: Literal[True] = True
     linear_attn_config: KdaConfig = KdaConfig()
     linear_num_heads: Size
@@ -82,7 +85,7 @@ class KimiLinearConfig(HybridConfig, frozen=True, kw_only=True):
     routed_experts: Size = msgspec.field(name="num_experts")
     num_experts_per_tok: Size = msgspec.field(name="num_experts_per_token")
     n_shared_experts: Size = msgspec.field(name="num_shared_experts", default=1)
-    n_group: Size | None = msgspec.field(name="num_expert_group", default=None)
+    n_group: Size | None = msgspec.field(name="num_expert_group", default=1)
     norm_topk_prob: bool | None = msgspec.field(name="moe_renormalize", default=True)
     scoring_func: Literal["sigmoid"] = msgspec.field(name="moe_router_activation_func", default="sigmoid")
     routed_scaling_factor: float = 2.446

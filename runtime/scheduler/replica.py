@@ -178,6 +178,8 @@ class Replica:
         self._can_decode[row] = False
         self._allocated_lens[row] = 0
         self._free_rows.append(row)
+        for index in range(len(running.block_table)) if self._block_table_changes else ():
+            self._block_table_changes.pop((row, index), None)
         self._pool.release(running.radix_path, running.block_table[len(running.radix_path) :])
 
     def preempt(self, request: Request) -> None:

@@ -19,8 +19,9 @@ def watch_serving(folder, forbid_syncs=True):
 
     def start_and_watch(settings, *arguments):
         worker, pages = start_worker(settings, *arguments)
-        for cache in worker.kv_cache.tensors.values():
-            cache.view(torch.uint8)[settings.page_size :] = 255  # NaN in every type
+        for cache, entries in worker.kv_cache.tensors.items():
+            entries.view(torch.uint8)[settings.page_size // cache.spec.tokens_per_entry :] = 255  # NaN in every type
+        worker.kv_cache.states.words.fill_(-1)
         torch.cuda.CUDAGraph.replay = lambda graph: (log("replay"), replay(graph))
         triton.knobs.runtime.jit_cache_hook = lambda **details: log(f"compile {details['repr']}")
         torch.cuda.set_sync_debug_mode("error" if forbid_syncs else "default")

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from latentserve import Engine, SamplingParams
-from latentserve.launch.tools.bench.checkpoints import CONFIGS, write_checkpoint
+from latentserve.launch.tools.bench.checkpoints import write_checkpoint
+from latentserve.launch.tools.bench.shapes import CONFIGS
 from tests.drafts.probes import draft_in_turns
 from tests.injection import injected
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from latentserve import Engine, SamplingParams
-from latentserve.launch.tools.bench.checkpoints import CONFIGS
+from latentserve.launch.tools.bench.shapes import CONFIGS
 from latentserve.models.decoder import Decoder
 from latentserve.models.families.registry import read_config
 from latentserve.models.loading.dummy import dummy_tensor

@@ -16,7 +16,8 @@ import torch
 from latentserve import Engine, SamplingParams
 from latentserve.launch.cli.arguments import parse
 from latentserve.launch.cli.main import run_command
-from latentserve.launch.tools.bench.checkpoints import CONFIGS, write_checkpoint
+from latentserve.launch.tools.bench.checkpoints import write_checkpoint
+from latentserve.launch.tools.bench.shapes import CONFIGS
 from tests.injection import injected
 
 from . import probes

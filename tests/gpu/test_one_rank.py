@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from latentserve import SamplingParams
-from latentserve.launch.tools.bench.checkpoints import DUMMY_ONLY
 from latentserve.launch.tools.bench.engine import _OneRankEngine
+from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
 from tests.injection import injected
 from tests.models.in_process import config_only
 

@@ -1,4 +1,4 @@
-"""What a family may do that no built-in one does yet: other kinds of cache, its own residual, two calls of a layer."""
+"""What a family may do without a kernel of its own: other kinds of cache, its own residual, two calls of a layer."""
 
 from dataclasses import replace
 
@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from latentserve import EngineError
 from latentserve.kernels.cache import EntryShape, write_entries_torch
 from latentserve.kernels.paged_attention import paged_attention
 from latentserve.models.batch import SCRATCH_INTS, Scratch
@@ -103,18 +102,6 @@ def test_compressed_and_per_request_caches_under_chunks_reused_rows_and_preempti
         torch.testing.assert_close(torch.tensor(logprobs), expected[range(25), tokens], atol=1e-4, rtol=0)
     assert engine.scheduler.load()[0].preemptions
     assert engine.worker.kv_cache.page_bytes == 2 * (8 // RATIO) * 2 * HIDDEN * 4
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({}, "needs --no-prefix-cache"),
-        ({"no_prefix_cache": True, "page_size": 2}, "--page-size must be a multiple of 4"),
-    ],
-)
-def test_what_such_caches_cannot_do_is_refused(toy, options, reason):
-    with pytest.raises(EngineError, match=reason):
-        InProcess(toy, **options)
 
 
 def test_a_moe_layer_can_run_twice_in_one_pass(tmp_path, monkeypatch):

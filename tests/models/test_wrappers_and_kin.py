@@ -159,11 +159,8 @@ def test_verify_against_transformers(tiny, capsys, kind):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"architectures": ["DeepseekV4ForCausalLM"], "model_type": "deepseek_ref"}, "DeepSeek-V4 .*compressed"),
         ({"model_type": "deepseek_v41", "text_config": {}}, r"DeepSeek-V4\.1 "),
-        ({"architectures": ["KimiK3ForConditionalGeneration"], "text_config": KIMI}, "Kimi-K3 .*linear attention"),
-        ({"architectures": ["KimiLinearForCausalLM"]}, "Kimi-Linear "),
-        ({"architectures": ["Glm5NextForConditionalGeneration"]}, r"GLM-5\.3-Flash "),
+        ({"architectures": ["KimiK3ForConditionalGeneration"], "text_config": KIMI}, "Kimi-K3 .*attention residuals"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral"}}, r"text_config: .*\['mistral'\]"),
         ({"model_type": "kimi_k25"}, "needs a text_config"),
     ],

@@ -4,7 +4,7 @@ A KV slot holds a digest of all tokens up to its own, and samples and logprobs a
 So a wrong page, position or token either fails a read or changes the answer. With drafts, a
 second cache holds digests of the tokens one ahead, and about two in three drafts are right. A request
 with a grammar has masks, which are digests too: each sample must come with the one for its own tokens.
-Per-request state is a digest that lags, and a ring of the tokens since; it must agree with the KV wherever a run starts.
+Per-request state is a digest that lags, and a ring of the tokens since; it must agree with the KV at each start.
 """
 
 import math

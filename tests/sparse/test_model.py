@@ -8,7 +8,7 @@ import torch
 from latentserve import EngineError
 from latentserve.kernels import selection
 from latentserve.launch.planning.sizes import ModelSizes
-from latentserve.launch.tools.bench.checkpoints import DUMMY_ONLY
+from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
 from latentserve.models.families.registry import read_config
 from latentserve.models.loading.same_model import first_difference
 from latentserve.parallel.layout import Layout

@@ -8,7 +8,8 @@ import torch
 from latentserve import Engine, SamplingParams
 from latentserve.kernels.cache import EntryShape, plain_entries
 from latentserve.kernels.indexer import IndexRule, prepare_index_torch
-from latentserve.launch.tools.bench.checkpoints import CONFIGS, write_checkpoint
+from latentserve.launch.tools.bench.checkpoints import write_checkpoint
+from latentserve.launch.tools.bench.shapes import CONFIGS
 
 from .by_the_authors import error_ratios, hadamard, rounded
 

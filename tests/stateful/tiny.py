@@ -150,6 +150,8 @@ def _v4_shapes(config):
         if (found := re.match(r"layers\.(\d+)", name)) and int(found[1]) >= layers:
             name = f"mtp.{int(found[1]) - layers}{name[found.end() :]}"
         shapes[name] = shape
+    if len(config["compress_ratios"]) == layers:
+        return shapes
     last = f"mtp.{len(config['compress_ratios']) - layers - 1}"
     shapes |= {
         f"{last}.{name}": shapes[name] for name in ("norm.weight", "hc_head_fn", "hc_head_base", "hc_head_scale")

@@ -18,10 +18,10 @@ from latentserve.launch.options import OneRankOptions, Options
 from latentserve.launch.planning.fit import check_fit
 from latentserve.launch.preflight import resolve_settings
 from latentserve.launch.tools.bench import workloads
-from latentserve.launch.tools.bench.checkpoints import DUMMY_ONLY
 from latentserve.launch.tools.bench.engine import _find_or_generate, describe_one_rank
 from latentserve.launch.tools.bench.host import TARGETS
 from latentserve.launch.tools.bench.report import Report
+from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
 from latentserve.launch.tools.bench.stand_ins import PREFIX_TOKENS, BusyScheduler
 from latentserve.launch.tools.bench.workloads import ROWS, Timer, default_rows
 from latentserve.models.families.registry import read_config

@@ -25,8 +25,8 @@ from latentserve.launch.planning.estimates import Cluster, Workload, estimate
 from latentserve.launch.planning.fit import check_fit
 from latentserve.launch.planning.sizes import ModelSizes
 from latentserve.launch.preflight import resolve_settings
-from latentserve.launch.tools.bench.checkpoints import CONFIGS as BENCHED
-from latentserve.launch.tools.bench.checkpoints import DUMMY_ONLY
+from latentserve.launch.tools.bench.shapes import CONFIGS as BENCHED
+from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
 from latentserve.models.loading.checkpoint import INDEX
 from latentserve.parallel.layout import Layout
 from tests.drafts.probes import plan_for_graphs

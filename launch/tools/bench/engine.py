@@ -20,8 +20,9 @@ from latentserve.models.loading.files import CODE_FILES, SMALL_FILES, find_model
 from latentserve.runtime.settings import Settings
 
 from ..lone_config import config_folder
-from .checkpoints import CONFIGS, DUMMY_ONLY, write_checkpoint
+from .checkpoints import write_checkpoint
 from .report import Report, checked_rows
+from .shapes import CONFIGS, DUMMY_ONLY
 from .workloads import IDLE_ROWS, ROWS, Timer, default_rows
 
 

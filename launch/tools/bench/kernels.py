@@ -25,7 +25,7 @@ from latentserve.kernels.matmul import matmul
 from latentserve.kernels.matrices import Encoding, Matrices, QuantizedMatrix
 from latentserve.kernels.timing import recorded, replay_seconds
 
-from .checkpoints import CONFIGS
+from .shapes import CONFIGS
 
 TURNS = 8  # calls in one timed graph; each reads other memory, or so much that the L2 cache cannot hold it
 PAGE = 64

@@ -1,0 +1,150 @@
+"""Their other spellings, their sizes, what they refuse, and their steps in a graph's shapes."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from latentserve import Engine, EngineError, RequestError
+from latentserve.launch.cli.arguments import parse
+from latentserve.launch.cli.main import run_command
+from latentserve.launch.planning.sizes import ModelSizes
+from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
+from latentserve.models.families.registry import read_config
+from latentserve.parallel.layout import Layout
+from latentserve.runtime.messages import DecodeGraph, PrefillGraph
+from latentserve.runtime.worker import memory
+from latentserve.runtime.worker.graphs import Graphs
+from tests.models.harness import assert_matches_reference, case, random_tokens, sampled
+from tests.models.in_process import InProcess, config_only
+from tests.tiny import reference_logprobs, reference_model
+
+from .tiny import FAMILIES, HIDDEN, STATEFUL, write_stateful
+
+
+def assert_generates_as(folder, engine, prompts):
+    for prompt, (tokens, logprobs) in zip(prompts, engine.generate(prompts, 6), strict=True):
+        expected = reference_logprobs(folder, prompt + tokens)[len(prompt) - 1 : -1][range(6), tokens]
+        torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_what_transformers_saves_loads_and_updates_as_does_its_state_dict(stateful, tmp_path, kind):
+    trained, prompt = write_stateful(kind, tmp_path / "trained", seed=1), random_tokens(140, seed=0)
+    reference_model(str(trained)).save_pretrained(tmp_path / "saved")
+    assert_generates_as(trained, InProcess(tmp_path / "saved", load_format="auto"), [prompt])
+    updates = [(stateful(kind), None), (trained, tmp_path / "saved")]
+    updates.append((stateful(kind), reference_model(str(stateful(kind))).state_dict()))
+    with Engine(stateful(kind), device="cpu", tp=2, quiet=True, kv_tokens=1024) as engine:
+        for folder, update in updates:
+            if update:
+                engine.sleep()
+                engine.wake()
+                engine.update_weights(update)
+            assert_matches_reference(folder, prompt, sampled(4), engine.generate(prompt, sampled(4)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_verify_passes_on_the_first_layers(stateful, kind):
+    """It raises if the logprobs differ. Kimi-Linear's first two layers have no pages at all."""
+    options = ["--device", "cpu", "--tp", "2", "--reference", "transformers", "--layers", "2", "--kv-tokens", "4096"]
+    run_command(parse(["verify", str(stateful(kind)), *options]))
+
+
+@pytest.mark.parametrize("setup", [case("v4-dspark", 2), case("glm-5.3-flash", 2), case("kimi-linear", 0, full=True)])
+def test_a_graph_finds_every_step_s_runs_where_it_was_captured(stateful, monkeypatch, setup):
+    """Like a CUDA graph, the closure of the capture keeps its sizes and reads the same memory again."""
+    kind, drafts = setup
+    captured, replayed = {}, set()
+    monkeypatch.setattr(Graphs, "capture", lambda self, key, launch: captured.update({key: launch}))
+    sizes = {"max_running": 3, "max_step_tokens": 70, "draft_tokens": drafts, "load_format": "auto"}
+    engine = InProcess(stateful(kind), {"graph_rows": [1, 3], "graph_tokens": [16, 70]}, **sizes)
+    monkeypatch.setattr(Graphs, "run", lambda self, form, launch: (replayed.add(form), captured[form]()))
+    prompts = [random_tokens(size, size) for size in (12, 135, 1, 30)]
+    assert_generates_as(stateful(kind), engine, [*prompts, [*prompts[1], 3]])
+    assert {type(form) for form in replayed} == {DecodeGraph, PrefillGraph} and len(replayed) >= 4
+
+
+def test_v4_flash_keeps_3440_values_a_token_and_glm_136_mib_a_request(tmp_path):
+    v4 = ModelSizes(config_only(tmp_path, DUMMY_ONLY["v4-flash"]), "float32").of(Layout(4, 1, 4))
+    assert v4.kv_per_token == 3440 * 4 and not v4.recurrent
+    glm = ModelSizes(config_only(tmp_path, DUMMY_ONLY["glm-5.3-flash"]), "bfloat16").of(Layout(1, 8, 8))
+    assert glm.recurrent == 136 * 2**20 < glm.state < 1.1 * glm.recurrent
+
+
+def test_plan_counts_the_rows_that_state_leaves_room_for(tmp_path, capsys):
+    folder = config_only(tmp_path, DUMMY_ONLY["glm-5.3-flash"])
+    run_command(parse(["plan", str(folder), "--gpus", "8", "--json", "--batch", "512", "--context", "100"]))
+    layouts = {(each["tp"], each["ep"]): each for each in json.loads(capsys.readouterr().out)["layouts"]}
+    assert layouts[1, 8]["state_bytes_per_request"] > 7.9 * layouts[8, 8]["state_bytes_per_request"]
+    estimates = layouts[1, 8]["estimates"]
+    assert estimates["fits"] and estimates["kv_tokens_per_replica"] > 512 * 100 and not estimates["holds_workload"]
+
+
+@pytest.mark.parametrize(("slots", "rows"), [(500, 64), (40, 6), (7, 0)])
+def test_state_takes_half_of_the_memory_at_most(stateful, monkeypatch, slots, rows):
+    def room(worker, settings):
+        return memory.Room(*[slots * worker.kv_cache.states.slots.slot_bytes] * 2)
+
+    monkeypatch.setattr(memory, "_room", room)
+    if not rows:
+        with pytest.raises(EngineError, match="no memory is left for a request's state"):
+            InProcess(stateful("kimi-linear"), kv_tokens=None)
+        return
+    cache = InProcess(stateful("kimi-linear"), kv_tokens=None).worker.kv_cache
+    assert (cache.states.slots.rows, cache.states.slots.snapshots) == (rows, 2 * rows)
+    held = cache.states.words.nbytes + sum(each.nbytes for each in cache.tensors.values()) - cache.page_bytes
+    assert 0 <= slots * cache.states.slots.slot_bytes - held < cache.page_bytes
+
+
+@pytest.mark.full
+def test_start_up_says_how_it_divided_the_memory_and_v4_takes_no_embeddings(stateful, caplog):
+    with caplog.at_level(logging.INFO, "latentserve"), Engine(stateful("v4"), device="cpu", max_running=5) as engine:
+        assert "per-request state: 5 rows and 10 snapshots of" in caplog.text
+        with pytest.raises(RequestError, match="by token id"):
+            engine.generate(np.zeros((3, HIDDEN), np.float32), sampled(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "words"),
+    [
+        ("v4", {"page_size": 64}, "--page-size must be a multiple of 128"),
+        ("glm-5.3-flash", {"page_size": 2}, "--page-size must be a multiple of 4"),
+        ("v4-dspark", {"draft_tokens": 5}, "more than the 4 that this model drafts"),
+        ("kimi-linear", {"draft_tokens": 1}, "this model family has none"),
+        ("kimi-linear", {"tp": 5}, "more than the model's 4 attention heads"),
+    ],
+)
+def test_options_that_a_model_cannot_take_are_refused(tmp_path, kind, options, words):
+    with pytest.raises(EngineError, match=words):
+        InProcess(config_only(tmp_path, STATEFUL[kind]), **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        ("v4", {"compress_ratios": [0, 4]}, "fewer entries than num_hidden_layers"),
+        ("v4", {"compress_ratios": [0, 2, 2, 1]}, r"compress_ratios\[1\]"),
+        ("v4", {"o_groups": 4}, "o_groups must divide"),
+        ("kimi-linear", {"linear_attn_config": {}}, "kda_layers"),
+        ("kimi-linear", {"mla_use_nope": False}, "mla_use_nope"),
+    ],
+)
+def test_a_config_that_would_run_wrongly_is_refused(tmp_path, kind, changes, words):
+    with pytest.raises(EngineError, match=words):
+        read_config(config_only(tmp_path, STATEFUL[kind] | changes))
+
+
+@pytest.mark.parametrize("name", ["mtp.1.attn.wkv.weight", "mtp.1.markov_head.markov_w2.weight"])
+def test_a_missing_draft_tensor_is_named_only_when_drafts_are_asked_for(stateful, tmp_path, name):
+    tensors = load_file(stateful("v4-dspark") / "model.safetensors")
+    del tensors[name]
+    save_file(tensors, config_only(tmp_path, STATEFUL["v4-dspark"]) / "model.safetensors")
+    InProcess(tmp_path, load_format="auto")
+    with pytest.raises(EngineError, match=r"lacks tensors .*mtp\.1\..*(kv_proj|markov_w2)"):
+        Engine(tmp_path, device="cpu", quiet=True, draft_tokens=1)
