@@ -59,17 +59,21 @@ def _mix_streams(
     OUTPUT_TOKEN: constexpr, TERMS: constexpr, STREAMS: constexpr, WIDTH: constexpr, PRODUCTS: constexpr,
     TILE: constexpr, BLOCK: constexpr, BLOCK_P: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """`partials` is [tokens, blocks, BLOCK_P]: the PRODUCTS, and then the sum of squares."""
-    token = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
-    stream = tl.arange(0, STREAMS * BLOCK)[None, :] // BLOCK
-    column = tl.program_id(1) * BLOCK + tl.arange(0, STREAMS * BLOCK)[None, :] % BLOCK
+    """`partials` is [tokens, blocks, BLOCK_P]: the PRODUCTS, and then the sum of squares.
+
+    A warp takes a stream, as one of a batch of GEMMs. In one GEMM every warp would hold the whole tile, and spill.
+    """
+    stream = tl.arange(0, STREAMS)[:, None, None]
+    tile = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    token = tile[None, :, :]
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, None, :]
     product = tl.arange(0, BLOCK_P)
     live = token < tokens
     inside = live & (column < WIDTH)
-    weight += (product[:, None] * STREAMS + stream) * WIDTH + column
-    weights = tl.load(weight, (product < PRODUCTS)[:, None] & (column < WIDTH), 0.0)
+    weight += (product[None, :, None] * STREAMS + stream) * WIDTH + column
+    weights = tl.load(weight, (product < PRODUCTS)[None, :, None] & (column < WIDTH), 0.0)
     await_inputs(PDL)
-    x = tl.zeros([TILE, STREAMS * BLOCK], tl.float32)
+    x = tl.zeros([STREAMS, TILE, BLOCK], tl.float32)
     for term in tl.static_range(TERMS):
         x += tl.load(output + token * OUTPUT_TOKEN + term * WIDTH + column, inside, 0.0).to(tl.float32)
     if mix is not None:
@@ -82,13 +86,15 @@ def _mix_streams(
         x += tl.load(old + (token * STREAMS + stream) * WIDTH + column, inside, 0.0).to(tl.float32)
     stored = x.to(new.dtype.element_ty)
     tl.store(new + (token * STREAMS + stream) * WIDTH + column, stored, inside)
+    weights = tl.permute(weights, 0, 2, 1)
     high = weights.to(stored.dtype)
-    products = tl.dot(stored, tl.trans(high), input_precision="ieee")
+    products = tl.dot(stored, high, input_precision="ieee")
     if stored.dtype != tl.float32:  # the fp32 weights are two 16-bit terms, for the tensor cores
-        products = tl.dot(stored, tl.trans((weights - high.to(tl.float32)).to(stored.dtype)), products)
+        products = tl.dot(stored, (weights - high.to(tl.float32)).to(stored.dtype), products)
     x = stored.to(tl.float32)
-    products = tl.where(product[None, :] == PRODUCTS, tl.sum(x * x, 1, keep_dims=True), products)
-    tl.store(partials + (token * tl.num_programs(1) + tl.program_id(1)) * BLOCK_P + product[None, :], products, live)
+    products = tl.where(product[None, None, :] == PRODUCTS, tl.sum(x * x, 2, keep_dims=True), products)
+    partials += (tile * tl.num_programs(1) + tl.program_id(1)) * BLOCK_P
+    tl.store(partials + product[None, :], tl.sum(products, 0), tile < tokens)
 
 
 @triton.jit
@@ -161,7 +167,8 @@ def hyper_norm_triton(
     partials = mixer.weight.new_empty(tokens, blocks, sizes["BLOCK_P"])
     launch(
         _mix_streams, (ceil_div(tokens, TILE_TOKENS), blocks), terms, *streams, mixer.weight, new, partials, tokens,
-        OUTPUT_TOKEN=terms.stride(0), TERMS=terms.shape[1], TILE=TILE_TOKENS, BLOCK=BLOCK_COLUMNS, **sizes,
+        OUTPUT_TOKEN=terms.stride(0), TERMS=terms.shape[1], TILE=TILE_TOKENS, BLOCK=BLOCK_COLUMNS, num_warps=count,
+        **sizes,
     )  # fmt: skip
     mix = None if mixer.is_last else partials.new_empty(tokens, 1 + count, count)
     normed, arguments = AddNorm(None, norm, act_quant=act_quant).prepare(new, tokens)
