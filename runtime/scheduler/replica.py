@@ -222,6 +222,7 @@ class Replica:
             self._interrupt_prefill()
 
         self._schedule_prefills(step, only, admit=admit)
+        self._waiting.put_back()
         if self.totals.preemptions != preemptions:  # a newcomer may have the row and the pages of one that decoded
             step.decoding = [running for running in step.decoding if running.is_current]
             step.rows = np.array([running.row for running in step.decoding], np.intp)
@@ -315,12 +316,8 @@ class Replica:
 
         While an `overtaken` prompt waits for its next chunk, only those start that fit the budget whole.
         """
-        request = only or (
-            self._waiting.first_short(budget, overtaken.request)
-            if overtaken
-            else self._waiting.first(self._client_rows)
-        )
-        if not request or not self._waiting.is_ready(request):
+        request = only or self._next_waiting(step, budget, overtaken)
+        if not request or not self._waiting.is_ready(request) or (only and self._awaits_snapshot(only, step)):
             return None
         may_preempt = not only and self._may_preempt(request)
         if not self._free_rows and not may_preempt:
@@ -331,8 +328,6 @@ class Replica:
         matched = self._match_prefix(request) if forked is None else forked
         path = self._reusable(matched) if forked is None else forked
         restores = forked is None and path and self._snapshots
-        if restores and path[-1].snapshot in step.work.state_saves:  # the next step has it
-            return None
         if overtaken and forked is None and len(request.tokens) - len(path) * self._page_size > budget:
             return None
         drafted = min(len(request.tokens) + self._drafts, request.final_length) - 1
@@ -368,6 +363,27 @@ class Replica:
         )
         step.work.admissions.append(admission)
         return running
+
+    def _next_waiting(self, step: InFlightStep, budget: int, overtaken: Running | None) -> Request | None:
+        """One that awaits a snapshot lets its equals pass, as long as they leave it a row."""
+        waiting = self._waiting
+        passed = waiting.passed_over
+        while True:
+            request = waiting.first_short(budget, overtaken.request) if overtaken else waiting.first(self._client_rows)
+            if not request or (
+                passed and (request.priority != passed[0].priority or len(self._free_rows) <= len(passed))
+            ):
+                return None
+            if not self._awaits_snapshot(request, step):
+                return request
+            waiting.pass_over(request)
+
+    def _awaits_snapshot(self, request: Request, step: InFlightStep) -> bool:
+        """Whether it would start from one that this step has yet to save."""
+        if not self._snapshots or not step.work.state_saves or self._match_fork(request, step) is not None:
+            return False
+        path = self._reusable(self._match_prefix(request))
+        return bool(path) and path[-1].snapshot in step.work.state_saves
 
     def _may_preempt(self, request: Request) -> bool:
         """A quick test that spares the search for victims while one client has all rows."""

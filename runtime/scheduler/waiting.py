@@ -23,6 +23,7 @@ class WaitingQueue:
         self._levels: dict[int, Turns] = {}  # by priority; none is empty
         self._priorities: list[int] = []  # of the levels, ascending
         self._unmasked: set[Request] = set()  # preempted while the tokenizer makes their mask; in no level
+        self.passed_over: list[Request] = []  # while one step is planned; in no level
         self._overtaken = 0  # how often, since the oldest became the oldest
         self.tokens = 0  # of all requests, and
         self.uncached_tokens = 0  # those that the prefix cache lacked when they came
@@ -85,6 +86,15 @@ class WaitingQueue:
         if self._overtaken >= AGING_ADMISSIONS:
             self._overtaken = 0
             self._promote(oldest)
+
+    def pass_over(self, request: Request) -> None:
+        """Until `put_back`, only requests of its priority may be admitted."""
+        self._leave_level(request)
+        self.passed_over.append(request)
+
+    def put_back(self) -> None:
+        while self.passed_over:
+            self._enter_level(self.passed_over.pop(), at_head=True)
 
     def _promote(self, request: Request) -> None:
         priority = self._priorities[0]

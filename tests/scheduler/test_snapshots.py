@@ -68,6 +68,16 @@ def test_samples_of_one_prompt_fork_with_its_state():
     assert sum(chunk.fork_of is not None for [plan] in sim.plans for chunk in plan.work.chunks) == 3
 
 
+@pytest.mark.parametrize(("rows", "steps"), [(12, 2), (6, 4)])
+def test_samples_that_await_a_snapshot_let_other_prompts_pass_and_keep_their_rows(rows, steps):
+    sim = simulation(rows, 2 * rows, max_running=rows)
+    for first in range(4):
+        sim.submit([VOCAB + first] * 11, 5, n=3)
+    sim.finish()
+    assert computed(sim) == 4 * 11
+    assert sum(bool(plan.work.chunks) for [plan] in sim.plans) == steps
+
+
 def test_a_preempted_prompt_goes_on_from_its_last_chunk():
     sim = simulation(max_step_tokens=18)
     sim.submit(tokens(100, 0), 2, priority=1)
