@@ -119,8 +119,9 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     working = working_bytes(model, layout) + (2 * SCORE_BYTES if sizes.top_k else 0)  # eager steps', and the graphs'
     room = max(0, int(cluster.gpu_bytes - sizes.weights - working))
     row_state = sizes.state * (1 + SNAPSHOTS_PER_ROW)
-    state_rows = min(ROWS, int(room * STATE_SHARE // row_state)) if row_state else 0
-    kv_tokens = (room - state_rows * row_state) // max(1, sizes.kv_per_token)
+    fitting = int(room * STATE_SHARE // row_state) if row_state else 0
+    state_rows = min(ROWS, fitting)
+    kv_tokens = (room - (state_rows + SNAPSHOTS_PER_ROW * fitting) * sizes.state) // max(1, sizes.kv_per_token)
     share = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
     kv_read = rows * sizes.kv_read(workload.context)

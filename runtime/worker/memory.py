@@ -57,13 +57,19 @@ def _rows_that_fit(slot_bytes: int, snapshots_per_row: int, page_bytes: int, roo
             f"no memory is left for a request's state and snapshots ({slot_bytes / GIB:.2f} GiB each, and "
             f"{room.free / GIB:.1f} GiB are free): use more GPUs, a higher --memory-fraction or a lower --kv-tokens"
         )
-    return min(rows, settings.max_running)
+    return rows
+
+
+def _most_pages(settings: Settings) -> int:
+    if settings.kv_tokens is not None:
+        return settings.pages_for(settings.kv_tokens)
+    return settings.max_running * settings.pages_for(settings.max_model_len)
 
 
 def _pages_that_fit(page_bytes: int, room: Room, settings: Settings) -> int:
     free, budget = room
+    pages = _most_pages(settings)
     if settings.kv_tokens is not None:
-        pages = settings.pages_for(settings.kv_tokens)
         if pages * page_bytes > free:
             raise EngineError(
                 f"--kv-tokens {settings.kv_tokens} needs {pages * page_bytes / GIB:.1f} GiB on each rank, "
@@ -75,7 +81,7 @@ def _pages_that_fit(page_bytes: int, room: Room, settings: Settings) -> int:
             f"no memory is left for the KV cache ({free / GIB:.1f} GiB are free): use more GPUs, "
             "a higher --memory-fraction or a lower --max-step-tokens"
         )
-    return min(int(budget // page_bytes), settings.max_running * settings.pages_for(settings.max_model_len))
+    return min(int(budget // page_bytes), pages)
 
 
 def divide_memory(worker: Worker, settings: Settings) -> tuple[int, StateSlots | None]:
@@ -88,7 +94,12 @@ def divide_memory(worker: Worker, settings: Settings) -> tuple[int, StateSlots |
     room = _room(worker, settings)
     if slots := worker.kv_cache.states.slots:
         per_row = SNAPSHOTS_PER_ROW if settings.prefix_cache else 0
-        rows = least(_rows_that_fit(slots.slot_bytes, per_row, page_bytes, room, settings))
-        slots = StateSlots(rows=rows, snapshots=per_row * rows, slot_bytes=slots.slot_bytes)
+        fitting = least(_rows_that_fit(slots.slot_bytes, per_row, page_bytes, room, settings))
+        rows = min(fitting, settings.max_running)
+        # Conversations outnumber running requests, so a low --max-running takes no snapshots away. But these extra
+        # ones are worth no more memory than the pages that they unlock.
+        useful = least(_most_pages(settings) * min(page_bytes, slots.slot_bytes) // slots.slot_bytes)
+        snapshots = max(per_row * rows, min(per_row * fitting, useful))
+        slots = StateSlots(rows=rows, snapshots=snapshots, slot_bytes=slots.slot_bytes)
         room = Room(room.free - slots.bytes, room.budget - slots.bytes)
     return least(_pages_that_fit(page_bytes, room, settings)), slots

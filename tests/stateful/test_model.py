@@ -2,11 +2,13 @@
 
 import json
 import logging
+import math
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModel
 
 from latentserve import Engine, EngineError, RequestError
 from latentserve.launch.cli.arguments import parse
@@ -20,6 +22,7 @@ from latentserve.runtime.worker import memory
 from latentserve.runtime.worker.graphs import Graphs
 from tests.models.harness import assert_matches_reference, case, random_tokens, sampled
 from tests.models.in_process import InProcess, config_only
+from tests.models.test_published import build
 from tests.tiny import reference_logprobs, reference_model
 
 from .tiny import FAMILIES, HIDDEN, STATEFUL, write_stateful
@@ -77,6 +80,18 @@ def test_v4_flash_keeps_3440_values_a_token_and_glm_136_mib_a_request(tmp_path):
     assert glm.recurrent == 136 * 2**20 < glm.state < 1.1 * glm.recurrent
 
 
+@pytest.mark.parametrize(("name", "billions"), [("v4-flash", 284), ("glm-5.3-flash", 313)])
+def test_the_whole_model_has_as_many_weights_as_in_transformers(tmp_path, name, billions):
+    config = {
+        key: value for key, value in DUMMY_ONLY[name].items() if key not in ("quantization_config", "expert_dtype")
+    }
+    _, weights = build(config, tmp_path, Layout())
+    ours = sum(math.prod(shape) for key, shape in weights.shapes.items() if key != "lm_head.weight")
+    with torch.device("meta"):
+        theirs = AutoModel.from_config(AutoConfig.from_pretrained(tmp_path)).state_dict()
+    assert ours == sum(tensor.numel() for tensor in theirs.values()) and round(ours / 1e9) == billions
+
+
 def test_plan_counts_the_rows_that_state_leaves_room_for(tmp_path, capsys):
     folder = config_only(tmp_path, DUMMY_ONLY["glm-5.3-flash"])
     run_command(parse(["plan", str(folder), "--gpus", "8", "--json", "--batch", "512", "--context", "100"]))
@@ -86,8 +101,8 @@ def test_plan_counts_the_rows_that_state_leaves_room_for(tmp_path, capsys):
     assert estimates["fits"] and estimates["kv_tokens_per_replica"] > 512 * 100 and not estimates["holds_workload"]
 
 
-@pytest.mark.parametrize(("slots", "rows"), [(500, 64), (40, 6), (7, 0)])
-def test_state_takes_half_of_the_memory_at_most(stateful, monkeypatch, slots, rows):
+@pytest.mark.parametrize(("slots", "rows", "snapshots"), [(500, 64, 166), (40, 6, 12), (7, 0, 0)])
+def test_state_takes_half_of_the_memory_at_most(stateful, monkeypatch, slots, rows, snapshots):
     def room(worker, settings):
         return memory.Room(*[slots * worker.kv_cache.states.slots.slot_bytes] * 2)
 
@@ -97,7 +112,7 @@ def test_state_takes_half_of_the_memory_at_most(stateful, monkeypatch, slots, ro
             InProcess(stateful("kimi-linear"), kv_tokens=None)
         return
     cache = InProcess(stateful("kimi-linear"), kv_tokens=None).worker.kv_cache
-    assert (cache.states.slots.rows, cache.states.slots.snapshots) == (rows, 2 * rows)
+    assert (cache.states.slots.rows, cache.states.slots.snapshots) == (rows, snapshots)
     held = cache.states.words.nbytes + sum(each.nbytes for each in cache.tensors.values()) - cache.page_bytes
     assert 0 <= slots * cache.states.slots.slot_bytes - held < cache.page_bytes
 
