@@ -152,7 +152,8 @@ def window_attention_triton(
 ) -> None:
     tokens, heads, width = q.shape
     roomy = is_hopper() and q.element_size() == 2
-    block_h = min(block_for(heads), 32) if roomy else 16
+    is_fp8 = cache is not None and cache.dtype == torch.uint8  # decoding it leaves registers for only 16 heads
+    block_h = min(block_for(heads), 32) if roomy and not is_fp8 else 16
     block_k = 32 if roomy else 16
     head_blocks = ceil_div(heads, block_h)
     most = MOST_SPLITS if plan else min(MOST_SPLITS, ceil_div(rule.window, block_k))

@@ -12,7 +12,7 @@ from torch import Tensor
 from latentserve.errors import EngineError
 from latentserve.kernels.norm import AddNorm, Normed, Terms
 from latentserve.kernels.peer.gather import RoutedTokens, all_gather, dispatch
-from latentserve.kernels.peer.mailboxes import Mailboxes
+from latentserve.kernels.peer.mailboxes import Mailboxes, slot_bytes
 from latentserve.kernels.peer.reduce import all_reduce, combine, reduce_scatter, reduce_scatter_norm
 
 from .all_to_all import AllToAll, Exchange, held_experts
@@ -135,9 +135,9 @@ class PeerCollectives(Collectives):
         return ranks > 2 if self._batch_invariant else tokens * (ranks - 2) > ONE_SHOT_LIMIT
 
     def _boxes(self, scope: Scope, operation: Operation, tokens: int, rows: Tensor | None = None) -> Mailboxes | None:
-        """A mailbox has no room for `rows` that are wider than a token."""
+        """None too for `rows` that are wider than a mailbox's slot."""
         peers = self._peers.get(scope)
-        if not peers or (rows is not None and rows.shape[1] * rows.element_size() > peers.boxes.token_bytes):
+        if not peers or (rows is not None and rows[:1].nbytes > slot_bytes(peers.boxes.token_bytes)):
             return None
         return peers.boxes if 0 < tokens <= peers.limits.get(operation, 0) else None
 

@@ -73,7 +73,7 @@ class Mailboxes:
 
     def arguments(self, x: Tensor) -> dict[str, Any]:
         """What every kernel takes, to move the rows of x."""
-        assert x.is_contiguous() and x.shape[1] * x.element_size() <= self.token_bytes
+        assert x.is_contiguous() and x.shape[1] * x.element_size() <= slot_bytes(self.token_bytes)
         block = block_for(x.shape[1])
         return {
             "addresses": self.addresses,

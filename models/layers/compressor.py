@@ -34,10 +34,7 @@ class Compression(NamedTuple):
 
 
 class Compressor:
-    """Whole on every rank. `heads` of this rank attend to its entries.
-
-    The attention fuses any index `queries` (of its normed q latent) with its own.
-    """
+    """Whole on every rank. The attention fuses any index `queries` (of its normed q latent) with its own."""
 
     def __init__(
         self,
@@ -46,7 +43,6 @@ class Compressor:
         config: ModelConfig,
         compression: Compression,
         *,
-        heads: int,
         width: int,
         cos_sin: Tensor,
     ) -> None:
@@ -66,9 +62,7 @@ class Compressor:
         self._pooling = pooling(name, width)
         self._own_width = sum(projections.values())
         top_k = index.top_k if index else 0
-        self._entries = Cache(
-            PagedSpec(entry=EntryShape(1, width, 0), heads=heads, tokens_per_entry=ratio, top_k=top_k)
-        )
+        self._entries = Cache(PagedSpec(entry=EntryShape(1, width, 0), heads=0, tokens_per_entry=ratio, top_k=top_k))
         self.caches: tuple[Cache, ...] = (self._entries,)
         self.queries: tuple[Projection, ...] = ()
         if index:

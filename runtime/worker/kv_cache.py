@@ -109,9 +109,11 @@ class KvCache:
                 candidates = PagedQueries(rows, seq_lens, self._block_table, self._settings.page_size // ratio, 1)
                 most = spec.top_k + seq_lens % spec.pool if spec.pool > 1 else spec.top_k
                 selected = rows.new_empty(len(rows), spec.top_k + spec.pool - 1), seq_lens.clamp(max=most)
-            budget = 0 if self._settings.deterministic else split_budget(spec.heads, spec.entry, self._dtype)
-            paged = plan_selected(*selected, budget)
-        elif spec.heads and inputs.paged_tokens:
+            paged = self._plan_selected(spec, *selected)
+        elif inputs.paged_tokens and not spec.heads:
+            rows, seq_lens = tokens.rows[: inputs.paged_tokens], seq_lens[: inputs.paged_tokens]
+            paged = PagedQueries(rows, seq_lens, self._block_table, self._settings.page_size // ratio, 1)
+        elif inputs.paged_tokens:
             seq_lens = seq_lens[: inputs.paged_tokens]
             seq_lens = seq_lens if inputs.is_paged is None else seq_lens * inputs.is_paged
             paged = self._plan_splits(spec, tokens.rows[: inputs.paged_tokens], seq_lens, inputs.group_size, most_rows)
@@ -125,6 +127,12 @@ class KvCache:
             tiles=inputs.tiles,
             for_prefix_passes=passes,
         )
+
+    def _plan_selected(self, spec: PagedSpec, slots: Tensor, counts: Tensor) -> PagedQueries:
+        if not spec.heads:
+            return PagedQueries(torch.arange(len(slots), dtype=torch.int32, device=slots.device), counts, slots, 1, 1)
+        budget = 0 if self._settings.deterministic else split_budget(spec.heads, spec.entry, self._dtype)
+        return plan_selected(slots, counts, budget)
 
     def _plan_splits(
         self, spec: PagedSpec, rows: Tensor, seq_lens: Tensor, group_size: int, most_rows: int

@@ -15,6 +15,7 @@ from latentserve import Engine, EngineError
 from latentserve.parallel import peer_memory
 from tests.injection import injected
 from tests.models.harness import assert_matches_reference, random_tokens, sampled
+from tests.stateful.tiny import write_stateful
 
 pytestmark = pytest.mark.full
 
@@ -88,6 +89,15 @@ def check(engine, folder, buffers):
 def test_logprobs_match_transformers(tiny, tmp_path, kind, most_tokens, options):
     with start(tiny(kind), tmp_path, {"most_tokens": most_tokens}, **options) as engine:
         assert check(engine, tiny(kind), tmp_path) == {True}
+
+
+@pytest.mark.parametrize("layout", ["tp", "dp"])
+def test_hyper_connections_and_rows_that_carry_their_token_id(tmp_path, layout):
+    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 4}
+    folder, buffers = write_stateful("v4", tmp_path / "model", compress_rates=rates), tmp_path / "buffers"
+    buffers.mkdir()
+    with start(folder, buffers, {}, **{layout: 2}) as engine:
+        assert check(engine, folder, buffers) == {True}
 
 
 def test_a_kernel_that_fails_the_check_on_one_rank_is_left_out_on_all(tiny, tmp_path, caplog):

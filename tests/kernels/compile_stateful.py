@@ -4,7 +4,7 @@ import torch
 
 
 def compile_stateful(every=False):
-    """On one of four and of eight ranks. With `every`, also on a lone rank, with FP8 KV, and in fp32."""
+    """On one of four and of eight ranks. Then on a lone rank with FP8 KV, and with `every` in fp32."""
     from latentserve.kernels import delta_rule, hyper, kda_terms, pooling, rope, states, window_attention
     from latentserve.kernels.cache import EntryShape
     from latentserve.kernels.history import remember
@@ -22,7 +22,7 @@ def compile_stateful(every=False):
     pooling.list_pooled(ints.new_zeros(1, 512), plan, 4, ints.new_zeros(1, 2051))
     angles = cos_sin(1, 64)
     cases = [(torch.bfloat16, 16, False), (torch.bfloat16, 64, True), (torch.float32, 64, False)]
-    for dtype, heads, fp8 in cases if every else cases[:1]:
+    for dtype, heads, fp8 in cases if every else cases[:2]:
         x = torch.zeros(3, 4096, dtype=dtype)
         _, streams = hyper.hyper_norm(x, hyper.Streams(None), mixed_norm(4, 4096, dtype, last=False))
         hyper.hyper_norm(x, streams, mixed_norm(4, 4096, dtype, last=True))
