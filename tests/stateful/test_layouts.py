@@ -7,6 +7,8 @@ import os
 import signal
 
 import pytest
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from latentserve import Engine, SamplingParams
 from latentserve.demo import CHECKPOINT
@@ -14,9 +16,10 @@ from latentserve.models.families.registry import read_config
 from tests.drafts import probes as draft_probes
 from tests.injection import injected
 from tests.models.harness import assert_matches_reference, case, random_tokens, sampled, start_rig
+from tests.rl.replay import assert_routed_as_reference
 
 from . import probes
-from .tiny import FAMILIES, write_stateful
+from .tiny import FAMILIES, SHORT_GROUPS, write_stateful
 
 HOT = 6.0  # the shared noise then decides, and many drafts are accepted
 BASIC = [(1, 1, 1), (2, 1, 1), (1, 2, 2)]
@@ -118,9 +121,7 @@ def test_chunks_end_at_every_offset_of_a_group(stateful, tmp_path, kind):
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["v4", "glm-5.3-flash"])
 def test_prefixes_end_at_every_offset_of_a_page_with_drafts_on_and_off(tmp_path, kind):
-    """V4's long groups are cut to the page's 8 tokens, as transformers' own spelling allows."""
-    rates = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}}
-    folder = write_stateful(kind, tmp_path / "model", **rates if kind == "v4" else {})
+    folder = write_stateful(kind, tmp_path / "model", **SHORT_GROUPS if kind == "v4" else {})
     with (
         injected(draft_probes.draft_in_turns, role="scheduler"),
         start_rig(folder, tmp_path, page_size=8, draft_tokens=3, kv_tokens=1024) as rig,
@@ -148,6 +149,41 @@ def test_a_worker_s_restart_leaves_the_answer_as_it_was(stateful, kind):
         output = engine.generate(prompt, params)
     assert tokens == output.token_ids
     assert_matches_reference(stateful(kind), prompt, params, output)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["v4", "glm-5.3-flash"])
+def test_routed_experts_are_those_of_transformers_for_cached_prompts_too(tmp_path, kind):
+    folder = write_stateful(kind, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name, table in tensors.items():
+        if name.endswith("tid2eid"):  # as in a trained model, no id names an expert twice
+            table[:, 1] = (table[:, 0] + 1 + table[:, 1] % 7) % 8
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    stem, params = random_tokens(140, seed=0), sampled(12, temperature=HOT, routed_experts=True, n=2)
+    options = {"return_routed_experts": True, "draft_tokens": 2, "tp": 2, "dense_tp": 1, "kv_tokens": 1024}
+    with Engine(folder, device="cpu", quiet=True, **options) as engine:
+        for prompt in stem, [*stem, 5, 6]:
+            output = engine.generate(prompt, params)
+            for sample in output.samples:
+                assert_routed_as_reference(folder, prompt, sample)
+    assert output.cached_tokens == 128
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["v4-dspark", "glm-5.3-flash"])
+def test_an_answer_that_stops_among_accepted_drafts_leaves_a_right_snapshot(tmp_path, kind):
+    folder = write_stateful(kind, tmp_path / "model", **SHORT_GROUPS if kind.startswith("v4") else {})
+    with start_rig(folder, tmp_path, page_size=8, draft_tokens=3, kv_tokens=1024) as rig:
+        prompt = random_tokens(21, seed=0)
+        [whole] = rig.run((prompt, sampled(16, temperature=HOT, cache_salt="whole")))
+        for length, stop in enumerate(whole.token_ids, 1):
+            own = {"temperature": HOT, "cache_salt": str(length)}
+            [cut] = rig.run((prompt, replace(sampled(length, **own), stop_token_ids=[stop])))
+            assert cut.finish_reason == "stop" and cut.token_ids == whole.token_ids[: whole.token_ids.index(stop) + 1]
+            [turn] = rig.run((prompt + cut.token_ids + [5, 6], sampled(2, **own)))
+            assert turn.cached_tokens >= 16
+        assert rig.stats().mean_accepted_length > 1.1
 
 
 @pytest.mark.full

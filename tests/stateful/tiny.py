@@ -109,6 +109,8 @@ STATEFUL = {
     },
 }
 FAMILIES = ["v4", "kimi-linear", "glm-5.3-flash"]
+# For V4 with pages of 8 tokens, in transformers' own spelling.
+SHORT_GROUPS = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}}
 
 
 def text_of(config):
