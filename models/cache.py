@@ -13,9 +13,10 @@ class PagedSpec:
     """Entries in the request's pages. All paged caches share one block table; equal specs share their metadata."""
 
     entry: EntryShape
-    heads: int  # this rank's query heads that paged attention plans its splits for; 0 if that does not read it
+    heads: int  # this rank's query heads that attend over it; 0 if the attention kernels do not read it
     tokens_per_entry: int = 1  # a compressed cache gets an entry from every so many tokens
     fp8: bool | None = None  # None follows --kv-dtype
+    planned_splits: bool = True  # False if the kernel that reads it splits the keys itself
     top_k: int = 0  # sparse attention: a token reads only so many entries, which an indexer selects
     pool: int = 1  # it selects them in aligned groups of this many, and adds the group that is not yet whole
 

@@ -34,7 +34,10 @@ class Compression(NamedTuple):
 
 
 class Compressor:
-    """Whole on every rank. The attention fuses any index `queries` (of its normed q latent) with its own."""
+    """Whole on every rank. `heads` of this rank attend to its entries.
+
+    The attention fuses any index `queries` (of its normed q latent) with its own.
+    """
 
     def __init__(
         self,
@@ -43,6 +46,7 @@ class Compressor:
         config: ModelConfig,
         compression: Compression,
         *,
+        heads: int,
         width: int,
         cos_sin: Tensor,
     ) -> None:
@@ -62,7 +66,10 @@ class Compressor:
         self._pooling = pooling(name, width)
         self._own_width = sum(projections.values())
         top_k = index.top_k if index else 0
-        self._entries = Cache(PagedSpec(entry=EntryShape(1, width, 0), heads=0, tokens_per_entry=ratio, top_k=top_k))
+        entry = EntryShape(1, width, 0)
+        self._entries = Cache(
+            PagedSpec(entry=entry, heads=heads, tokens_per_entry=ratio, top_k=top_k, planned_splits=False)
+        )
         self.caches: tuple[Cache, ...] = (self._entries,)
         self.queries: tuple[Projection, ...] = ()
         if index:

@@ -53,7 +53,7 @@ class WindowAttention:
         self._takes_blocks = bool(block)
         self._window = Cache(RingSpec(history=config.sliding_window, width=width, dtype=weights.dtype))
         self._compressor = compression and Compressor(
-            weights, f"{name}.compressor", config, compression, width=width, cos_sin=cos_sin
+            weights, f"{name}.compressor", config, compression, heads=len(held), width=width, cos_sin=cos_sin
         )
         self.caches: tuple[Cache, ...] = (self._window, *(self._compressor.caches if self._compressor else ()))
         self._rule = WindowRule(

@@ -110,10 +110,7 @@ class KvCache:
                 most = spec.top_k + seq_lens % spec.pool if spec.pool > 1 else spec.top_k
                 selected = rows.new_empty(len(rows), spec.top_k + spec.pool - 1), seq_lens.clamp(max=most)
             paged = self._plan_selected(spec, *selected)
-        elif inputs.paged_tokens and not spec.heads:
-            rows, seq_lens = tokens.rows[: inputs.paged_tokens], seq_lens[: inputs.paged_tokens]
-            paged = PagedQueries(rows, seq_lens, self._block_table, self._settings.page_size // ratio, 1)
-        elif inputs.paged_tokens:
+        elif spec.heads and inputs.paged_tokens:
             seq_lens = seq_lens[: inputs.paged_tokens]
             seq_lens = seq_lens if inputs.is_paged is None else seq_lens * inputs.is_paged
             paged = self._plan_splits(spec, tokens.rows[: inputs.paged_tokens], seq_lens, inputs.group_size, most_rows)
@@ -129,7 +126,7 @@ class KvCache:
         )
 
     def _plan_selected(self, spec: PagedSpec, slots: Tensor, counts: Tensor) -> PagedQueries:
-        if not spec.heads:
+        if not spec.planned_splits:
             return PagedQueries(torch.arange(len(slots), dtype=torch.int32, device=slots.device), counts, slots, 1, 1)
         budget = 0 if self._settings.deterministic else split_budget(spec.heads, spec.entry, self._dtype)
         return plan_selected(slots, counts, budget)
@@ -138,6 +135,8 @@ class KvCache:
         self, spec: PagedSpec, rows: Tensor, seq_lens: Tensor, group_size: int, most_rows: int
     ) -> PagedQueries:
         page_size = self._settings.page_size // spec.tokens_per_entry
+        if not spec.planned_splits:
+            return PagedQueries(rows, seq_lens, self._block_table, page_size, group_size)
         sharing = spec.heads // spec.entry.kv_heads
         if self._settings.deterministic:
             return plan_fixed_splits(rows, seq_lens, self._block_table, page_size, sharing, most_rows)
