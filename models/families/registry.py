@@ -84,5 +84,5 @@ def _family(stated: list[Any], where: str) -> Family:
     for architecture, model_type, name, needs in LACKING:
         if architecture in stated or model_type in stated:
             raise EngineError(f"{where}: {name} ({architecture}) is not supported: latentserve has no {needs}")
-    known = ", ".join(dict.fromkeys(architecture for architecture, *_ in (*FAMILIES, *WRAPPERS)))
-    raise EngineError(f"{where}: the architecture {stated} is not supported; these are: {known}")
+    known = ", ".join(dict.fromkeys(architecture for architecture, *_ in FAMILIES))
+    raise EngineError(f"{where}: the architecture {stated} is not supported; these are: {known}, and some wrappers")

@@ -14,9 +14,9 @@ from tests.tiny import CONFIGS, reference_model, write_tiny
 from .harness import random_tokens, sampled, start_rig
 
 FILES = sorted({Path(sys.modules[family.build_layer.__module__].__file__) for *_, family in FAMILIES})
-# Words, also as parts of a name. A LoRA's rank is another kind of rank.
+# Words, also as parts of a name. A low-rank matrix has another kind of rank.
 FORBIDDEN = re.compile(
-    r"(?<![a-z])(layouts?|(?<!lora_)ranks?|world|[tde]p|collectives?|distributed|shard(s|ed)?|cuda"
+    r"(?<![a-z])(layouts?|(?<!lora_)(?<!markov_)ranks?|world|[tde]p|collectives?|distributed|shard(s|ed)?|cuda"
     r"|quanti[sz][a-z]*|fp8|float8|int8|awq|rounding|format_of)(?![a-z])|latentserve\.parallel",
     re.IGNORECASE,
 )

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from latentserve.kernels import backend
 from latentserve.kernels.cache import EntryShape, write_entries_torch
 from latentserve.kernels.paged_attention import paged_attention
 from latentserve.models.batch import SCRATCH_INTS, Scratch
@@ -141,6 +142,16 @@ def test_warm_up_runs_each_pair_of_kinds_of_layers_and_a_request_all_layers(tmp_
     warm_up(engine.worker, engine.settings)
     engine.generate([[1, 2]], 1)
     assert ran == [0, 1, 2, 3, 7, 8, *range(9)]
+
+
+def test_a_step_s_phases_and_layers_have_nvtx_ranges(tmp_path, monkeypatch):
+    engine = InProcess(config_only(tmp_path, CONFIGS["v3"] | {"num_hidden_layers": 2}), draft_tokens=1)
+    ranges = []
+    monkeypatch.setattr(backend, "_has_nvtx", lambda: True)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: ranges.append("/"))
+    engine.generate([[1, 2]], 1)
+    assert " ".join(ranges) == "step 1 pack / forward layer 0 / layer 1 / / sample / draft / /"
 
 
 def test_scratch_is_zero_and_handed_out_once_also_past_its_end():
