@@ -58,7 +58,8 @@ class GrammarQuota:
         use.mask_seconds += guide.mask_seconds
         # Each is what has come since the last look.
         size = max(0, grammar.size - use.size)
-        own_growth = max(0, min(grammar.least_grown, int(use.mask_seconds * MOST_GROWTH_RATE)) - use.own_growth)
+        grown = max(grammar.least_grown, grammar.resident)
+        own_growth = max(0, min(grown, int(use.mask_seconds * MOST_GROWTH_RATE)) - use.own_growth)
         matcher = max(0, guide.matcher_bytes - self._matchers[sample_id])
         if not (size or own_growth or matcher):
             return

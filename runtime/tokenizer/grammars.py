@@ -47,6 +47,7 @@ class Grammar:
     # What `MaskMaker` has learnt of its masks.
     grown: int = 0  # an estimate of the bytes that they have added to its lexer, which all copies share
     least_grown: int = 0  # the same without sudden leaps, which may be another thread's: about half, if none is
+    resident: int = 0  # a third estimate: the pages that the process took meanwhile, likewise without leaps
     unweighed_seconds: float = 0
     has_failed: bool = False
     quick_batches: int = 0  # in a row
@@ -55,7 +56,11 @@ class Grammar:
 
     @property
     def size(self) -> int:
-        return self.compiled_size + self.grown
+        return self.compiled_size + self.growth
+
+    @property
+    def growth(self) -> int:
+        return max(self.grown, self.resident)
 
 
 def check_size(size: int, field: str) -> None:
@@ -105,7 +110,7 @@ class Grammars:
         """New grammars are compiled beside the loop."""
         check_size(len(source.text[: MAX_SOURCE_BYTES + 1].encode()), source.field)
         found = self._known.pop(source, None)
-        if isinstance(found, Grammar) and (found.has_failed or found.grown > WORN_BYTES):
+        if isinstance(found, Grammar) and (found.has_failed or found.growth > WORN_BYTES):
             found = None
         for turns, trial in self._lines:
             found = found or await turns.run(caller, partial(self._compile, source, trial))

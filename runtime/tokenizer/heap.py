@@ -1,6 +1,8 @@
-"""How much memory llguidance's objects take, which it does not say: as glibc's allocator counts it."""
+"""How much memory llguidance's objects take, which it does not say: as glibc and the kernel count it."""
 
 import ctypes
+import mmap
+import os
 
 from llguidance import LLMatcher
 
@@ -13,6 +15,12 @@ class _Info(ctypes.Structure):
 
 _mallinfo = ctypes.PyDLL(None).mallinfo  # keeps the GIL, so that fewer threads allocate meanwhile
 _mallinfo.restype = _Info
+_STATM = os.open("/proc/self/statm", os.O_RDONLY)  # kept open: it is read around every batch of masks
+
+
+def resident_bytes() -> int:
+    """Always quick, whereas a mark walks the heap's free lists. It does not see freed memory being reused."""
+    return int(os.pread(_STATM, 128, 0).split()[1]) * mmap.PAGESIZE
 
 
 def heap_mark() -> int:

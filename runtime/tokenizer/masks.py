@@ -93,7 +93,7 @@ class MaskMaker:
                     self._route(ask)
                 else:
                     taken[grammar] += 1
-                    batches[grammar if is_watched or grammar.grown > APART_BYTES else None].append(ask)
+                    batches[grammar if is_watched or grammar.growth > APART_BYTES else None].append(ask)
             await self._make(self._quick, b"", list(batches.values()), self._cores)
         self._is_busy = False
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from .grammars import Grammar
 from .guide import Guide
-from .heap import growth, heap_mark, own_bytes
+from .heap import growth, heap_mark, own_bytes, resident_bytes
 
 SHARE = 0.05
 MATCHER_SECONDS = 0.01  # of its masks between two weighings, at least
@@ -18,6 +18,10 @@ def _bounded(grown: float) -> int:
     return min(max(int(grown), 0), MOST_GROWN_BYTES)
 
 
+def _possible(rate: float) -> float:
+    return min(max(rate, -MOST_GROWTH_RATE), MOST_GROWTH_RATE)
+
+
 class Scale:
     """Other threads' allocations meanwhile pass for a lexer's, but never for a matcher's."""
 
@@ -27,21 +31,26 @@ class Scale:
 
     @contextlib.contextmanager
     def weighing(self, guides: list[Guide], grammars: set[Grammar], cpu_seconds: Callable[[], float]) -> Iterator[None]:
-        """Around a batch of masks. One that is weighed stands for those since the last."""
+        """Around a batch of masks. One that is weighed stands for those since the last.
+
+        On a fragmented heap few are, and those miss a lexer's leaps. So every batch also counts the pages that it took.
+        """
         unweighed = max(each.unweighed_seconds for each in grammars) + self._batch_seconds
         is_due = unweighed * SHARE >= 2 * self._mark_seconds
         before = self._mark() if is_due else 0
+        resident = resident_bytes()
         started = cpu_seconds()
         yield
         seconds = self._batch_seconds = max(cpu_seconds() - started, 1e-9)
+        taken = _possible((resident_bytes() - resident) / seconds) * seconds
         rate = growth(before, self._mark()) / seconds if is_due else 0
-        possible = min(max(rate, -MOST_GROWTH_RATE), MOST_GROWTH_RATE)
         for grammar in grammars:
+            grammar.resident = _bounded(grammar.resident + taken / len(grammars))
             grammar.unweighed_seconds += seconds
             if is_due:
                 share = grammar.unweighed_seconds / len(grammars)
                 grammar.grown = _bounded(grammar.grown + rate * share)
-                grammar.least_grown = _bounded(grammar.least_grown + possible * share)
+                grammar.least_grown = _bounded(grammar.least_grown + _possible(rate) * share)
                 grammar.unweighed_seconds = 0
         for guide in guides:
             guide.mask_seconds = seconds / len(guides)

@@ -183,7 +183,7 @@ def test_what_a_caller_s_masks_add_to_lexers_ends_its_own_answer_and_no_other(gr
         guides = [followed(grammars, "a", regex=regex) for regex in ("a+v", "a+w") * 2]
         callers = b"a", b"a", b"b", b"b"
         for caller, guide in zip(callers, guides, strict=True):
-            guide.rules.grammar.least_grown = 0
+            guide.rules.grammar.least_grown = guide.rules.grammar.resident = 0
             guide.mask_seconds = 1 if caller == b"a" else 0.001
             quota.take(caller, guide.rules.grammar)
         guides[0].rules.grammar.least_grown = guides[1].rules.grammar.least_grown = 6 << 20
@@ -201,6 +201,15 @@ def test_another_thread_s_large_allocation_is_not_charged_to_an_answer(grammars)
     with Scale().weighing([guide], {guide.rules.grammar}, iter([0, 0.001]).__next__):
         frame = bytearray(60 << 20)
     assert 0 < guide.rules.grammar.least_grown < len(frame) // 50
+    assert guide.rules.grammar.resident < len(frame) // 50
+
+
+def test_growth_is_seen_although_the_heap_is_too_slow_to_weigh(grammars):
+    guide, scale = followed(grammars, "", regex="a+t"), Scale()
+    scale._mark_seconds = 100
+    with scale.weighing([guide], {guide.rules.grammar}, iter([0, 0.1]).__next__):
+        lexer = b"x" * (40 << 20)
+    assert guide.rules.grammar.grown == 0 and guide.rules.grammar.size > 0.9 * len(lexer)
 
 
 def test_a_grammar_whose_lexer_has_grown_or_is_full_is_compiled_anew(grammars, monkeypatch):
