@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import mmap
 import random
 import re
 from unittest import mock
@@ -208,7 +209,8 @@ def test_growth_is_seen_although_the_heap_is_too_slow_to_weigh(grammars):
     guide, scale = followed(grammars, "", regex="a+t"), Scale()
     scale._mark_seconds = 100
     with scale.weighing([guide], {guide.rules.grammar}, iter([0, 0.1]).__next__):
-        lexer = b"x" * (40 << 20)
+        lexer = mmap.mmap(-1, 40 << 20, mmap.MAP_PRIVATE)  # new pages: malloc might reuse those of earlier tests
+        lexer[:: mmap.PAGESIZE] = b"x" * (len(lexer) // mmap.PAGESIZE)
     assert guide.rules.grammar.grown == 0 and guide.rules.grammar.size > 0.9 * len(lexer)
 
 
