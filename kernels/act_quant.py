@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, start_next
 
 LIMITS = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
 MIN_AMAX = tl.constexpr(1e-10)  # keeps a scale above zero
@@ -160,6 +160,7 @@ def _quantize_activations(
     token = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * BLOCK
     column = first + tl.arange(0, BLOCK)
+    start_next(PDL)
     await_inputs(PDL)
     row = tl.load(x + token * X_STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
     store_quantized(row, first, token, tokens, values, scales, static, WIDTH, LIMIT, GROUP, POWER_OF_TWO)

@@ -63,16 +63,16 @@ def _recur(
     head = tl.program_id(1)
     value = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     key = tl.arange(0, BLOCK_K)
-    await_inputs(PDL)
     row = tl.load(table + ROW)
-    if row == 0:
-        return
     first = tl.load(table + FIRST)
     is_own = tl.load(table + FIRST_BLOCK) < 0
     size = tl.load(table + SIZE, is_own, 0)
     settles = tl.load(table + SETTLES, is_own, 0)
+    start = tl.load(positions + first, row > 0, 0)
+    await_inputs(PDL)
+    if row == 0:
+        return
     unsettled = tl.minimum(tl.maximum(tl.load(table + UNSETTLED), 0), HISTORY[3])
-    start = tl.load(positions + first)
     inside = (value < WIDTH)[:, None] & (key < WIDTH)[None, :]
     states += row.to(tl.int64) * STATE_ROW + (head * WIDTH + value[:, None]) * WIDTH + key[None, :]
     state = tl.load(states, inside & (key < tl.where(start > 0, WIDTH, 0))[None, :], 0.0)

@@ -259,22 +259,25 @@ def run_experts_triton(
     return out
 
 
-def moe_sum_torch(outputs: Tensor, x: Tensor, assignment: Assignment) -> Tensor:
-    """[tokens, hidden]: the sum over the picks that have a local expert, or an identity expert."""
+def moe_sum_torch(outputs: Tensor, x: Tensor, assignment: Assignment, shared: Tensor | None = None) -> Tensor:
+    """[tokens, hidden]: `shared` and the sum over the picks that have a local expert, or an identity expert."""
     experts = assignment.topk_ids[..., None]
     passed = torch.where(experts == IDENTITY.value, assignment.topk_weights[..., None] * x[:, None], 0)
-    return torch.where(experts >= 0, outputs.float(), passed).sum(1).to(outputs.dtype)
+    total = torch.where(experts >= 0, outputs.float(), passed).sum(1)
+    return (total if shared is None else total + shared).to(outputs.dtype)
 
 
 @triton.jit
 def _moe_sum(
-    outputs: Pointer, x: Pointer, topk_ids: Pointer, topk_weights: Pointer, out: Pointer,
+    outputs: Pointer, x: Pointer, topk_ids: Pointer, topk_weights: Pointer, shared: Pointer, out: Pointer,
     PICKS: constexpr, WIDTH: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
     acc = tl.zeros([BLOCK], tl.float32)
+    if shared is not None:
+        acc += tl.load(shared + token * WIDTH + column, column < WIDTH, 0.0)
     identity_weight = 0.0
     for pick in tl.static_range(PICKS):
         expert = tl.load(topk_ids + token * PICKS + pick)
@@ -285,12 +288,12 @@ def _moe_sum(
     tl.store(out + token * WIDTH + column, acc, column < WIDTH)
 
 
-def moe_sum_triton(outputs: Tensor, x: Tensor, assignment: Assignment) -> Tensor:
+def moe_sum_triton(outputs: Tensor, x: Tensor, assignment: Assignment, shared: Tensor | None = None) -> Tensor:
     tokens, picks, width = outputs.shape
     out = outputs.new_empty(tokens, width)
     launch(
-        _moe_sum, (tokens, ceil_div(width, 1024)), outputs, x, assignment.topk_ids, assignment.topk_weights, out,
-        PICKS=picks, WIDTH=width, BLOCK=1024,
+        _moe_sum, (tokens, ceil_div(width, 1024)), outputs, x, assignment.topk_ids, assignment.topk_weights, shared,
+        out, PICKS=picks, WIDTH=width, BLOCK=1024,
     )  # fmt: skip
     return out
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, start_next
 from .rows import StepTokens
 
 
@@ -87,12 +87,15 @@ def _remember(
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(PDL)
     row = tl.load(rows + token)
     successor = token + HISTORY[3]  # it has the same place
-    if (row > 0) & (tl.load(rows + successor, successor < tl.num_programs(0), -1) != row):
+    is_kept = (row > 0) & (tl.load(rows + successor, successor < tl.num_programs(0), -1) != row)
+    place = ring_place(ring, row, tl.load(positions + token), HISTORY)
+    start_next(PDL)
+    await_inputs(PDL)
+    if is_kept:
         value = tl.load(values + token.to(tl.int64) * HISTORY[0] + column, column < WIDTH)
-        tl.store(ring_place(ring, row, tl.load(positions + token), HISTORY) + column, value, column < WIDTH)
+        tl.store(place + column, value, column < WIDTH)
 
 
 def remember_triton(history: History) -> None:

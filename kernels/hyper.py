@@ -17,7 +17,8 @@ from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_di
 from .norm import AddNorm, Norm, Normed, Terms, add_norm_torch, finish_norm, terms_of
 
 TILE_TOKENS = 16
-BLOCK_COLUMNS = 64  # of each stream
+MIX_WARPS = 8
+BLOCK_COLUMNS = 256  # in fp32, which takes no tensor cores, a quarter as many
 
 
 class Streams(NamedTuple):
@@ -59,21 +60,22 @@ def _mix_streams(
     OUTPUT_TOKEN: constexpr, TERMS: constexpr, STREAMS: constexpr, WIDTH: constexpr, PRODUCTS: constexpr,
     TILE: constexpr, BLOCK: constexpr, BLOCK_P: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """`partials` is [tokens, blocks, BLOCK_P]: the PRODUCTS, and then the sum of squares.
+    """A program makes a block of one stream. `partials` is [tokens, programs, BLOCK_P]: the PRODUCTS, and then the
+    sum of squares.
 
-    A warp takes a stream, as one of a batch of GEMMs. In one GEMM every warp would hold the whole tile, and spill.
+    All its inputs have one shape, and so one layout: a conversion between two loads would put them in series.
     """
-    stream = tl.arange(0, STREAMS)[:, None, None]
-    tile = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
-    token = tile[None, :, :]
-    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, None, :]
+    stream = tl.program_id(0) % STREAMS
+    token = (tl.program_id(0) // STREAMS * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     product = tl.arange(0, BLOCK_P)
     live = token < tokens
     inside = live & (column < WIDTH)
-    weight += (product[None, :, None] * STREAMS + stream) * WIDTH + column
-    weights = tl.load(weight, (product < PRODUCTS)[None, :, None] & (column < WIDTH), 0.0)
+    weight += (product[:, None] * STREAMS + stream) * WIDTH + column
+    weights = tl.trans(tl.load(weight, (product < PRODUCTS)[:, None] & (column < WIDTH), 0.0))
+    high = weights.to(new.dtype.element_ty)
     await_inputs(PDL)
-    x = tl.zeros([STREAMS, TILE, BLOCK], tl.float32)
+    x = tl.zeros([TILE, BLOCK], tl.float32)
     for term in tl.static_range(TERMS):
         x += tl.load(output + token * OUTPUT_TOKEN + term * WIDTH + column, inside, 0.0).to(tl.float32)
     if mix is not None:
@@ -84,26 +86,21 @@ def _mix_streams(
             x += share * tl.load(old + (token * STREAMS + source) * WIDTH + column, inside, 0.0).to(tl.float32)
     elif old is not None:
         x += tl.load(old + (token * STREAMS + stream) * WIDTH + column, inside, 0.0).to(tl.float32)
-    stored = x.to(new.dtype.element_ty)
+    stored = tl.where(inside, x, 0.0).to(high.dtype)  # without a mask, Triton converts each load for the dot
     tl.store(new + (token * STREAMS + stream) * WIDTH + column, stored, inside)
-    weights = tl.permute(weights, 0, 2, 1)
-    high = weights.to(stored.dtype)
+    partials += ((token * tl.num_programs(1) + tl.program_id(1)) * STREAMS + stream) * BLOCK_P
+    x = stored.to(tl.float32)
+    tl.store(partials + PRODUCTS, tl.sum(x * x, 1, keep_dims=True), live)
     products = tl.dot(stored, high, input_precision="ieee")
     if stored.dtype != tl.float32:  # the fp32 weights are two 16-bit terms, for the tensor cores
-        products = tl.dot(stored, (weights - high.to(tl.float32)).to(stored.dtype), products)
-    x = stored.to(tl.float32)
-    products = tl.where(product[None, None, :] == PRODUCTS, tl.sum(x * x, 2, keep_dims=True), products)
-    partials += (tile * tl.num_programs(1) + tl.program_id(1)) * BLOCK_P
-    tl.store(partials + product[None, :], tl.sum(products, 0), tile < tokens)
+        products += tl.dot(stored, (weights - high.to(tl.float32)).to(stored.dtype))
+    tl.store(partials + product[None, :], products, live & (product < PRODUCTS)[None, :])
 
 
 @triton.jit
-def _logits(
-    partials: Pointer, present: Value, scale: Value, bias: Pointer, FIRST: constexpr, COUNT: constexpr
-) -> Value:
-    product = FIRST + tl.arange(0, COUNT)
-    summed = tl.sum(tl.load(partials[:, None] + product[None, :], present[:, None], 0.0), 0)
-    return summed * scale + tl.load(bias + product)
+def _parts(partials: Pointer, present: Value, FIRST: constexpr, COUNT: constexpr) -> Value:
+    """[programs, COUNT]"""
+    return tl.load(partials[:, None] + FIRST + tl.arange(0, COUNT)[None, :], present[:, None], 0.0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -120,22 +117,36 @@ def _collapse_streams(
     stream = tl.arange(0, STREAMS)
     present = tl.arange(0, BLOCK_B) < BLOCKS
     partials += (token * BLOCKS + tl.arange(0, BLOCK_B)) * BLOCK_P
-    await_inputs(PDL)
-    factor = tl.rsqrt(tl.sum(tl.load(partials + PRODUCTS, present, 0.0)) / (STREAMS * WIDTH) + EPS)
     if tl.program_id(1) == 0:
-        pre = tl.sigmoid(_logits(partials, present, factor * tl.load(mixer_scale), mixer_bias, 0, STREAMS)) + MIXER_EPS
         column = tl.arange(0, BLOCK)
+        gamma = tl.load(weight + column, column < WIDTH, 0.0)
+        pre_scale = tl.load(mixer_scale)
+        pre_bias = tl.load(mixer_bias + stream)
+        await_inputs(PDL)
+        own = ()
+        for source in tl.static_range(STREAMS):  # every load goes ahead of the first sum
+            own += (tl.load(streams + (token * STREAMS + source) * WIDTH + column, column < WIDTH, 0.0),)  # type: ignore[assignment]
+        pre_parts = _parts(partials, present, 0, STREAMS)
+        pre_scale *= tl.rsqrt(tl.sum(tl.load(partials + PRODUCTS, present, 0.0)) / (STREAMS * WIDTH) + EPS)
+        pre = tl.sigmoid(tl.sum(pre_parts, 0) * pre_scale + pre_bias) + MIXER_EPS
         total = tl.zeros([BLOCK], tl.float32)
         for source in tl.static_range(STREAMS):
-            x = tl.load(streams + (token * STREAMS + source) * WIDTH + column, column < WIDTH, 0.0)
-            total += tl.sum(tl.where(stream == source, pre, 0.0)) * x.to(tl.float32)
+            total += tl.sum(tl.where(stream == source, pre, 0.0)) * own[source].to(tl.float32)
         finish_norm(
-            total, tl.load(weight + column, column < WIDTH, 0.0), token, tokens, normed, new_residual, quantized,
-            scales, static, WIDTH, EPS, CENTERED, LIMIT, GROUP, POWER_OF_TWO,
+            total, gamma, token, tokens, normed, new_residual, quantized, scales, static, WIDTH, EPS, CENTERED, LIMIT,
+            GROUP, POWER_OF_TWO,
         )  # fmt: skip
     elif mix is not None:
-        post = _logits(partials, present, factor * tl.load(mixer_scale + 1), mixer_bias, STREAMS, STREAMS)
-        flat = _logits(partials, present, factor * tl.load(mixer_scale + 2), mixer_bias, 2 * STREAMS, STREAMS * STREAMS)
+        post_scale = tl.load(mixer_scale + 1)
+        post_bias = tl.load(mixer_bias + STREAMS + stream)
+        matrix_scale = tl.load(mixer_scale + 2)
+        matrix_bias = tl.load(mixer_bias + 2 * STREAMS + tl.arange(0, STREAMS * STREAMS))
+        await_inputs(PDL)
+        post_parts = _parts(partials, present, STREAMS, STREAMS)
+        matrix_parts = _parts(partials, present, 2 * STREAMS, STREAMS * STREAMS)
+        factor = tl.rsqrt(tl.sum(tl.load(partials + PRODUCTS, present, 0.0)) / (STREAMS * WIDTH) + EPS)
+        post = tl.sum(post_parts, 0) * factor * post_scale + post_bias
+        flat = tl.sum(matrix_parts, 0) * factor * matrix_scale + matrix_bias
         matrix = tl.reshape(flat, [STREAMS, STREAMS])
         matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
         matrix = matrix / tl.sum(matrix, 1, keep_dims=True) + MIXER_EPS
@@ -143,9 +154,9 @@ def _collapse_streams(
         for _ in range(ITERATIONS - 1):
             matrix /= tl.sum(matrix, 1, keep_dims=True) + MIXER_EPS
             matrix /= tl.sum(matrix, 0, keep_dims=True) + MIXER_EPS
-        own = mix + token * (1 + STREAMS) * STREAMS
-        tl.store(own + stream, 2 * tl.sigmoid(post))
-        tl.store(own + (1 + stream[:, None]) * STREAMS + stream[None, :], matrix)
+        shares = mix + token * (1 + STREAMS) * STREAMS
+        tl.store(shares + stream, 2 * tl.sigmoid(post))
+        tl.store(shares + (1 + stream[:, None]) * STREAMS + stream[None, :], matrix)
 
 
 def hyper_norm_triton(
@@ -156,7 +167,8 @@ def hyper_norm_triton(
     count = mixer.streams
     terms, dtype = terms_of(output)
     tokens, _, width = terms.shape
-    blocks = ceil_div(width, BLOCK_COLUMNS)
+    columns = min(block_for(width), BLOCK_COLUMNS // 4 if dtype == torch.float32 else BLOCK_COLUMNS)
+    blocks = count * ceil_div(width, columns)
     sizes = {
         "STREAMS": count,
         "WIDTH": width,
@@ -166,9 +178,9 @@ def hyper_norm_triton(
     new = terms.new_empty(tokens, count, width, dtype=dtype)
     partials = mixer.weight.new_empty(tokens, blocks, sizes["BLOCK_P"])
     launch(
-        _mix_streams, (ceil_div(tokens, TILE_TOKENS), blocks), terms, *streams, mixer.weight, new, partials, tokens,
-        OUTPUT_TOKEN=terms.stride(0), TERMS=terms.shape[1], TILE=TILE_TOKENS, BLOCK=BLOCK_COLUMNS, num_warps=count,
-        **sizes,
+        _mix_streams, (count * ceil_div(tokens, TILE_TOKENS), blocks // count),
+        terms, *streams, mixer.weight, new, partials, tokens,
+        OUTPUT_TOKEN=terms.stride(0), TERMS=terms.shape[1], TILE=TILE_TOKENS, BLOCK=columns, num_warps=MIX_WARPS, **sizes,
     )  # fmt: skip
     mix = None if mixer.is_last else partials.new_empty(tokens, 1 + count, count)
     normed, arguments = AddNorm(None, norm, act_quant=act_quant).prepare(new, tokens)

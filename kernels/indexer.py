@@ -117,6 +117,13 @@ def _rounded(x: Value, STEPS: constexpr, POWER_OF_TWO: constexpr, NATIVE: conste
 
 
 @triton.jit
+def _swap_pairs(x: Value) -> Value:
+    """Interleaved partners. As a gathered load they would take another layout, and microseconds to convert."""
+    first, second = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+    return tl.reshape(tl.join(second, first), x.shape)
+
+
+@triton.jit
 def _prepare_index(
     q: Pointer, key: Pointer, weights: Pointer, gain: Pointer, bias: Pointer, cos_sin: Pointer, positions: Pointer,
     slot_mapping: Pointer, cache: Pointer, q_out: Pointer, weights_out: Pointer,
@@ -144,13 +151,17 @@ def _prepare_index(
     if part == 0:
         stored = tl.load(key + token * KEY_TOKEN + column, inside, 0.0).to(tl.float32)
         if gain is not None:
-            other = tl.load(key + token * KEY_TOKEN + partner, inside, 0.0).to(tl.float32)
+            if not INTERLEAVED:
+                other = tl.load(key + token * KEY_TOKEN + partner, inside, 0.0).to(tl.float32)
             mean = tl.sum(stored) / WIDTH
             own = tl.where(inside, stored - mean, 0.0)
             factor = tl.rsqrt(tl.sum(own * own) / WIDTH + EPS)
             own = own * factor * tl.load(gain + column, inside, 0.0) + tl.load(bias + column, inside, 0.0)
-            other = (other - mean) * factor
-            other = other * tl.load(gain + partner, inside, 0.0) + tl.load(bias + partner, inside, 0.0)
+            if INTERLEAVED:
+                other = _swap_pairs(own)
+            else:
+                other = (other - mean) * factor
+                other = other * tl.load(gain + partner, inside, 0.0) + tl.load(bias + partner, inside, 0.0)
             stored = own * cos + other * sin
         if fp8:
             stored, key_scale = _rounded(stored, STEPS, POWER_OF_TWO, NATIVE)
@@ -161,9 +172,10 @@ def _prepare_index(
         live = (head < HEADS)[:, None] & inside
         heads = q + token * Q_TOKEN + head[:, None] * WIDTH
         queries = tl.load(heads + column, live, 0.0).to(tl.float32)
-        if cos_sin is not None:
-            queries = queries * cos + tl.load(heads + partner, live, 0.0).to(tl.float32) * sin
         weight = tl.load(weights + token * WEIGHTS_TOKEN + head, head < HEADS, 0.0) * (HEADS * WIDTH) ** -0.5
+        if cos_sin is not None:
+            partners = _swap_pairs(queries) if INTERLEAVED else tl.load(heads + partner, live, 0.0).to(tl.float32)
+            queries = queries * cos + partners * sin
         if fp8:
             queries, scales = _rounded(queries, STEPS, POWER_OF_TWO, NATIVE)
             weight *= scales

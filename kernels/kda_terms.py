@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .activation import softplus
-from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch
+from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch, start_next
 from .history import History, look_back, look_back_torch
 from .norm import Norm, norm_torch
 from .states import BLOCK_TOKENS
@@ -49,36 +49,43 @@ def _kda_terms(
     decays: Pointer, betas: Pointer, convolution: Pointer, decay_bias: Pointer, log_rate: Pointer, terms: Pointer,
     values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
     HISTORY: constexpr, BETA_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, TAPS: constexpr,
-    LOWER_BOUND: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
+    LOWER_BOUND: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
+    """A warp takes one of a head's q, k, v and decay. In one dimension all its loads share a layout, and fly together."""
     token = tl.program_id(0)
-    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
-    column = tl.arange(0, BLOCK)[None, :]
-    inside = (head < HEADS) & (column < WIDTH)
+    head = tl.program_id(1)
+    part = tl.program_id(2)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
     channel = head * WIDTH + column
-    terms += (token.to(tl.int64) * HEADS + head) * (4 * WIDTH + TAIL)
-    await_inputs(PDL)
-    row = tl.load(rows + token)
-    position = tl.load(positions + token)
-    for part in tl.static_range(3):
+    terms += (token.to(tl.int64) * HEADS + head) * (4 * WIDTH + TAIL) + part * WIDTH
+    if part < 3:
+        row = tl.load(rows + token)
+        position = tl.load(positions + token)
         own = part * HEADS * WIDTH + channel
-        x = tl.zeros([BLOCK_H, BLOCK], tl.float32)
+        taps = ()
+        sources = ()
         for back in tl.static_range(TAPS):
-            source = look_back(values, ring, rows, token, row, position, back, HISTORY)
-            tap = tl.load(convolution + own * TAPS + (TAPS - 1 - back), inside, 0.0)
-            present = inside & (column < tl.where((back <= position) & (row > 0), WIDTH, 0))
-            x += tap * tl.load(source + own, present, 0.0).to(tl.float32)
+            taps += (tl.load(convolution + own * TAPS + (TAPS - 1 - back), inside, 0.0),)  # type: ignore[assignment]
+            sources += (look_back(values, ring, rows, token, row, position, back, HISTORY),)  # type: ignore[assignment]
+        await_inputs(PDL)
+        x = tl.zeros([BLOCK], tl.float32)
+        for back in tl.static_range(TAPS):
+            present = column < tl.where((back <= position) & (row > 0), WIDTH, 0)
+            x += taps[back] * tl.load(sources[back] + own, present, 0.0).to(tl.float32)
         x *= tl.sigmoid(x)
         if part < 2:
-            x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + L2_EPS)
-        tl.store(terms + part * WIDTH + column, x * WIDTH**-0.5 if part == 0 else x, inside)
-    z = tl.load(decays + token.to(tl.int64) * HEADS * WIDTH + channel, inside, 0.0).to(tl.float32)
-    z += tl.load(decay_bias + channel, inside, 0.0)
-    rate = tl.exp(tl.load(log_rate + head, head < HEADS, 0.0))
-    log_decay = LOWER_BOUND * tl.sigmoid(rate * z) if LOWER_BOUND != 0 else -rate * softplus(z)
-    tl.store(terms + 3 * WIDTH + column, log_decay, inside)
-    beta = tl.sigmoid(tl.load(betas + token.to(tl.int64) * BETA_TOKEN + head, head < HEADS, 0.0).to(tl.float32))
-    tl.store(terms + 4 * WIDTH + tl.arange(0, TAIL)[None, :], beta, head < HEADS)
+            x *= tl.rsqrt(tl.sum(x * x) + L2_EPS) * tl.where(part == 0, WIDTH**-0.5, 1.0)
+        tl.store(terms + column, x, inside)
+    else:
+        z = tl.load(decay_bias + channel, inside, 0.0)
+        rate = tl.exp(tl.load(log_rate + head))
+        await_inputs(PDL)
+        z += tl.load(decays + token.to(tl.int64) * HEADS * WIDTH + channel, inside, 0.0).to(tl.float32)
+        beta = tl.sigmoid(tl.load(betas + token.to(tl.int64) * BETA_TOKEN + head).to(tl.float32))
+        log_decay = LOWER_BOUND * tl.sigmoid(rate * z) if LOWER_BOUND != 0 else -rate * softplus(z)
+        tl.store(terms + column, log_decay, inside)
+        tl.store(terms + WIDTH + tl.arange(0, TAIL), beta)
 
 
 def kda_terms_triton(inputs: History, decays: Tensor, betas: Tensor, rule: KdaRule) -> Tensor:
@@ -86,10 +93,10 @@ def kda_terms_triton(inputs: History, decays: Tensor, betas: Tensor, rule: KdaRu
     width = decays.shape[1] // heads
     terms = decays.new_empty(tokens, heads, 4 * width + TAIL.value, dtype=torch.float32)
     launch(
-        _kda_terms, (tokens, ceil_div(heads, HEADS_PER_PROGRAM)),
+        _kda_terms, (tokens, heads, 4),
         decays, betas, rule.convolution, rule.decay_bias, rule.log_rate, terms, **inputs.arguments(),
         BETA_TOKEN=betas.stride(0), HEADS=heads, WIDTH=width, TAPS=rule.convolution.shape[1],
-        LOWER_BOUND=rule.lower_bound, BLOCK_H=HEADS_PER_PROGRAM, BLOCK=block_for(width),
+        LOWER_BOUND=rule.lower_bound, BLOCK=block_for(width), num_warps=1,
     )  # fmt: skip
     return terms
 
@@ -114,11 +121,13 @@ def _gated_norm(
     inside = (head < HEADS) & (column < WIDTH)
     cell = (token * HEADS + head) * WIDTH + column
     gamma = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    await_inputs(PDL)
     real = inside & (column < tl.where(tl.load(rows + token) > 0, WIDTH, 0))
+    start_next(PDL)
+    await_inputs(PDL)
     own = tl.load(x + cell, real, 0.0)
+    gate = tl.load(gates + cell, real, 0.0).to(tl.float32)
     own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + EPS) * gamma
-    tl.store(out + cell, own * tl.sigmoid(tl.load(gates + cell, real, 0.0).to(tl.float32)), inside)
+    tl.store(out + cell, own * tl.sigmoid(gate), inside)
 
 
 def gated_norm_triton(x: Tensor, gates: Tensor, norm: Norm, rows: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .history import History, look_back, look_back_torch
 from .indexer import KEY_NORM_EPS
 from .norm import Norm, norm_torch
 from .paged_attention import PagedQueries
-from .rope import rotate_last, rotate_last_torch
+from .rope import last_angles, rotate_last_torch, rotate_pairs
 
 TILE_TOKENS = 8
 
@@ -118,7 +118,8 @@ def _pool(
         gamma = tl.load(norm_weight + column, column < WIDTH, 0.0).to(tl.float32)
         pooled *= tl.rsqrt(tl.sum(pooled * pooled) / WIDTH + EPS) * gamma
     if cos_sin is not None:
-        pooled = rotate_last(pooled, cos_sin, position + 1 - RATIO, 1.0, WIDTH, ROPE)
+        cos, sin = last_angles(cos_sin, position + 1 - RATIO, WIDTH, ROPE, BLOCK)
+        pooled = rotate_pairs(pooled, cos, sin)
     store_part(entry, pooled, column, 0, 0, WIDTH, ENTRY, NATIVE)
 
 

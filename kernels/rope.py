@@ -10,7 +10,18 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .absorb import HeadGemm, head_product
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, has_e4m3, launch, start_next
+from .backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    by_device,
+    ceil_div,
+    has_e4m3,
+    launch,
+    start_next,
+    start_next,
+)
 from .cache import store_part, write_entries_torch
 from .matmul import matmul_torch, matmul_triton
 from .norm import Norm, norm_torch
@@ -80,20 +91,25 @@ def rope_cache_heads_torch(
 
 
 @triton.jit
-def _rotate_pairs(heads: Pointer, live: Value, cos: Value, sin: Value, BLOCK: constexpr) -> Value:
-    """The [heads, BLOCK] vectors that start at `heads` [heads, 1], rotated in pairs (2i, 2i + 1)."""
-    x = tl.load(heads + tl.arange(0, BLOCK)[None, :], live, 0.0).to(tl.float32)
-    first, second = tl.split(tl.reshape(x, [x.shape[0], BLOCK // 2, 2]))
-    return tl.reshape(tl.join(first * cos - second * sin, second * cos + first * sin), x.shape)
+def _load_rotated(heads: Pointer, live: Value, cos: Value, sin: Value, BLOCK: constexpr) -> Value:
+    """The [heads, BLOCK] vectors that start at `heads` [heads, 1]."""
+    return rotate_pairs(tl.load(heads + tl.arange(0, BLOCK)[None, :], live, 0.0).to(tl.float32), cos, sin)
 
 
 @triton.jit
-def rotate_last(x: Value, cos_sin: Pointer, position: Value, sign: Value, WIDTH: constexpr, ROPE: constexpr) -> Value:
-    """x [vectors, columns] in fp32, with the last ROPE of its first WIDTH columns rotated in pairs."""
-    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (WIDTH - ROPE) // 2
+def last_angles(
+    cos_sin: Pointer, position: Value, WIDTH: constexpr, ROPE: constexpr, BLOCK: constexpr
+) -> tuple[Value, Value]:  # fmt: skip
+    """(cos, sin) [1, BLOCK / 2] that turn the last ROPE of the first WIDTH columns."""
+    pair = tl.arange(0, BLOCK // 2)[None, :] - (WIDTH - ROPE) // 2
     rotary = (pair >= 0) & (pair < ROPE // 2)
-    cos = tl.load(cos_sin + position * ROPE + pair, rotary, 1.0)
-    sin = tl.load(cos_sin + position * ROPE + ROPE // 2 + pair, rotary, 0.0) * sign
+    cos_sin += position * ROPE + pair
+    return tl.load(cos_sin, rotary, 1.0), tl.load(cos_sin + ROPE // 2, rotary, 0.0)
+
+
+@triton.jit
+def rotate_pairs(x: Value, cos: Value, sin: Value) -> Value:
+    """x [vectors, columns] in fp32, rotated in pairs (2i, 2i + 1)."""
     first, second = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
     return tl.reshape(tl.join(first * cos - second * sin, second * cos + first * sin), x.shape)
 
@@ -101,30 +117,29 @@ def rotate_last(x: Value, cos_sin: Pointer, position: Value, sign: Value, WIDTH:
 @triton.jit
 def _norm_rotate(
     x: Pointer, weight: Pointer, cos_sin: Pointer, positions: Pointer, out: Pointer,
-    X_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, ROPE: constexpr, EPS: constexpr, BLOCK_H: constexpr,
-    BLOCK: constexpr, PDL: constexpr,
+    X_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, ROPE: constexpr, EPS: constexpr, BLOCK: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    head = tl.program_id(1)
     column = tl.arange(0, BLOCK)[None, :]
-    inside = (head < HEADS) & (column < WIDTH)
+    inside = column < WIDTH
+    gamma = 1.0 if weight is None else tl.load(weight + column, inside, 0.0).to(tl.float32)
+    cos, sin = last_angles(cos_sin, tl.load(positions + token), WIDTH, ROPE, BLOCK)
+    start_next(PDL)
     await_inputs(PDL)
     own = tl.load(x + token * X_TOKEN + head * WIDTH + column, inside, 0.0).to(tl.float32)
     own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + EPS)
-    if weight is not None:
-        own *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
-    own = rotate_last(own, cos_sin, tl.load(positions + token), 1.0, WIDTH, ROPE)
-    tl.store(out + (token * HEADS + head) * WIDTH + column, own, inside)
+    tl.store(out + (token * HEADS + head) * WIDTH + column, rotate_pairs(own * gamma, cos, sin), inside)
 
 
 def norm_rotate_triton(x: Tensor, weight: Tensor | None, eps: float, cos_sin: Tensor, positions: Tensor) -> Tensor:
     tokens, heads, width = x.shape
     out = x.new_empty(x.shape)
-    block_h = min(block_for(heads, 1), 4)
     launch(
-        _norm_rotate, (tokens, ceil_div(heads, block_h)), x, weight, cos_sin, positions, out,
-        X_TOKEN=x.stride(0), HEADS=heads, WIDTH=width, ROPE=cos_sin.shape[1], EPS=eps, BLOCK_H=block_h,
-        BLOCK=block_for(width), num_warps=block_h,
+        _norm_rotate, (tokens, heads), x, weight, cos_sin, positions, out,
+        X_TOKEN=x.stride(0), HEADS=heads, WIDTH=width, ROPE=cos_sin.shape[1], EPS=eps, BLOCK=block_for(width),
+        num_warps=2,
     )  # fmt: skip
     return out
 
@@ -170,7 +185,7 @@ def _rope_cache_latent(
         kv += token * KV_TOKEN
         await_inputs(PDL)
         latent = tl.load(kv + column, column < LATENT, 0.0).to(tl.float32)
-        key = _rotate_pairs(kv + LATENT + tl.zeros([1, 1], tl.int32), r < ROPE, cos, sin, BLOCK_R)
+        key = _load_rotated(kv + LATENT + tl.zeros([1, 1], tl.int32), r < ROPE, cos, sin, BLOCK_R)
         latent = latent * tl.rsqrt(tl.sum(latent * latent) / LATENT + EPS) * gamma
         tl.debug_barrier()  # in place: every warp reads before any writes
         tl.store(kv + column, latent, column < LATENT)
@@ -181,7 +196,7 @@ def _rope_cache_latent(
         head = ((part - 1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
         heads = q + token * Q_TOKEN + head * Q_HEAD
         await_inputs(PDL)
-        rotated = _rotate_pairs(heads, (head < HEADS) & (r < ROPE), cos, sin, BLOCK_R)
+        rotated = _load_rotated(heads, (head < HEADS) & (r < ROPE), cos, sin, BLOCK_R)
         tl.debug_barrier()
         tl.store(heads + r, rotated, (head < HEADS) & (r < ROPE))
 

@@ -25,13 +25,15 @@ from .backend import (
     is_hopper,
     launch,
     multiprocessors,
+    start_next,
 )
 from .cache import EntryShape, load_part, plain_entries
 from .history import History, look_back, look_back_torch
 from .paged_attention import PagedQueries
-from .rope import rotate_last, rotate_last_torch
+from .rope import last_angles, rotate_last_torch, rotate_pairs
 
 MOST_SPLITS = 32
+MERGED_VALUES = 2048  # of one program
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -99,10 +101,14 @@ def _attend_window(
     row_max = tl.where(split == 0, tl.load(sinks + head, head < HEADS, 0.0) * LOG2_E, -1e30)
     row_sum = tl.where(split == 0, tl.full([BLOCK_H], 1.0, tl.float32), 0.0)
     acc = tl.zeros([BLOCK_H, BLOCK_W], tl.float32)
-    await_inputs(PDL)
     row = tl.load(rows + token)
     last = token - token % TOGETHER + (TOGETHER - 1)
     position = tl.load(positions + last)
+    cos, sin = last_angles(cos_sin, tl.load(positions + token), WIDTH, ROPE, BLOCK_W)
+    if cache is not None:
+        count = tl.load(seq_lens + token, row > 0, 0)
+        block_table += tl.load(table_rows + token, row > 0, 0).to(tl.int64) * TABLE_ROW
+    await_inputs(PDL)
     queries = tl.load(q + (token.to(tl.int64) * HEADS + head[:, None]) * WIDTH + column, inside, 0.0)
     seen = tl.where(row > 0, tl.minimum(position + 1, WINDOW), 0)
     for first in range(split * BLOCK_K, seen, splits * BLOCK_K):
@@ -111,8 +117,6 @@ def _attend_window(
         keys = tl.load(starts[:, None] + column, (back < seen)[:, None] & (column < WIDTH), 0.0)
         acc, row_max, row_sum = _attend_block(queries, keys, back < seen, acc, row_max, row_sum, scale)
     if cache is not None:
-        count = tl.load(seq_lens + token, row > 0, 0)
-        block_table += tl.load(table_rows + token, row > 0, 0).to(tl.int64) * TABLE_ROW
         for first in range((splits - 1 - split) * BLOCK_K, count, splits * BLOCK_K):
             index = first + tl.arange(0, BLOCK_K)
             slot = tl.load(block_table + index // PAGE, index < count, 0).to(tl.int64) * PAGE + index % PAGE
@@ -120,7 +124,7 @@ def _attend_window(
             acc, row_max, row_sum = _attend_block(queries, entries, index < count, acc, row_max, row_sum, scale)
 
     row_sum = tl.maximum(row_sum, 1e-30)
-    result = rotate_last(acc / row_sum[:, None], cos_sin, tl.load(positions + token), -1.0, WIDTH, ROPE)
+    result = rotate_pairs(acc / row_sum[:, None], cos, -sin)
     if partial is None:
         tl.store(out + token.to(tl.int64) * OUT_TOKEN + head[:, None] * WIDTH + column, result, inside)
     else:
@@ -129,20 +133,20 @@ def _attend_window(
         tl.store(partial_lse + cell, row_max + tl.log2(row_sum), head < HEADS)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _merge_window(
-    partial: Pointer, partial_lse: Pointer, out: Pointer, splits: Value,
-    OUT_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, BLOCK_S: constexpr, BLOCK_W: constexpr, PDL: constexpr,
+    partial: Pointer, partial_lse: Pointer, out: Pointer,
+    OUT_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, SPLITS: constexpr, BLOCK_W: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0)
     head = tl.program_id(1)
     column = tl.program_id(2) * BLOCK_W + tl.arange(0, BLOCK_W)
-    exists = tl.arange(0, BLOCK_S) < splits
-    cell = (token * HEADS + head) * splits + tl.arange(0, BLOCK_S)
+    cell = (token * HEADS + head) * SPLITS + tl.arange(0, SPLITS)
+    start_next(PDL)
     await_inputs(PDL)
-    lse = tl.load(partial_lse + cell, exists, -float("inf"))
+    parts = tl.load(partial + cell[:, None] * WIDTH + column[None, :], (column < WIDTH)[None, :], 0.0)
+    lse = tl.load(partial_lse + cell)
     shares = tl.exp2(lse - tl.max(lse))
-    parts = tl.load(partial + cell[:, None] * WIDTH + column[None, :], exists[:, None] & (column < WIDTH)[None, :], 0.0)
     merged = tl.sum(parts * shares[:, None], 0) / tl.sum(shares)
     tl.store(out + token * OUT_TOKEN + head * WIDTH + column, merged, column < WIDTH)
 
@@ -157,7 +161,8 @@ def window_attention_triton(
     block_k = 32 if roomy else 16
     head_blocks = ceil_div(heads, block_h)
     most = MOST_SPLITS if plan else min(MOST_SPLITS, ceil_div(rule.window, block_k))
-    splits = 1 if rule.batch_invariant else max(1, min(most, 2 * multiprocessors() // (tokens * head_blocks)))
+    room = max(1, min(most, 2 * multiprocessors() // (block_for(tokens, 1) * head_blocks)))
+    splits = 1 if rule.batch_invariant else 1 << room.bit_length() - 1  # the warm-up meets each power of two
     partial = q.new_empty(tokens, heads, splits, width, dtype=torch.float32) if splits > 1 else None
     partial_lse = None if partial is None else partial.new_empty(tokens, heads, splits)
     paged: tuple[Tensor | None, ...] = (None,) * 4
@@ -173,10 +178,10 @@ def window_attention_triton(
         num_warps=8 if block_h > 16 else 4, num_stages=2 if roomy else 1,
     )  # fmt: skip
     if splits > 1:
-        block_w = min(block_for(width), 128)
+        block_w = min(block_for(width), MERGED_VALUES // splits)
         launch(
-            _merge_window, (tokens, heads, ceil_div(width, block_w)), partial, partial_lse, out, splits,
-            **sizes, BLOCK_S=MOST_SPLITS, BLOCK_W=block_w,
+            _merge_window, (tokens, heads, ceil_div(width, block_w)), partial, partial_lse, out,
+            **sizes, SPLITS=splits, BLOCK_W=block_w,
         )  # fmt: skip
 
 

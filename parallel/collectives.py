@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentserve.kernels.norm import AddNorm, Normed, Terms, add_norm
+from latentserve.kernels.norm import AddNorm, Norm, Normed, Terms, add_norm
 
 from .all_to_all import AllToAll
 from .communicator import ALONE, Communicator, TorchCommunicator
@@ -118,6 +118,10 @@ class Collectives:
             assert isinstance(partial, Tensor), "terms are summed before they cross a link"
             partial = self.reduce(partial, scope, live)
         return add_norm(partial, *then)
+
+    def reduce_before(self, norm: Norm, partial: Tensor, scope: Scope, live: Tensor) -> Tensor:
+        """`reduce`, for a caller that takes the norm itself. The peer all-reduce cannot do without one."""
+        return self.reduce(partial, scope, live)
 
     def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         """For a step in which each replica has `tokens`, of which `live` [dp] are real."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels.norm import AddNorm, Normed, Terms
+from latentserve.kernels.norm import AddNorm, Norm, Normed, Terms
 from latentserve.kernels.peer.gather import RoutedTokens, all_gather, dispatch
 from latentserve.kernels.peer.mailboxes import Mailboxes, slot_bytes
 from latentserve.kernels.peer.reduce import all_reduce, combine, reduce_scatter, reduce_scatter_norm
@@ -95,6 +95,13 @@ class PeerCollectives(Collectives):
         elif isinstance(partial, Tensor) and (boxes := self._boxes(scope, Operation.ALL_REDUCE, len(partial))):
             return all_reduce(boxes, partial, then, two_shot=self._is_two_shot(len(partial), boxes.ranks))
         return super().reduce_add_norm(partial, scope, live, then)
+
+    def reduce_before(self, norm: Norm, partial: Tensor, scope: Scope, live: Tensor) -> Tensor:
+        if self.sequence_parallel or not self._boxes(scope, Operation.ALL_REDUCE, len(partial)):
+            return self.reduce(partial, scope, live)
+        summed = self.reduce_add_norm(partial, scope, live, AddNorm(None, norm)).residual
+        assert summed is not None
+        return summed
 
     def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         if boxes := self._boxes(Scope.WORLD, Operation.EXPERTS, tokens // self.layout.tp):

@@ -1,6 +1,7 @@
 """The skinny expert GEMMs for four-bit weights, which go from shared memory to registers packed, and are decoded there.
 
-A program has all of its weights in flight at once: 64 rows of up to four K steps.
+A program has all of its weights in flight at once: up to four stages of 64 rows and a K step. The down GEMM sums the
+first one's splits itself.
 """
 
 import torch
@@ -10,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
+from ..activation import silu_and_mul
 from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, triton_dtype
 from ..four_bit_gemm import decode_scales, decode_values
 from ..matrices import QuantizedMatrix
@@ -20,7 +22,10 @@ from .skinny_tiles import EXPERT_TOKENS, MOST_TOKENS, ROWS, find_tile, load_stag
 
 STEP = gl.constexpr(256)  # columns: 128 bytes of words
 HALF = gl.constexpr(128)  # columns that are decoded at a time
-MOST_STEPS = 4
+MOST_STAGES = 4
+FUSE = False
+REGS = [None, None]
+UP_STAGES = 4
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 # A thread has the words of its own A fragments; see `pack_four_bits`.
 WORDS = gl.constexpr(
@@ -55,15 +60,34 @@ def _decoded(
     return gl.convert_layout(groups.reshape([ROWS, HALF]), operand, assert_trivial=True)
 
 
+@gluon.jit
+def _inner(
+    partials: Pointer, picks: Value, live: Value, k: Value, K: constexpr, SPLITS: constexpr, CLAMP: constexpr
+) -> Value:
+    """[tokens, columns]: SwiGLU of the sums of `partials` [picks, SPLITS, gate | up]. A thread has all tokens."""
+    token = gl.arange(0, EXPERT_TOKENS, picks.type.layout)
+    inner = gl.zeros_like(token[:, None] + k[None, :], dtype=gl.float32)
+    for own in range(gl.minimum(live, EXPERT_TOKENS)):
+        source = partials + gl.sum(gl.where(token == own, picks, 0), 0) * (SPLITS * 2 * K) + k
+        gate = gl.load(source, k < K, 0.0)
+        up = gl.load(source + K, k < K, 0.0)
+        for split in gl.static_range(1, SPLITS):
+            gate += gl.load(source + split * 2 * K, k < K, 0.0)
+            up += gl.load(source + split * 2 * K + K, k < K, 0.0)
+        inner = gl.where(token[:, None] == own, silu_and_mul(gate, up, CLAMP)[None, :], inner)
+    return inner
+
+
 @gluon.jit(do_not_specialize=["tokens"])
 def _skinny_four_bit_gemm(
     x: Pointer, words: Pointer, scales: Pointer, matrix_scales: Pointer, out: Pointer, tokens: Value,
     topk_ids: Pointer, topk_weights: Pointer, counts: Pointer, members: Pointer,
     N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr, PICKS: constexpr, ENCODING: constexpr,
-    STORED: constexpr, GROUP: constexpr, MATRIX_ROWS: constexpr, STEPS: constexpr, PDL: constexpr,
+    STORED: constexpr, GROUP: constexpr, MATRIX_ROWS: constexpr, STEPS: constexpr,
+    SPLITS: constexpr, CLAMP: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """The grid and `out` are those of `_skinny_gemm`. An integer of `scales` has those of HALF columns."""
-    dtype: constexpr = x.dtype.element_ty
+    dtype: constexpr = out.dtype.element_ty if SPLITS else x.dtype.element_ty
     layout: constexpr = mma_layout(EXPERT_TOKENS)
     ring = gl.allocate_shared_memory(gl.int32, [STEPS, 1, ROWS, STEP // 8], words.layout)
     inputs = gl.allocate_shared_memory(dtype, [EXPERT_TOKENS, STEPS * STEP], swizzled(16))
@@ -84,10 +108,13 @@ def _skinny_four_bit_gemm(
         stored = ()
         for half in gl.static_range(2 * STEPS):  # past K, the input is zeros
             stored += (gl.load(row_scales + gl.minimum(2 * first_step + half, K // HALF - 1)),)  # type: ignore[assignment]
-        by_token: constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
+        if SPLITS:
+            by_token: constexpr = gl.BlockedLayout([EXPERT_TOKENS, 2 * STEPS], [1, 32], [1, 4], [1, 0])
+        else:
+            by_token: constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
         token = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(1, by_token))
-        k = first_step * STEP + gl.arange(0, STEPS * STEP, gl.SliceLayout(0, by_token))[None, :]
-        source = x + (picks_of(members, token, live) // PICKS * X_STRIDE)[:, None] + k
+        k = first_step * STEP + gl.arange(0, STEPS * STEP, gl.SliceLayout(0, by_token))
+        picks = picks_of(members, token, live)
         m = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(0, layout))
         out_row = picks_of(members, m, live)
         for step in range(STEPS):  # last: behind the weights, the small loads would take microseconds
@@ -96,9 +123,13 @@ def _skinny_four_bit_gemm(
         if matrix_scales is not None:
             weight *= gl.load(matrix_scales + first_row // MATRIX_ROWS)
         await_inputs(PDL)
-        cp_async(inputs, source, (token < live)[:, None] & (k < K))
-        async_copy.commit_group()
-        async_copy.wait_group(0)
+        if SPLITS:
+            inputs.store(_inner(x, picks, live, k, K, SPLITS, CLAMP).to(dtype))
+        else:
+            source = x + (picks // PICKS * X_STRIDE)[:, None] + k[None, :]
+            cp_async(inputs, source, (token < live)[:, None] & (k < K)[None, :])
+            async_copy.commit_group()
+            async_copy.wait_group(0)
         fence_async_shared()
         sync_warps()
 
@@ -122,13 +153,15 @@ def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
         and all(_scale_bytes(each) in INTEGERS and each.scales.element_size() <= 2 for each in (gate_up, down))
         and len(x) <= MOST_TOKENS
         and gate_up.columns % STEP.value == down.columns % STEP.value == 0
-        and down.columns <= MOST_STEPS * STEP.value
+        and down.columns <= MOST_STAGES * STEP.value
     )
 
 
-def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool) -> None:
+def _launch_gemm(
+    x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool, clamp: float = 0.0
+) -> None:
     topk_ids, topk_weights, counts, members = assignment
-    steps = min(MOST_STEPS, block_for(matrix.columns // STEP.value, 1))
+    steps = min(MOST_STAGES if weighted else UP_STAGES, block_for(matrix.columns // STEP.value, 1))
     parts = 1 if matrix.matrix_scales is None else matrix.matrix_scales.shape[1]
     scales = matrix.scales.view(INTEGERS[_scale_bytes(matrix)])
     picks = topk_ids.numel()
@@ -138,7 +171,8 @@ def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: As
         topk_ids, topk_weights if weighted else None, counts, members,
         N=matrix.rows, K=matrix.columns, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), PICKS=picks // len(x),
         ENCODING=matrix.encoding.value, STORED=triton_dtype(matrix.scales.dtype), GROUP=matrix.column_group,
-        MATRIX_ROWS=matrix.rows // parts, STEPS=steps, num_warps=4,
+        MATRIX_ROWS=matrix.rows // parts, STEPS=steps, SPLITS=x.shape[1] if x.dim() == 3 else 0, CLAMP=clamp,
+        num_warps=4, maxnreg=REGS[weighted],
     )  # fmt: skip
 
 
@@ -147,8 +181,11 @@ def skinny_four_bit_experts(
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
-    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, MOST_STEPS * STEP.value))
+    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, UP_STAGES * STEP.value))
     _launch_gemm(x, gate_up, partials, assignment, weighted=False)
+    if FUSE:
+        _launch_gemm(partials, down, out.view(picks, -1), assignment, weighted=True, clamp=clamp)
+        return out
     inner = out.new_empty(picks, down.columns)
     sum_splits(partials, inner, gated=True, clamp=clamp)
     _launch_gemm(inner, down, out.view(picks, -1), assignment, weighted=True)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.cache import EntryShape
-from latentserve.kernels.history import History, remember
+from latentserve.kernels.history import remember
 from latentserve.kernels.indexer import prepare_index
 from latentserve.kernels.norm import Norm
 from latentserve.kernels.paged_attention import PagedQueries
 from latentserve.kernels.pooling import PoolRule, pool
 from latentserve.kernels.selection import select_keys
 
-from ..batch import AttentionMetadata, Batch
+from ..batch import Batch
 from ..cache import Cache, PagedSpec, RingSpec
 from ..config import ModelConfig
 from ..loading.weights import Weights
@@ -31,6 +31,11 @@ class IndexSizes(NamedTuple):
 class Compression(NamedTuple):
     ratio: int  # tokens for each entry
     indexer: IndexSizes | None = None  # with an indexer, an entry also pools the group before its own
+
+
+class IndexInputs(NamedTuple):
+    keys: Tensor  # [tokens, width], with zeros for the tokens that end no group
+    head_weights: Tensor
 
 
 class Compressor:
@@ -87,28 +92,31 @@ class Compressor:
         self._project = Fp32Linear(weights, config.hidden_size, projections)
         self._batch_invariant = weights.batch_invariant
 
-    def __call__(self, x: Tensor, queries: list[Tensor], batch: Batch) -> tuple[Tensor, PagedQueries | None]:
-        """Cache the entries that the tokens complete. Returns the cache, and the entries that each token sees."""
+    def compress(self, x: Tensor, batch: Batch) -> IndexInputs | None:
+        """Cache the entries that the tokens complete. It needs no queries, and so can run beside their GEMMs."""
         cache, metadata = batch.paged_cache(self._entries)
         projected = self._project(x)
         members = batch.history(self._members, projected[:, : self._members_width])
         pool(members.columns(slice(self._own_width)), self._pooling, metadata.slot_mapping, cache)
+        for_index = None
         if metadata.candidates:
-            for_index = members.columns(slice(self._own_width, None))
-            self._select(for_index, queries[0], projected[:, self._members_width :], metadata, batch)
+            keys = projected.new_empty(len(x), 1, self._index_pooling.width)
+            pool(members.columns(slice(self._own_width, None)), self._index_pooling, None, keys)
+            for_index = IndexInputs(keys[:, 0], projected[:, self._members_width :])
         remember(members)
-        return cache, metadata.paged_queries
+        return for_index
 
-    def _select(
-        self, members: History, queries: Tensor, head_weights: Tensor, attention: AttentionMetadata, batch: Batch
-    ) -> None:
-        assert attention.candidates and attention.paged_queries
-        cache, metadata = batch.paged_cache(self._index_keys)
-        width = self._index_pooling.width
-        keys = head_weights.new_empty(len(queries), 1, width)
-        pool(members, self._index_pooling, None, keys)
-        queries = queries.unflatten(1, (-1, width))
-        prepared = prepare_index(
-            queries, keys[:, 0], head_weights, self._index_rule, batch.tokens.positions, metadata.slot_mapping, cache
-        )
-        select_keys(prepared, cache, attention.candidates, attention.paged_queries.block_table, self._batch_invariant)
+    def select(
+        self, for_index: IndexInputs | None, queries: list[Tensor], batch: Batch
+    ) -> tuple[Tensor, PagedQueries | None]:
+        """The cache, and the entries that each token sees."""
+        entries, attention = batch.paged_cache(self._entries)
+        if for_index:
+            assert attention.candidates and attention.paged_queries
+            cache, metadata = batch.paged_cache(self._index_keys)
+            q = queries[0].unflatten(1, (-1, self._index_pooling.width))
+            positions = batch.tokens.positions
+            prepared = prepare_index(q, *for_index, self._index_rule, positions, metadata.slot_mapping, cache)
+            slots = attention.paged_queries.block_table
+            select_keys(prepared, cache, attention.candidates, slots, self._batch_invariant)
+        return entries, attention.paged_queries

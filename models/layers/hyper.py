@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.hyper import Streams, hyper_norm
-from latentserve.kernels.norm import AddNorm, Mixer, Norm, Normed
+from latentserve.kernels.norm import Mixer, Norm, Normed
 
 from ..batch import Batch
 from ..loading.weights import Weights
@@ -66,10 +66,8 @@ class HyperResidual(Residual):
     def _add_and_norm(self, pending: Partial, norm: Norm, consumer: Sublayer | None) -> Normed:
         assert pending.scale == 1
         output = pending.values
-        if self._collectives.groups[pending.scope].size > 1:  # only with a norm can the sum take a peer kernel
-            summed = self._collectives.reduce_add_norm(output, pending.scope, self._batch.live, AddNorm(None, norm))
-            assert summed.residual is not None
-            output = summed.residual
+        if self._collectives.groups[pending.scope].size > 1:
+            output = self._collectives.reduce_before(norm, pending.tensor(), pending.scope, self._batch.live)
         normed, self._streams = hyper_norm(output, self._streams, norm, self._act_quant_for(consumer))
         self._total = self._streams.values
         return normed

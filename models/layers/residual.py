@@ -4,7 +4,6 @@ A sublayer's output stays an unreduced partial sum until the next norm, which re
 So a layer is a few calls of `apply`, and knows nothing of ranks or formats.
 """
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
@@ -18,9 +17,8 @@ from latentserve.parallel.overlap import join_tokens, overlap, split_tokens
 
 from ..batch import Batch
 from ..cache import Cache
+from .side_stream import beside
 from .wire import wire_of
-
-SIDE_STREAM_TOKENS = 512  # a shortcut over more tokens fills the GPU alone, and stays on the main CUDA stream
 
 
 class Sublayer(Hashable, Protocol):
@@ -45,15 +43,7 @@ class Partial(NamedTuple):
         return values if self.scale == 1 else values * self.scale
 
 
-class Shortcut(NamedTuple):
-    partial: Partial
-    done: torch.cuda.Event | None = None  # on the side stream
-    source: Normed | None = None  # held, or the main stream could reuse its memory while the side stream reads it
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+Shortcut = Callable[[], Partial]  # it waits for a term that `fork` has started
 
 
 class Residual:
@@ -115,23 +105,22 @@ class Residual:
             own = torch.cat([own, read(self._tapped)], dim=1)
         return self._collectives.gather(own, Scope.REPLICA, self._batch.live)
 
-    def fork(self, norm: Norm, mlp: Sublayer, beside: Sublayer) -> Shortcut:
-        """`apply`, and `beside` of the same input for a later `join`. One padded gather serves both."""
+    def fork(self, norm: Norm, mlp: Sublayer, other: Sublayer) -> Shortcut:
+        """`apply`, and `other` of the same input for a later `join`. One padded gather serves both."""
         x = self.norm(norm, mlp)
-        has_local = self._collectives.sequence_parallel and Scope.LOCAL in (mlp.scope, beside.scope)
+        has_local = self._collectives.sequence_parallel and Scope.LOCAL in (mlp.scope, other.scope)
         if has_local or self._batch.run_packed or self._batch.micro_batches:
             self.add(self.run(mlp, x))
-            return Shortcut(self.run(beside, x))
+            term = self.run(other, x)
+            return lambda: term
         if self._collectives.gathers(Scope.WORLD):
             x = Normed(self._collectives.gather(x.values, Scope.WORLD, self._batch.live))
-        shortcut = self._start(beside, x)
+        shortcut = beside(lambda: Partial(other(x, self._batch), other.scope), x.values, self._batch)
         self.add(Partial(mlp(x, self._batch), mlp.scope))
         return shortcut
 
     def join(self, shortcut: Shortcut) -> None:
-        if shortcut.done:
-            shortcut.done.wait()
-        self.add(shortcut.partial)
+        self.add(shortcut())
 
     def _add_and_norm(self, pending: Partial, norm: Norm, consumer: Sublayer | None) -> Normed:
         then = AddNorm(self._total, norm, pending.scale, self._act_quant_for(consumer))
@@ -161,16 +150,6 @@ class Residual:
 
         wait = overlap(range(len(batches)), rows.device, send=gather, compute=compute, send_back=reduce)
         return join_tokens(wait())
-
-    def _start(self, sublayer: Sublayer, x: Normed) -> Shortcut:
-        """Only arithmetic moves to the side stream: collectives keep their order on the main one."""
-        if not x.values.is_cuda or self._batch.piecewise or len(x.values) > SIDE_STREAM_TOKENS:
-            return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope))
-        side = _side_stream(x.values.device)
-        # This wait also makes it safe to reuse the memory of earlier shortcuts, which the main stream read.
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            return Shortcut(Partial(sublayer(x, self._batch), sublayer.scope), done=side.record_event(), source=x)
 
     def _reduced(self, term: Partial) -> Partial:
         return Partial(self._collectives.reduce(term.tensor(), term.scope, self._batch.live), Scope.LOCAL)

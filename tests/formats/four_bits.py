@@ -25,6 +25,7 @@ def _bytes(nibbles):
 def _nearest(weight, scales, table):
     """(packed indices into the table, what they stand for)"""
     each = scales.repeat_interleave(weight.shape[1] // scales.shape[1], 1)
+    table = table.to(weight.device)
     ordered, places = table.sort(stable=True)
     nibbles = places[torch.bucketize(weight / each, (ordered[1:] + ordered[:-1]) / 2)]
     return _bytes(nibbles), table[nibbles] * each

@@ -109,3 +109,20 @@ def log_reserved_memory(path):
         return outcome
 
     Controls.handle = handle_and_log
+
+
+def delay_side_stream():
+    """All that may run on the side stream does, and starts late: a missing wait or a freed input then shows."""
+    import torch
+
+    from latentserve.models.layers import moe, residual, side_stream, window
+
+    def late(work, *arguments):
+        def after_a_pause():
+            torch.cuda._sleep(2_000_000)  # cycles
+            return work()
+
+        return side_stream.beside(after_a_pause, *arguments)
+
+    side_stream.MOST_TOKENS = 1 << 30
+    moe.beside = residual.beside = window.beside = late

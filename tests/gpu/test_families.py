@@ -4,6 +4,7 @@ import pytest
 
 from tests.injection import injected
 
+from . import probes
 from .test_small_models import check_fp32_logprobs
 
 pytestmark = pytest.mark.gpu
@@ -25,21 +26,6 @@ def test_fp32_logprobs_match_transformers(kind, dp, tmp_path):
     check_fp32_logprobs(kind, dp, tmp_path)
 
 
-def delay_shortcuts():
-    """Every shortcut runs on the side stream and starts late: a missing wait or a freed input then shows."""
-    import torch
-
-    from latentserve.models.layers import moe, residual
-
-    run = moe.MixtureOfExperts.__call__
-
-    def late(*arguments):
-        torch.cuda._sleep(2_000_000)  # cycles
-        return run(*arguments)
-
-    residual.SIDE_STREAM_TOKENS, moe.MixtureOfExperts.__call__ = 1 << 30, late
-
-
 def test_a_slow_shortcut_is_waited_for(tmp_path):
-    with injected(delay_shortcuts):
+    with injected(probes.delay_side_stream):
         check_fp32_logprobs("longcat", 1, tmp_path)

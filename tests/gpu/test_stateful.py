@@ -33,6 +33,10 @@ def test_fp32_logprobs_match_transformers_with_snapshots_and_drafts(tmp_path, ki
 
 @pytest.mark.parametrize("kind", CUT)
 def test_error_at_full_width_is_at_most_twice_the_reference_s_own(tmp_path, kind):
-    """Four layers, 16 experts and a small vocabulary. The prompt is long enough for the indexers to choose."""
+    """Four layers, 16 experts and a small vocabulary. The prompt is long enough for the indexers to choose.
+
+    V4's compressors and shared experts take the side stream.
+    """
     cut = {"n_routed_experts": 16, "vocab_size": 16160}
-    check_accuracy(kind, tmp_path, cut, 3000, 200, "cuda", max_running=4, max_step_tokens=2048, kv_tokens=8192)
+    with injected(probes.delay_side_stream):
+        check_accuracy(kind, tmp_path, cut, 3000, 200, "cuda", max_running=4, max_step_tokens=2048, kv_tokens=8192)

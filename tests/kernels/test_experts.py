@@ -144,8 +144,9 @@ def test_expert_gemms(tokens, count, hidden, width, tokens_per_expert, dtype, mo
     used = assignment.topk_ids >= 0
     assert_near(actual[used], expected[used], dtype)
     actual[~used] = torch.nan
-    sums = experts.moe_sum_triton(actual, x, assignment), experts.moe_sum_torch(expected, x, assignment)
-    assert_near(*sums, dtype)
+    for shared in (None, normal(tokens, hidden, dtype=dtype)):
+        total = experts.moe_sum_triton(actual, x, assignment, shared)
+        assert_near(total, experts.moe_sum_torch(expected, x, assignment, shared), dtype)
 
 
 @pytest.mark.parametrize(

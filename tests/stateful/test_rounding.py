@@ -51,7 +51,7 @@ def in_blocks(x, height, power_of_two):
     return values.view(x.shape), scales[:, 0, :, 0].contiguous(), (values.float() * scales).view(x.shape)
 
 
-def write_twins(kind, scratch, changes):
+def write_twins(kind, scratch, changes, device):
     """A quantised checkpoint, and a plain one with the values that it stands for."""
     text = CUT[kind] | {"num_hidden_layers": 4, "num_nextn_predict_layers": 0} | changes
     stated = {key: text.pop(key) for key in ("quantization_config", "expert_dtype") if key in text}
@@ -59,7 +59,7 @@ def write_twins(kind, scratch, changes):
         key: value for key, value in stated["quantization_config"].items() if key != "ignored_layers"
     }
     plain, quantized = write_stateful(kind, scratch / "plain", **text), scratch / "quantized"
-    tensors, stored = load_file(plain / "model.safetensors"), {}
+    tensors, stored = load_file(plain / "model.safetensors", device), {}
     for name, tensor in tensors.items():
         module = name.removesuffix(".weight")
         if re.search(r"\.(wo_b|w2|o_proj|down_proj)\.", name):  # as in a trained model, no block drowns the residual
@@ -105,7 +105,7 @@ def by_transformers(kind, folder, ids, dtype, device):
 
 def check_accuracy(kind, scratch, changes, prompt_tokens, new_tokens, device, **options):
     """The bar is twice the error of the reference's own bf16. An answer to another prompt must fail it."""
-    quantized, plain, config = write_twins(kind, scratch, changes)
+    quantized, plain, config = write_twins(kind, scratch, changes, device)
     prompt = random.Random(0).choices(range(config["vocab_size"]), k=prompt_tokens)
     params = SamplingParams(max_tokens=new_tokens, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     with Engine(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ...batch import Batch
 from ...cache import Cache
 from ...loading.weights import Weights
 from ..mlp import DenseMlp, SwigluMatrices
+from ..side_stream import beside
 from .dispatch import AllToAllDispatcher, Dispatched, Dispatcher, GatherDispatcher
 from .experts import ExpertInput, Experts
 from .router import Router
@@ -44,7 +46,7 @@ class MixtureOfExperts:
         if layout.moe_dispatch == "all-to-all":
             self.dispatcher = AllToAllDispatcher(layout, router, self.experts)
         else:
-            self.dispatcher = GatherDispatcher(layout, router, self.experts, must_sum=runs_apart)
+            self.dispatcher = GatherDispatcher(layout, router, self.experts)
         self.scope = self.dispatcher.scope
         self.act_quant = self.experts.act_quant
         self._shared = DenseMlp(weights, shared, self.scope, clamp=clamp) if shared and runs_apart else None
@@ -55,13 +57,9 @@ class MixtureOfExperts:
             return self._run_micro_batches(x, batch)
         routing = self.router(x.values, self.dispatcher.targets(batch), batch)
         dispatched = self.dispatcher.dispatch(x, routing, batch)
-        shared = self._shared(x, batch) if self._shared else None  # while the tokens travel
+        shared = self._shared and beside(partial(self._shared, x, batch), x.values, batch)  # while the tokens travel
         received = self.dispatcher.receive(dispatched, batch)
-        total = self.dispatcher.combine(self.experts(received), received, dispatched, batch)
-        if shared is None:
-            return total
-        assert isinstance(total, Tensor)
-        return total.add_(shared)
+        return self.dispatcher.combine(self.experts(received), received, dispatched, shared)
 
     def _run_micro_batches(self, x: Normed, batch: Batch) -> Tensor:
         """With all-to-all. Around a gather it is the residual that splits the tokens."""
@@ -80,8 +78,8 @@ class MixtureOfExperts:
         def compute(_: int, sent: tuple[ExpertInput, Dispatched]) -> Tensor:
             return self.experts(sent[0])
 
-        def combine(part: int, sent: tuple[ExpertInput, Dispatched], outputs: Tensor) -> Tensor:
-            total = dispatcher.combine(outputs, *sent, batches[part])
+        def combine(_: int, sent: tuple[ExpertInput, Dispatched], outputs: Tensor) -> Tensor:
+            total = dispatcher.combine(outputs, *sent)
             assert isinstance(total, Tensor)
             return total
 

@@ -1,5 +1,6 @@
 """How tokens reach their experts, and how the outputs come back. A dispatcher keeps nothing of a call."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -15,6 +16,9 @@ from latentserve.parallel.layout import Layout
 from ...batch import Batch
 from .experts import ExpertInput, Experts
 from .router import Router, Targets
+
+
+Shared = Callable[[], Tensor] | None  # it waits for the output of a shared expert that runs apart
 
 
 class Dispatched(NamedTuple):
@@ -35,7 +39,9 @@ class Dispatcher(Protocol):
 
     def receive(self, dispatched: Dispatched, batch: Batch) -> ExpertInput: ...
 
-    def combine(self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, batch: Batch) -> Tensor | Terms:
+    def combine(
+        self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, shared: Shared = None
+    ) -> Tensor | Terms:
         """From the experts' outputs to the sublayer's."""
 
 
@@ -44,7 +50,7 @@ class GatherDispatcher:
 
     scope = Scope.WORLD
 
-    def __init__(self, layout: Layout, router: Router, experts: Experts, *, must_sum: bool) -> None:
+    def __init__(self, layout: Layout, router: Router, experts: Experts) -> None:
         self._router = router
         self._experts = experts
         self._local = LocalExperts(
@@ -56,7 +62,7 @@ class GatherDispatcher:
             table=experts.table,
         )
         # A lone rank has an output for every pick of a real token, so the next norm can sum them.
-        self._leaves_terms = layout.world == 1 and not router.rule.identity_experts and not must_sum
+        self._leaves_terms = layout.world == 1 and not router.rule.identity_experts
 
     def targets(self, batch: Batch) -> Targets:
         return Targets(self._local, batch.live, self._experts.load)
@@ -73,8 +79,12 @@ class GatherDispatcher:
             tokens_per_expert=self._router.tokens_per_expert(len(x.values)),
         )
 
-    def combine(self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, batch: Batch) -> Tensor | Terms:
-        return Terms(outputs) if self._leaves_terms else moe_sum(outputs, received.values, received.assignment)
+    def combine(
+        self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, shared: Shared = None
+    ) -> Tensor | Terms:
+        if self._leaves_terms and not shared:
+            return Terms(outputs)
+        return moe_sum(outputs, received.values, received.assignment, shared() if shared else None)
 
 
 class AllToAllDispatcher:
@@ -113,9 +123,11 @@ class AllToAllDispatcher:
             tokens_per_expert=self._router.tokens_per_expert(self._world * len(own)),
         )
 
-    def combine(self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, batch: Batch) -> Tensor:
+    def combine(self, outputs: Tensor, received: ExpertInput, dispatched: Dispatched, shared: Shared = None) -> Tensor:
         assert dispatched.exchange
         total = dispatched.exchange.combine(moe_sum(outputs, received.values, received.assignment))
+        if shared:
+            total.add_(shared())
         if not self._router.rule.identity_experts:
             return total
         own = dispatched.x.values
