@@ -10,6 +10,7 @@ from latentserve.errors import RequestError
 MAX_DIGITS = 640  # for `sys.set_int_max_str_digits`: an integer's cost is quadratic
 MAX_FLOATS = 1 << 17  # writing one takes up to 2 µs
 MAX_ARGUMENT_VALUES = 1 << 17
+VALUE_CHARACTERS = 32  # hold a float and its punctuation
 _JSON_TYPES = {dict, list, str, int, float, bool, type(None)}
 
 
@@ -22,6 +23,15 @@ def levels(value: Any) -> Iterator[list[Any]]:
             (*each, *each.values()) if type(each) is dict else each for each in level if type(each) in (dict, list)
         )
         level = list(itertools.chain.from_iterable(members))
+
+
+def characters_in(value: Any) -> int:
+    """About the most that it takes as text, without escapes."""
+    return sum(
+        VALUE_CHARACTERS + (len(each) if type(each) is str else each.bit_length() // 3 if type(each) is int else 0)
+        for level in levels(value)
+        for each in level
+    )
 
 
 def check_json(field: str, value: Any, key_types: tuple[type, ...] = (str,)) -> None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -22,9 +23,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from latentserve.errors import EngineError
 from latentserve.models.loading.files import read_text
 
+from .bulk import characters_in
+
 # A template's cost can grow faster than its input. An ordinary one takes a fraction of this for the longest chat.
 CPU_SECONDS = 3
 MAX_JSON_CHARACTERS = 64 << 20  # indentation multiplies them
+FREE_CHARACTERS = 16 << 20  # of a prompt, beyond twice its input. A loop multiplies a variable such as `eos_token`
 STEPS_BETWEEN_CHECKS = 64
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # in its thread's CPU time
@@ -142,5 +146,13 @@ class ChatTemplate:
         return None
 
     def render(self, variables: dict[str, Any]) -> str:
+        variables = {"add_generation_prompt": True, "tools": None, "documents": None} | variables
+        allowance = cache(lambda: FREE_CHARACTERS + 2 * characters_in(variables))
+        pieces = []
+        length = 0
         with _timed():
-            return self._compiled.render({"add_generation_prompt": True, "tools": None, "documents": None} | variables)
+            for piece in self._compiled.generate(variables):
+                pieces.append(piece)
+                if (length := length + len(piece)) > FREE_CHARACTERS and length > allowance():
+                    raise OverflowError(f"it may write {FREE_CHARACTERS} characters more than twice what it is given")
+        return "".join(pieces)

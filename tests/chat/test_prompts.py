@@ -283,6 +283,18 @@ def test_a_template_whose_cost_outgrows_its_input_is_stopped(tmp_path, monkeypat
     assert prompt_of(model, user("a"), chat_template_kwargs={"list": []}).startswith("a")
 
 
+def test_a_template_cannot_multiply_a_variable_by_the_messages(tmp_path, monkeypatch):
+    model = model_with(
+        tmp_path, "{{ documents | tojson }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    )
+    fields = {"chat_template_kwargs": {"eos_token": "1" * 10_000}, "truncate_prompt_tokens": 3}
+    with pytest.raises(RequestError, match="more than twice what it is given"):
+        job_of(model, user("a") * 2000, **fields)
+    monkeypatch.setattr(templating, "FREE_CHARACTERS", 0)
+    for document in ('"' * 10_000, [10**639] * 100, [1e-300 / 3] * 1000):
+        assert prompt_of(model, user("a"), documents=[{"a": document}], **fields) == "111"
+
+
 def test_an_sdks_role_is_read_as_people_type_it_and_never_dropped(tmp_path):
     model = model_with(tmp_path, "{% for m in messages if m.role in ('user', 'critic') %}{{ m.content }}{% endfor %}")
     messages = [{"role": role, "content": str(at)} for at, role in enumerate(["User", " user.", "ｕｓｅｒ", "critic"])]
