@@ -1,5 +1,6 @@
 """What a request demands of its answer, as the engine's schema, regex or grammar."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ import msgspec
 
 from latentserve.errors import RequestError
 from latentserve.params import SamplingParams
+from latentserve.runtime.tokenizer.bulk import levels
 from latentserve.runtime.tokenizer.grammars import FIELDS, MAX_SOURCE_BYTES, check_size
 from latentserve.runtime.tokenizer.schema_size import check_schema_size, excess_of
 from latentserve.runtime.tokenizer.schemas import narrowed
+from latentserve.runtime.tokenizer.trial import TOO_DEEP
 
 from .bodies import AnyObject, ChatBody, Function, Generation, GivenSchema, Json, StructuredOutputs, Tool
 from .element_grammar import ElementGrammar
@@ -21,6 +24,7 @@ from .markers import CallFormat, Spelling
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"additionalProperties": False}
 MAX_GBNF_CHARACTERS = 32 << 10  # it is translated in Python
+MAX_SCHEMA_DEPTH = 128  # llguidance reads none that is deeper, and a schema in a string escapes a body's limit
 
 
 class Demand(NamedTuple):
@@ -128,9 +132,14 @@ def _schema_text(demand: Demand) -> str:
 
 def _schema_of(demand: Demand) -> Json:
     try:
-        return msgspec.json.decode(_schema_text(demand), type=dict)
+        schema = msgspec.json.decode(_schema_text(demand), type=dict)
     except msgspec.DecodeError as error:
         raise RequestError(f"cannot be read: {error}", field=demand.field) from None
+    except RecursionError:
+        raise RequestError(TOO_DEEP, field=demand.field) from None
+    if any(itertools.islice(levels(schema), MAX_SCHEMA_DEPTH, None)):
+        raise RequestError(TOO_DEEP, field=demand.field)
+    return schema
 
 
 def _schemas_bytes(functions: Iterable[Function]) -> int:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.serving.harness import ANSWER, PROMPT
 
-from .harness import NAME, TOKENIZER, user
+from .harness import NAME, TOKENIZER, WEATHER, user
 from .probes import FAILING_SEED
 
 
@@ -70,3 +70,10 @@ def test_a_schema_may_hold_an_integer_of_over_64_bits(server):
     schema = {"type": "boolean", "examples": [2**70]}
     response = server.complete(["1", "2"], extra_body={"guided_json": schema})
     assert {choice.text for choice in response.choices} <= {"true", "false"}
+
+
+@pytest.mark.parametrize("depth", [200, 20_000])
+def test_a_deep_schema_in_a_string_is_refused_beside_tools(server, depth):
+    body = {"messages": user(PROMPT), "tools": [WEATHER], "guided_json": '{"items":' * depth + "{}" + "}" * depth}
+    response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400 and "guided_json: is too deeply nested" in response.text
