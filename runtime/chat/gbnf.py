@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 
-from llguidance.gbnf_to_lark import ASTNode, GrammarParser, RuleNode, RuleRefNode, resolve
+from llguidance.gbnf_to_lark import ASTNode, GrammarParser, RepetitionNode, RuleNode, RuleRefNode, SequenceNode, resolve
 
 
 def gbnf_as_lark(source: str) -> str:
     """`resolve` goes through the rules until it finds no more terminals: in this order, twice."""
     rules = _used_first(GrammarParser().parse(source))
     resolve(rules)
+    for node in (node for rule in rules.values() for node in _nodes(rule)):
+        if isinstance(node, RepetitionNode) and isinstance(node.node, RepetitionNode):
+            node.node = SequenceNode([node.node])  # or it is written without parentheses, which Lark refuses
     return "\n".join(["%llguidance {}", *map(str, rules.values()), ""])
 
 
@@ -29,7 +32,11 @@ def _used_first(rules: dict[str, RuleNode]) -> dict[str, RuleNode]:
 
 
 def _references(rule: RuleNode) -> set[str]:
+    return {node.name for node in _nodes(rule) if isinstance(node, RuleRefNode)}
+
+
+def _nodes(rule: RuleNode) -> list[ASTNode]:
     nodes: list[ASTNode] = [rule]
     for node in nodes:  # it grows
         nodes += node.children()
-    return {node.name for node in nodes if isinstance(node, RuleRefNode)}
+    return nodes

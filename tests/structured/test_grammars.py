@@ -122,6 +122,14 @@ def test_gbnf_becomes_the_librarys_own_rules_with_two_looks_at_each():
     assert set(lark.splitlines()) - {""} == set(gbnf_to_lark.gbnf_to_lark(source).splitlines()) - {""}
 
 
+def test_gbnf_may_repeat_a_repetition(grammars):
+    body = convert({"messages": [], "guided_grammar": 'root ::= ("a"{2})+ end\nend ::= ("b"+)?'}, ChatBody)
+    start = start_of(grammars, grammar=demand_of(body, SamplingParams()).value)
+    texts = ["a", "aa", "aaa", "aaaa", "aabb", "b"]
+    fitting = [text for text in texts if start.deep_copy().consume_tokens([*CODEC.encode(text, False), 1])]
+    assert fitting == ["aa", "aaaa", "aabb"]
+
+
 def test_the_cache_is_bounded_in_bytes(grammars, monkeypatch):
     def compiled(letter):
         choices = " | ".join(f'"{letter}{at}"' for at in range(1000))
