@@ -60,7 +60,7 @@ _CHARACTER = rf"(?:[^\\()\[\]{{}}|.*+?^$]|\\[^A-Za-z0-9]|\\[dswDSW]|{_CLASS})"
 _PIECE = re.compile(r"\\.|\[(?:[^\]\\]|\\.)*+\]?|.", re.DOTALL)  # an unclosed class runs to the end: one scan
 _RUN = re.compile(rf"(\.\*)?({_CHARACTER}{{1,32}}?)(?:\.\*)?")
 _ONLY = re.compile(rf"\^?({_CHARACTER})\*\$")
-_UNSUPPORTED = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_UNSUPPORTED = re.compile(r"(?<!\\)(?:\\\\)*+(?:\(\?<?[=!]|\\[1-9bBckZ])")  # unless it is itself escaped
 
 
 def narrowed(schema: Any, strict: bool = True) -> Any:

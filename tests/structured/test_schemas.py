@@ -50,6 +50,16 @@ def test_other_lookaround_is_kept_for_the_refusal_or_dropped_if_lenient(pattern)
     assert narrowed({"pattern": pattern}, strict=False) == {}
 
 
+@pytest.mark.parametrize("pattern", [r"^a+\Z", r"(?<n>a)\k<n>", r"\cA", r"\\\bc"])
+def test_other_syntax_that_llguidance_lacks_is_dropped_if_lenient(fits, pattern):
+    assert fits(narrowed({"type": "string", "pattern": pattern}, strict=False), ["x", 1]) == ["x"]
+
+
+@pytest.mark.parametrize(("pattern", "text"), [(r"^C:\\bin$", r"C:\bin"), (r"^\(?=a$", "(=a")])
+def test_what_only_looks_like_such_syntax_is_enforced(fits, pattern, text):
+    assert fits(narrowed({"type": "string", "pattern": pattern}, strict=False), ["x", text]) == [text]
+
+
 @pytest.mark.parametrize(
     ("form", "good", "bad"),
     [("url", "https://a.org/b?c=d", "a b"), ("byte", "YWI=", "YWI"), ("json-pointer", "/a/~0", "a"), ("pin", "?", 1)],
