@@ -225,7 +225,7 @@ class WeightSender:
         try:
             if self._servers.clients:
                 self._update(tensors, whole, BeginUpdate(0, None if version is None else str(version), partial))
-        except (RequestError, EngineError, TimeoutError):
+        except Exception:
             deque(whole, maxlen=0)  # the trainer's other ranks are waiting in the gathers
             raise
         deque(whole, maxlen=0)

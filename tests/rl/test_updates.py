@@ -111,6 +111,13 @@ def test_a_wrong_mapping_changes_nothing_and_wrong_pairs_stop_the_requests(serve
             assert scores(server) == fresh
 
 
+def test_any_error_comes_after_the_gathers(server, other, tmp_path):
+    pairs = iter(stacked(other).items())
+    with pytest.raises(FileNotFoundError):
+        WeightSender(server, "files", folder=tmp_path / "absent", bucket_bytes=4096).send(pairs)
+    assert next(pairs, None) is None and server.stats().weights == "ready"
+
+
 def test_bad_commands_are_refused(server, fresh):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
