@@ -115,6 +115,7 @@ class ControlRoutes:
             self._route("/update_weights_from_disk", _FromDisk, self._from_disk),
             self._route("/update_weights_from_distributed", _FromGroup, self._from_group),
             self._route("/update_weights_from_tensor", _FromBuffer, self._from_buffer),
+            self._route("/post_process_weights", _Body, self._post_process),
             self._route("/get_weight_version", _Body, self._model_info, get),
             self._route("/model_info", _Body, self._model_info, get),
             self._route("/v1/loads", _Body, self._loads, get),
@@ -199,6 +200,9 @@ class ControlRoutes:
             except RequestError as error:  # a malformed bucket never reaches the workers, who would keep waiting
                 await self._client._command(protocol.EndUpdate(0, failure=error.reason), None)
                 raise
+
+    async def _post_process(self, _: _Body) -> None:
+        """slime has SGLang unpack and repack quantised weights around an update. Here they are packed as they come."""
 
     async def _model_info(self, _: _Body) -> Json:
         stats = await self._backend.stats()

@@ -67,6 +67,13 @@ def test_generate_gives_what_the_sdk_does(server, post):
     assert batch[0]["meta_info"]["finish_reason"] == {"type": "stop", "matched": stop}
 
 
+def test_a_null_sampling_parameter_is_absent(post):
+    output = post(
+        "/generate", input_ids=PROMPT, sampling_params=SAMPLING | {"structural_tag": None, "max_tokens": None}
+    )
+    assert len(output["output_ids"]) == 4
+
+
 def test_refusals_name_sglangs_fields(http, post):
     for body, field in (
         ({}, "input_ids"),
@@ -149,6 +156,7 @@ def test_a_group_made_by_torchs_own_helper_brings_back_released_weights(server, 
             3, 0, [], dist.Backend("gloo"), dist.PrefixStore(name, store), group_name=name, timeout=timeout
         )
         joining.result()
+        post("/post_process_weights", restore_weights_before_load=True, post_process_quantization=False)
         tensors = list(stacked(tiny("v3")).items())
         for bucket in map(dict, (tensors[:20], tensors[20:])):
             described = {
@@ -162,6 +170,7 @@ def test_a_group_made_by_torchs_own_helper_brings_back_released_weights(server, 
             for tensor in bucket.values():
                 group.broadcast(tensor, 0).wait()
             call.result()
+    assert post("/post_process_weights", restore_weights_before_load=False, post_process_quantization=True)["success"]
     assert http.get("/ready").status_code == 503
     post("/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
     post("/destroy_weights_update_group", group_name=name)

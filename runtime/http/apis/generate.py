@@ -49,7 +49,8 @@ class GenerateBody(Body, kw_only=True):
 def order_generate(routing: RoutingShape | None, model: ChatModel, body: GenerateBody, _: str) -> Order:
     if (body.input_ids is None) == (body.text is None):
         raise RequestError("give either this or text", field="input_ids")
-    given = {"max_new_tokens": DEFAULT_TOKENS} | body.sampling_params
+    given = {name: value for name, value in body.sampling_params.items() if value is not None}
+    given["max_new_tokens"] = body.sampling_params.get("max_new_tokens", DEFAULT_TOKENS)  # null: no limit
     given.pop("spaces_between_special_tokens", None)  # none are ever added
     if unknown := sorted(given.keys() - SAME - RENAMED.keys() - set(model.ignored)):
         raise RequestError("is not supported", field=f"sampling_params.{unknown[0]:.100}")
