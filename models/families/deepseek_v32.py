@@ -87,5 +87,11 @@ def build_mtp(weights: Weights, config: V32Config) -> MtpLayer:
     return MtpLayer(weights, name, config, layer, selects_once=config.index_share_for_mtp_iteration)
 
 
-DEEPSEEK_V32 = Family(V32Config, build_layer, build_draft=build_mtp, ignored=mtp_tensors)
-GLM_5 = Family(Glm5Config, build_layer, build_draft=build_mtp, ignored=mtp_tensors)
+def spare_tensors(config: V32Config) -> list[str]:
+    """A layer that was trained with an indexer can be told to share."""
+    sharing = (index for index in range(config.num_hidden_layers) if not config.has_indexer(index))
+    return [*mtp_tensors(config), *(rf"model\.layers\.{index}\.self_attn\.indexer\..*" for index in sharing)]
+
+
+DEEPSEEK_V32 = Family(V32Config, build_layer, build_draft=build_mtp, ignored=spare_tensors)
+GLM_5 = Family(Glm5Config, build_layer, build_draft=build_mtp, ignored=spare_tensors)

@@ -8,12 +8,14 @@ import torch
 from latentserve import EngineError
 from latentserve.kernels import selection
 from latentserve.launch.planning.sizes import ModelSizes
+from latentserve.launch.preflight import check_weights
 from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
 from latentserve.models.families.registry import read_config
 from latentserve.models.loading.same_model import first_difference
 from latentserve.parallel.layout import Layout
 from latentserve.runtime.messages import DecodeGraph, PrefillGraph
 from latentserve.runtime.worker.graphs import Graphs
+from tests.formats.four_bits import edit_json
 from tests.models.harness import TOLERANCE, random_tokens
 from tests.models.in_process import InProcess, config_only
 from tests.models.test_published import build
@@ -26,6 +28,7 @@ PROMPTS = [random_tokens(4 * TOP_K, seed=0), random_tokens(TOP_K - 2, seed=1)]
 
 def largest_error(folder, **options):
     engine, errors = InProcess(folder, load_format="auto", max_step_tokens=50, **options), []
+    check_weights(engine.settings)  # as start-up does
     for prompt, (tokens, logprobs) in zip(PROMPTS, engine.generate(PROMPTS, 5), strict=True):
         expected = reference_logprobs(folder, prompt + tokens)[len(prompt) - 1 : -1]
         errors.append((torch.tensor(logprobs) - expected[range(5), tokens]).abs().max())
@@ -45,6 +48,13 @@ def test_glm_s_latent_norms_take_rms_norm_eps(tmp_path):
     [layer] = reference_model(str(folder)).model.layers
     layer.self_attn.q_a_layernorm.variance_epsilon = layer.self_attn.kv_a_layernorm.variance_epsilon = 0.1
     assert largest_error(folder) < TOLERANCE
+
+
+def test_layers_that_are_told_to_share_leave_their_indexers_unread(tmp_path):
+    """transformers takes the list, and the engine an operator's pattern."""
+    folder = write_sparse("glm", tmp_path, indexer_types=["full"] * 4)
+    edit_json(folder / "config.json", indexer_types=["full", "shared", "shared", "full"])
+    assert largest_error(folder, hf_overrides={"indexer_types": None, "index_topk_pattern": "FSSF"}) < TOLERANCE
 
 
 def test_scores_are_held_for_a_slice_of_the_step_s_tokens(sparse, monkeypatch):
