@@ -96,13 +96,15 @@ def test_glm_flash_drafts_with_its_mtp_layer(tiny, tmp_path, setup):
 
 
 def test_mistral_s_queries_grow_only_after_the_trained_length(tiny, tmp_path):
+    """Later tokens take other experts, which changes the shapes of the products and so the rounding of earlier ones."""
     text = CONFIGS["mistral-small-4"]["text_config"]
     flat = text | {"rope_parameters": text["rope_parameters"] | {"llama_4_scaling_beta": 0.0}}
     folders = tiny("mistral-small-4"), write_tiny("mistral-small-4", tmp_path, text_config=flat)
     prompt = random_tokens(90, seed=0)
     gaps = torch.sub(*(reference_logprobs(folder, prompt) for folder in folders)).abs().amax(1)
-    assert gaps[:64].max() == 0 and gaps[64:].min() > 0.01
+    assert gaps[:64].max() < 1e-4 and gaps[64:].min() > 0.01
     for folder in folders:
+        assert_matches_in_process(folder, prompt[:63])  # its samples come from positions 62, 63 and 64
         assert_matches_in_process(folder, prompt)
 
 
