@@ -11,6 +11,8 @@ from latentserve.errors import EngineError
 from latentserve.models.loading.files import HubOptions
 
 HTTP_HOST = "127.0.0.1"
+GPU_MAX_RUNNING = 512
+GPU_PAGE_SIZE = 64  # unless the model needs a larger one
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=10**9)]
 
@@ -67,7 +69,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     max_model_len: Annotated[
         Count | None, Meta(description="context length: prompt and answer, in tokens (default: the model's)")
     ] = None
-    max_running: Annotated[Count | None, Meta(description="requests a replica runs at once (GPU: 512, CPU: 64)")] = None
+    max_running: Annotated[
+        Count | None, Meta(description=f"requests a replica runs at once (GPU: {GPU_MAX_RUNNING}, CPU: 64)")
+    ] = None
     max_step_tokens: Annotated[
         Count | None,
         Meta(description="chunked prefill: a replica's tokens in a step (GPU: 8192 / dp, at least 2048; CPU: 512)"),
@@ -80,7 +84,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = 0.92
     page_size: Annotated[
         Literal[1, 2, 4, 8, 16, 32, 64, 128, 256] | None,
-        Meta(description="tokens in a KV page (GPU: 64, CPU: 16; DeepSeek-V4: 128)"),
+        Meta(description=f"tokens in a KV page (GPU: {GPU_PAGE_SIZE}, CPU: 16; DeepSeek-V4: 128)"),
     ] = None
     draft_tokens: Annotated[
         int, Meta(ge=0, le=8, description="speculative decoding (MTP): tokens drafted in each step (default: 0)")

@@ -28,7 +28,7 @@ from latentserve.runtime.worker.assembly import assemble
 from latentserve.runtime.worker.routed_experts import routing_shape
 
 from .machine import check_compiler
-from .options import HTTP_HOST, OneRankOptions, Options
+from .options import GPU_MAX_RUNNING, GPU_PAGE_SIZE, HTTP_HOST, OneRankOptions, Options
 from .planning.fit import check_fit
 
 # The shapes that get a CUDA graph. A longer step keeps the GPU busy for longer than Python needs to launch it.
@@ -56,7 +56,7 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
         raise EngineError(
             f"--draft-tokens {options.draft_tokens} is more than the {most} that this model drafts at once"
         )
-    page_size = options.page_size or max(64 if gpus else 16, config.page_multiple)
+    page_size = options.page_size or max(GPU_PAGE_SIZE if gpus else 16, config.page_multiple)
     if page_size % config.page_multiple:
         raise EngineError(f"--page-size must be a multiple of {config.page_multiple} for this model")
     layout = _choose_layout(options, config)
@@ -82,7 +82,8 @@ def resolve_settings(model: str, options: Options, private_dir: Path, node: Node
 
     # An MLP holds all replicas' tokens at once.
     max_step_tokens = options.max_step_tokens or (max(2048, 8192 // layout.dp) if gpus else 512)
-    max_running = min(options.max_running or (512 if gpus else 64), max_step_tokens // (options.draft_tokens + 1))
+    max_running = options.max_running or (GPU_MAX_RUNNING if gpus else 64)
+    max_running = min(max_running, max_step_tokens // (options.draft_tokens + 1))
     if not max_running:
         raise EngineError(
             f"--max-step-tokens {max_step_tokens} must be more than --draft-tokens {options.draft_tokens}"

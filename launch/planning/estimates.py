@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from latentserve.kernels.selection import SCORE_BYTES
+from latentserve.launch.options import GPU_MAX_RUNNING, GPU_PAGE_SIZE
 from latentserve.parallel.layout import Layout
+from latentserve.runtime.settings import StateSlots
 from latentserve.runtime.step_forms import drawn_by_a_rank
-from latentserve.runtime.worker.memory import SNAPSHOTS_PER_ROW, STATE_SHARE
+from latentserve.runtime.worker.memory import state_that_fits
 
 from .sizes import ModelSizes, RankSizes
 
@@ -17,7 +19,6 @@ H100_MEMORY_RATE = 3.03e12  # bytes a second, as measured
 MEMORY_SHARE = 0.9  # of that rate, which kernels reach
 LAUNCH_SECONDS = 1.5e-6  # for a kernel in a CUDA graph to start and to drain
 ATTENTION_RATE = 400e12  # FLOP a second
-ROWS = 512  # the default of --max-running
 CLOSE = 1.1  # estimates this near each other are a tie
 
 
@@ -70,7 +71,21 @@ def working_bytes(model: ModelSizes, layout: Layout) -> int:
     """
     step_tokens = max(8192, 2048 * layout.dp)
     activations = 24 * step_tokens * model.config.hidden_size * model.element_bytes
-    return int(1.5 * GIB) + 3 * ROWS * model.config.vocab_size * 4 + activations
+    return int(1.5 * GIB) + 3 * GPU_MAX_RUNNING * model.config.vocab_size * 4 + activations
+
+
+def _state_slots(model: ModelSizes, sizes: RankSizes, room: int) -> StateSlots | None:
+    """What start-up makes room for, with the default limits."""
+    if not sizes.state:
+        return None
+    page_size = max(GPU_PAGE_SIZE, model.config.page_multiple)
+    return state_that_fits(
+        room,
+        slot_bytes=sizes.state,
+        page_bytes=sizes.kv_per_token * page_size,
+        most_pages=GPU_MAX_RUNNING * -(-model.config.max_position_embeddings // page_size),
+        max_running=GPU_MAX_RUNNING,
+    )
 
 
 def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -> float:
@@ -118,10 +133,9 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     rows = -(-workload.requests // layout.dp)
     working = working_bytes(model, layout) + (2 * SCORE_BYTES if sizes.top_k else 0)  # eager steps', and the graphs'
     room = max(0, int(cluster.gpu_bytes - sizes.weights - working))
-    row_state = sizes.state * (1 + SNAPSHOTS_PER_ROW)
-    fitting = int(room * STATE_SHARE // row_state) if row_state else 0
-    state_rows = min(ROWS, fitting)
-    kv_tokens = (room - (state_rows + SNAPSHOTS_PER_ROW * fitting) * sizes.state) // max(1, sizes.kv_per_token)
+    slots = _state_slots(model, sizes, room)
+    most_rows = slots.rows if slots else GPU_MAX_RUNNING
+    kv_tokens = max(0, room - (slots.bytes if slots else 0)) // max(1, sizes.kv_per_token)
     share = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
     read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
     kv_read = rows * sizes.kv_read(workload.context)
@@ -140,8 +154,8 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
         kv_bytes_per_token=sizes.kv_per_token,
         state_bytes_per_request=sizes.state,
         kv_tokens=kv_tokens,
-        fits=kv_tokens >= workload.context and (state_rows > 0 or not row_state),
-        holds_workload=kv_tokens >= rows * workload.context and (state_rows >= min(rows, ROWS) or not row_state),
+        fits=kv_tokens >= workload.context and most_rows > 0,
+        holds_workload=kv_tokens >= rows * workload.context and most_rows >= min(rows, GPU_MAX_RUNNING),
         read_bytes=int(read + kv_read),
         sent_bytes=round(sum(each.sent_bytes for each in traffic)),
         collectives=sum(each.collectives for each in traffic),

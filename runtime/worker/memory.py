@@ -48,22 +48,49 @@ def _room(worker: Worker, settings: Settings) -> Room:
     return Room(free, free - total * (1 - settings.memory_fraction) / sharing)
 
 
-def _rows_that_fit(slot_bytes: int, snapshots_per_row: int, page_bytes: int, room: Room, settings: Settings) -> int:
-    for_pages = settings.pages_for(settings.kv_tokens or 0) * page_bytes
-    budget = room.budget - for_pages if settings.kv_tokens else room.budget * STATE_SHARE
-    rows = int((budget - slot_bytes) // ((1 + snapshots_per_row) * slot_bytes))
-    if rows < 1:
-        raise EngineError(
-            f"no memory is left for a request's state and snapshots ({slot_bytes / GIB:.2f} GiB each, and "
-            f"{room.free / GIB:.1f} GiB are free): use more GPUs, a higher --memory-fraction or a lower --kv-tokens"
-        )
-    return rows
+def state_that_fits(
+    budget: float,
+    *,
+    slot_bytes: int,
+    page_bytes: int,
+    most_pages: int,
+    max_running: int,
+    fixed_pages: bool = False,
+    prefix_cache: bool = True,
+) -> StateSlots:
+    """The part of one rank's budget that goes to per-request state. It has no rows if not even one fits."""
+    per_row = SNAPSHOTS_PER_ROW if prefix_cache else 0
+    share = budget - most_pages * page_bytes if fixed_pages else budget * STATE_SHARE
+    fitting = max(0, int((share - slot_bytes) // ((1 + per_row) * slot_bytes)))
+    rows = min(fitting, max_running)
+    # Conversations outnumber running requests, so a low --max-running takes no snapshots away. But these extra
+    # ones are worth no more memory than the pages that they unlock.
+    useful = most_pages * min(page_bytes, slot_bytes) // slot_bytes
+    return StateSlots(rows=rows, snapshots=max(per_row * rows, min(per_row * fitting, useful)), slot_bytes=slot_bytes)
 
 
 def _most_pages(settings: Settings) -> int:
     if settings.kv_tokens is not None:
         return settings.pages_for(settings.kv_tokens)
     return settings.max_running * settings.pages_for(settings.max_model_len)
+
+
+def _state_slots(slot_bytes: int, page_bytes: int, room: Room, settings: Settings) -> StateSlots:
+    slots = state_that_fits(
+        room.budget,
+        slot_bytes=slot_bytes,
+        page_bytes=page_bytes,
+        most_pages=_most_pages(settings),
+        max_running=settings.max_running,
+        fixed_pages=bool(settings.kv_tokens),
+        prefix_cache=settings.prefix_cache,
+    )
+    if not slots.rows:
+        raise EngineError(
+            f"no memory is left for a request's state and snapshots ({slot_bytes / GIB:.2f} GiB each, and "
+            f"{room.free / GIB:.1f} GiB are free): use more GPUs, a higher --memory-fraction or a lower --kv-tokens"
+        )
+    return slots
 
 
 def _pages_that_fit(page_bytes: int, room: Room, settings: Settings) -> int:
@@ -93,13 +120,7 @@ def divide_memory(worker: Worker, settings: Settings) -> tuple[int, StateSlots |
     page_bytes = max(1, worker.kv_cache.page_bytes)  # a model's first layers may have no pages
     room = _room(worker, settings)
     if slots := worker.kv_cache.states.slots:
-        per_row = SNAPSHOTS_PER_ROW if settings.prefix_cache else 0
-        fitting = least(_rows_that_fit(slots.slot_bytes, per_row, page_bytes, room, settings))
-        rows = min(fitting, settings.max_running)
-        # Conversations outnumber running requests, so a low --max-running takes no snapshots away. But these extra
-        # ones are worth no more memory than the pages that they unlock.
-        useful = least(_most_pages(settings) * min(page_bytes, slots.slot_bytes) // slots.slot_bytes)
-        snapshots = max(per_row * rows, min(per_row * fitting, useful))
-        slots = StateSlots(rows=rows, snapshots=snapshots, slot_bytes=slots.slot_bytes)
+        own = _state_slots(slots.slot_bytes, page_bytes, room, settings)
+        slots = StateSlots(rows=least(own.rows), snapshots=least(own.snapshots), slot_bytes=own.slot_bytes)
         room = Room(room.free - slots.bytes, room.budget - slots.bytes)
     return least(_pages_that_fit(page_bytes, room, settings)), slots

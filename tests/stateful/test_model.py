@@ -4,6 +4,7 @@ import json
 import logging
 import math
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,8 @@ from transformers import AutoConfig, AutoModel
 from latentserve import Engine, EngineError, RequestError
 from latentserve.launch.cli.arguments import parse
 from latentserve.launch.cli.main import run_command
+from latentserve.launch.options import GPU_MAX_RUNNING, GPU_PAGE_SIZE
+from latentserve.launch.planning.estimates import Cluster, Workload, estimate, working_bytes
 from latentserve.launch.planning.sizes import ModelSizes
 from latentserve.launch.tools.bench.shapes import DUMMY_ONLY
 from latentserve.models.families.registry import read_config
@@ -115,6 +118,23 @@ def test_state_takes_half_of_the_memory_at_most(stateful, monkeypatch, slots, ro
     assert (cache.states.slots.rows, cache.states.slots.snapshots) == (rows, snapshots)
     held = cache.states.words.nbytes + sum(each.nbytes for each in cache.tensors.values()) - cache.page_bytes
     assert 0 <= slots * cache.states.slots.slot_bytes - held < cache.page_bytes
+
+
+def test_plan_leaves_the_pages_what_start_up_does(stateful, monkeypatch):
+    """With few rows, with all rows and their snapshots, and with more memory than extra snapshots are worth."""
+    folder, short = stateful("kimi-linear"), {"model_max_length": GPU_PAGE_SIZE}
+    model = ModelSizes(folder, "float32", overrides=short)
+    sizes = model.of(Layout())
+    engine = InProcess(folder, hf_overrides=short, page_size=GPU_PAGE_SIZE)
+    defaults = msgspec.structs.replace(engine.settings, max_running=GPU_MAX_RUNNING, kv_tokens=None)
+    for slots, rows in (40, 6), (3074, 512), (8000, 512):
+        room = slots * sizes.state
+        monkeypatch.setattr(memory, "_room", lambda worker, settings, room=room: memory.Room(room, room))
+        _, state = memory.divide_memory(engine.worker, defaults)
+        assert (state.rows, state.snapshots) == (rows, 2 * rows)
+        cluster = Cluster(room + sizes.weights + working_bytes(model, Layout()))
+        planned = estimate(model, Layout(), cluster, Workload(1, 1))
+        assert planned.kv_tokens == (room - state.bytes) // sizes.kv_per_token
 
 
 @pytest.mark.full
