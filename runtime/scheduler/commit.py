@@ -13,8 +13,9 @@ from latentserve.protocol import TopLogprobs
 from latentserve.runtime.messages import Chunk, Progress, Result, Scores
 from latentserve.runtime.settings import Settings
 
-from .replica import InFlightStep, Replica
+from .replica import Replica
 from .request import Running
+from .step import InFlightStep
 
 NO_LOGPROBS: list[float] = []  # msgspec encodes a list faster than a tuple
 NOT_FINITE = "logits: the model gave NaN or infinity for this request; its weights or --dtype may be at fault"
@@ -58,7 +59,7 @@ class Committer:
             updates += self._commit_chunks(step, tokens, sampled, _ScoreReader(result.scored, step.work.top_logprobs))
         for running in step.masked:
             if running.is_current:
-                self._replica.await_mask(running)
+                self._replica.masks.expect(running)
         return updates
 
     def _commit_decodes(self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader) -> list[Progress]:
@@ -75,8 +76,8 @@ class Committer:
         tokens = tokens[kept]
         all_tokens = tokens.tolist()
         packed = array("i", tokens.tobytes())  # to append from, with no work for each token
-        plain = usual and not self._replica.may_stop_at(all_tokens)
-        all_logprobs = logprobs.tolist() if self._replica.reports_logprobs else []
+        plain = usual and not self._replica.batch.may_stop_at(all_tokens)
+        all_logprobs = logprobs.tolist() if self._replica.batch.top_logprobs else []
         page_size = self._page_size
         updates: list[Progress] = []
         dropped = []  # the indices of rows that ran no more before this step, or do not after it
@@ -104,11 +105,11 @@ class Committer:
                     dropped.append(index)
             start = end
         for running in filled:
-            self._replica.cache_prefix(running, len(running.request.tokens) - 1)
+            self._replica.prefix_cache.insert(running, len(running.request.tokens) - 1)
         if queries > 1:
             if dropped:
                 counts[dropped] = 1
-            self._replica.accept_drafts(step.rows, counts - 1)
+            self._replica.batch.accept_drafts(step.rows, counts - 1)
         if routing := self._replica.routed_experts:
             by_id = {update.id: update for update in updates}
             for index, running in enumerate(step.decoding):
@@ -133,7 +134,7 @@ class Committer:
                 is_last = end >= len(request.tokens)
                 # First, since caching can trade a page for one whose step is still in flight.
                 routed_experts = self._prefilled_experts(running) if is_last else b""
-                self._replica.cache_prefix(running, end)
+                self._replica.prefix_cache.insert(running, end)
                 scores = range(score, score + len(chunk.targets))
                 running.prompt_logprobs += scored.logprobs[scores.start : scores.stop].tolist()
                 if top := request.params.prompt_logprobs:
@@ -198,7 +199,7 @@ class Committer:
             update.top_logprobs = [sampled.top(index, top) for index in indices]
         if len(tokens) < len(run) and not finish_reason:
             return self._fail_on_nan(running, update)
-        self._replica.cache_prefix(running, len(request.tokens) - 1)
+        self._replica.prefix_cache.insert(running, len(request.tokens) - 1)
         if finish_reason:
             self._replica.remove(request)
         return update
@@ -209,7 +210,7 @@ class Committer:
         So it fails only after a second run without the cache. Until then the update may be empty.
         """
         request = running.request
-        self._replica.discard_prefix(running)
+        self._replica.prefix_cache.discard(running)
         if running.radix_path:
             request.uses_cache = False
             self._replica.preempt(request)

@@ -14,8 +14,9 @@ from latentserve.runtime.step_forms import choose_form, packs
 from .commit import Committer
 from .draft_policy import DraftPolicy
 from .placement import PrefillGate, place
-from .replica import STEPS_IN_FLIGHT, InFlightStep, Replica
+from .replica import Replica
 from .request import Request
+from .step import STEPS_IN_FLIGHT, InFlightStep
 
 SUSPECT_AFTER = 2  # crashes of the workers that a request ran in
 POISON = "request: the workers crashed three times while it ran, the last time with no other request"
@@ -73,7 +74,7 @@ class Scheduler:
     def allow(self, allow: Allow) -> None:
         if allow.id in self._requests:
             request, replica = self._requests[allow.id]
-            replica.receive_mask(request, allow)
+            replica.masks.receive(request, allow)
 
     def cancel(self, request_id: int) -> None:
         if request_id in self._requests:
@@ -126,7 +127,7 @@ class Scheduler:
         if (self._suspects and not self._choose_suspect()) or not self._requests:
             return None
         admit = self._gate.admits(self._step, self._replicas)
-        batch = max(replica.batch for replica in self._replicas)
+        batch = max(len(replica.batch.running) for replica in self._replicas)
         queries = self._draft_policy.queries(batch) if self._draft_policy else 1
         parts = [replica.schedule(queries, self._alone, admit=admit) for replica in self._replicas]
         live = [len(part.decoding) * queries + sum(len(chunk.tokens) for chunk in part.work.chunks) for part in parts]
@@ -144,7 +145,7 @@ class Scheduler:
         for replica, part in zip(self._replicas, parts, strict=True):
             if self._settings.layout.tp > 1:  # it then sizes a collective
                 part.work.top_logprobs = top_logprobs
-            part.work.block_table_changes = replica.take_block_table_changes()
+            part.work.block_table_changes = replica.batch.take_block_table_changes()
         return [Plan(header, part.work) for part in parts]
 
     def masks(self) -> list[Masks | None] | None:
@@ -158,7 +159,7 @@ class Scheduler:
             return None
         parts = zip(self._replicas, self._unmasked, strict=True)
         self._unmasked = []
-        return [replica.take_masks(part) if part.unmasked else None for replica, part in parts]
+        return [replica.masks.take(part) if part.unmasked else None for replica, part in parts]
 
     def commit(self, result: Result) -> list[Progress]:
         parts = self._in_flight[result.step]

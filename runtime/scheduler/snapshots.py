@@ -44,11 +44,10 @@ class Snapshots:
         """As far as its deepest snapshot."""
         return path[: next((depth for depth in range(len(path), 0, -1) if path[depth - 1].snapshot), 0)]
 
-    def restore(self, node: RadixNode) -> int:
-        """Its slot, which stays as it is until the step's end."""
+    def restore(self, node: RadixNode) -> None:
+        """Its slot stays as it is until the step's end."""
         self._held[node] = False
         self._held.move_to_end(node)
-        return node.snapshot
 
     def forget(self, node: RadixNode) -> None:
         del self._held[node]

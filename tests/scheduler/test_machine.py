@@ -31,7 +31,7 @@ requests = st.fixed_dictionaries(
 
 def census(replica):
     """Every place that a page is in: the free list, a node, or a request's own."""
-    pool, batch = replica._pool, replica._running.values()
+    pool, batch = replica._pool, replica.batch.running.values()
     tree = list(pool._root.children.values())
     for node in tree:
         tree += node.children.values()
@@ -53,7 +53,7 @@ def snapshot_census(replica):
         tree += node.children.values()
     snapshots = replica._snapshots
     assert {node for node in tree if node.snapshot} == set(snapshots._held)
-    assert snapshots._savers.keys() <= replica._running.keys()
+    assert snapshots._savers.keys() <= replica.batch.running.keys()
     held = *(node.snapshot for node in tree), *(saver.slot for saver in snapshots._savers.values())
     return sorted([*snapshots._free, *filter(None, held)])
 

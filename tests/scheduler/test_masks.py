@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from latentserve.runtime.scheduler import replica, scheduler
+from latentserve.runtime.scheduler import masks, replica, scheduler
+from latentserve.runtime.scheduler.masks import MASK_PATIENCE
 
 from .stand_in import Simulation
 
@@ -12,7 +13,7 @@ from .stand_in import Simulation
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    for module in (replica, scheduler):
+    for module in (masks, replica, scheduler):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
@@ -36,8 +37,8 @@ def test_a_late_mask_holds_up_only_its_own_request(clock):
     plain, masked = sim.submit([1, 2], 20), sim.submit([3, 4], 10, masked=True)
     sim.step()
     sim.plan()
-    assert not sim.following and sim.scheduler.retry_ms == 1000 * replica.MASK_PATIENCE
-    clock.now += replica.MASK_PATIENCE
+    assert not sim.following and sim.scheduler.retry_ms == 1000 * MASK_PATIENCE
+    clock.now += MASK_PATIENCE
     for _ in range(19):
         sim.plan()
         sim.land(0)
@@ -49,12 +50,12 @@ def test_no_step_waits_for_a_row_whose_last_mask_was_late(clock):
     sim = Simulation()
     sim.submit([1, 2], 40), sim.submit([3, 4], 10, masked=True)
     sim.step()
-    clock.now += 2 * replica.MASK_PATIENCE
+    clock.now += 2 * MASK_PATIENCE
     for _ in range(3):
         sim.step()
         sim.plan()
         assert len(sim.in_flight[0]) == 2 and sim.scheduler.retry_ms is None
-        clock.now += 2 * replica.MASK_PATIENCE
+        clock.now += 2 * MASK_PATIENCE
     sim.audit()
 
 

@@ -5,9 +5,9 @@ import itertools
 
 def skip_every_third_sample():
     """For the scheduler: as if its mask were late. The row has run its forward pass, and must run it again."""
-    from latentserve.runtime.scheduler.replica import Replica
+    from latentserve.runtime.scheduler.masks import GrammarMasks
 
-    take_masks, turns = Replica.take_masks, itertools.cycle([False, False, True])
+    take_masks, turns = GrammarMasks.take, itertools.cycle([False, False, True])
 
     def take_or_skip(self, step):
         awaited = [step.decoding[index] for index in step.unmasked]
@@ -16,7 +16,7 @@ def skip_every_third_sample():
             running.has_mask = False
         masks = take_masks(self, step)
         for running in late:
-            running.has_mask = self._can_decode[running.row] = True
+            running.has_mask = self._batch.can_decode[running.row] = True
         return masks
 
-    Replica.take_masks = take_or_skip
+    GrammarMasks.take = take_or_skip
