@@ -50,7 +50,8 @@ class RunningBatch:
         self.client_rows[request.client] += 1
         self.priority_rows[request.params.priority] += 1
         self._stop_token_rows[request.stop_tokens] += 1
-        self._block_table_changes.update(((row, index), page) for index, page in enumerate(block_table))
+        for index, page in enumerate(block_table):
+            self._block_table_changes[row, index] = page
         self.allocated_lens[row] = len(block_table) * self._page_size
         self.seq_lens[row] = computed
         self.max_seq_lens[row] = request.final_length - 1

@@ -104,8 +104,9 @@ class Committer:
                 if not running.is_current:
                     dropped.append(index)
             start = end
+        cache = self._replica.prefix_cache
         for running in filled:
-            self._replica.prefix_cache.insert(running, len(running.request.tokens) - 1)
+            cache.insert(running, len(running.request.tokens) - 1)
         if queries > 1:
             if dropped:
                 counts[dropped] = 1

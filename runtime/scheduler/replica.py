@@ -153,11 +153,11 @@ class Replica:
         )
         work = step.work
         admit = admit and self.totals.preemptions == preemptions
-        if admit and not only:
-            self._interrupt_prefill()
-
-        self._schedule_prefills(step, only, admit=admit)
-        self._waiting.put_back()
+        if self._chunked or self._waiting:
+            if admit and not only:
+                self._interrupt_prefill()
+            self._schedule_prefills(step, only, admit=admit)
+            self._waiting.put_back()
         if self.totals.preemptions != preemptions:  # a newcomer may have the row and the pages of one that decoded
             step.decoding = [running for running in step.decoding if running.is_current]
             step.rows = np.array([running.row for running in step.decoding], np.intp)
