@@ -1,4 +1,4 @@
-"""The GEMM for four-bit weights (INT4, MXFP4, NVFP4) and 16-bit activations: dense, or grouped by expert.
+"""The GEMM for four-bit weights (INT4, AWQ, MXFP4, NVFP4) and 16-bit activations: dense, or grouped by expert.
 
 The weights are the MMA's A operand, which may stay in registers. A word holds just what one thread gives to the
 MMAs of 32 columns (see `pack_four_bits`), so a tile goes from shared memory to registers packed, and is decoded and
@@ -87,17 +87,16 @@ def decode_scales(scales: Value, DTYPE: constexpr, ENCODING: constexpr, NATIVE: 
 
 
 @triton.jit
-def _decode(words: Value, scales: Value, DTYPE: constexpr, ENCODING: constexpr, NATIVE: constexpr) -> Value:
-    """[rows, columns] in DTYPE, from words [rows, columns / 8] and scales [rows, groups] as they are stored.
+def decode_zeros(zeros: Value, DTYPE: constexpr) -> Value:
+    """What `decode_values`, which takes every zero point for 8, has still to subtract."""
+    return (zeros.to(tl.float32) - 8).to(DTYPE)
 
-    Only the last product rounds. Triton keeps this in registers only while every operand derives from the two
-    loads: an `arange` here sends the decoded tile through shared memory.
-    """
-    values = decode_values(words, DTYPE, ENCODING, False)
-    rows: constexpr = values.shape[0]
-    groups: constexpr = scales.shape[1]
-    each = decode_scales(scales, DTYPE, ENCODING, NATIVE)[:, :, None]
-    return values * each.broadcast_to(rows, groups, values.shape[1] // groups).reshape(values.shape)
+
+@triton.jit
+def _spread(by_group: Value, COLUMNS: constexpr) -> Value:
+    rows: constexpr = by_group.shape[0]
+    groups: constexpr = by_group.shape[1]
+    return by_group[:, :, None].broadcast_to(rows, groups, COLUMNS // groups).reshape(rows, COLUMNS)
 
 
 @triton.jit
@@ -115,13 +114,21 @@ def _along_rows(matrix: Pointer, row: Value, step: Value, WIDTH: constexpr, BLOC
 
 @triton.jit
 def _k_step(
-    acc: Value, a: Value, words: Pointer, scales: Pointer, row: Value, step: Value,
+    acc: Value, a: Value, words: Pointer, scales: Pointer, zero_points: Pointer, row: Value, step: Value,
     WORDS: constexpr, GROUPS: constexpr, GROUP: constexpr, BLOCK_K: constexpr, ENCODING: constexpr, NATIVE: constexpr,
 ) -> Value:  # fmt: skip
-    """Add the product of weights `row` with the tokens `a` to acc [rows, tokens]."""
+    """Add the product of weights `row` with the tokens `a` to acc [rows, tokens].
+
+    Triton decodes them in registers only while every operand derives from the loads: an `arange` sends the decoded tile
+    through shared memory.
+    """
     packed = _along_rows(words, row, step, WORDS, BLOCK_K // 8)
     stored = _along_rows(scales, row, step, GROUPS, BLOCK_K // GROUP)
-    return tl.dot(_decode(packed, stored, a.dtype, ENCODING, NATIVE), tl.trans(a), acc, input_precision="ieee")
+    values = decode_values(packed, a.dtype, ENCODING, False)
+    if zero_points is not None:
+        values -= _spread(decode_zeros(_along_rows(zero_points, row, step, GROUPS, BLOCK_K // GROUP), a.dtype), BLOCK_K)
+    values *= _spread(decode_scales(stored, a.dtype, ENCODING, NATIVE), BLOCK_K)
+    return tl.dot(values, tl.trans(a), acc, input_precision="ieee")
 
 
 @triton.jit
@@ -134,8 +141,8 @@ def _prefetch(cells: Pointer) -> None:
 
 @triton.jit(do_not_specialize=["tokens", "blocks"])
 def _four_bit_gemm(
-    x: Pointer, words: Pointer, scales: Pointer, matrix_scales: Pointer, out: Pointer, partials: Pointer,
-    counts: Pointer, members: Pointer, topk_weights: Pointer, tokens: Value, blocks: Value,
+    x: Pointer, words: Pointer, scales: Pointer, zero_points: Pointer, matrix_scales: Pointer, out: Pointer,
+    partials: Pointer, counts: Pointer, members: Pointer, topk_weights: Pointer, tokens: Value, blocks: Value,
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr,
     GATED: constexpr, ENCODING: constexpr, WORDS: constexpr, GROUPS: constexpr, GROUP: constexpr,
     MATRIX_ROWS: constexpr, NATIVE: constexpr, BLOCK_E: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
@@ -166,6 +173,8 @@ def _four_bit_gemm(
         expert, first_row, live, pick = find_tile(tile, counts, members, tokens, EXPERTS, BLOCK_E, BLOCK_M)
     words += expert.to(tl.int64) * (rows * WORDS)
     scales += expert.to(tl.int64) * (rows * GROUPS)
+    if zero_points is not None:
+        zero_points += expert.to(tl.int64) * (rows * GROUPS)
     row = n // columns * N + tl.minimum(first_block * columns + n % columns, N - 1)
     if not GATED:
         if PDL and K <= BLOCK_K:  # noqa: SIM102 (the first test is made at compile time)
@@ -187,7 +196,10 @@ def _four_bit_gemm(
         for block in tl.range(first_block, tl.minimum(first_block + blocks, tl.cdiv(N, BLOCK_N)), num_stages=STAGES):
             column = block * BLOCK_N + n
             row = column if N % BLOCK_N == 0 else tl.minimum(column, N - 1)
-            result = _k_step(zeros, a, words, scales, row, 0, WORDS, GROUPS, GROUP, BLOCK_K, ENCODING, NATIVE) * weight
+            result = _k_step(
+                zeros, a, words, scales, zero_points, row, 0, WORDS, GROUPS, GROUP, BLOCK_K, ENCODING, NATIVE
+            )
+            result *= weight
             if matrix_scales is not None:
                 result *= tl.load(matrix_scales + row // MATRIX_ROWS)[:, None]
             inside = live[None, :] & (column < N)[:, None]
@@ -199,7 +211,9 @@ def _four_bit_gemm(
         acc = zeros
         for step in tl.range(split * steps // splits, (split + 1) * steps // splits, num_stages=STAGES):
             a = _tokens(x, live, step, K, BLOCK_K)
-            acc = _k_step(acc, a, words, scales, row, step, WORDS, GROUPS, GROUP, BLOCK_K, ENCODING, NATIVE)
+            acc = _k_step(
+                acc, a, words, scales, zero_points, row, step, WORDS, GROUPS, GROUP, BLOCK_K, ENCODING, NATIVE
+            )
         acc *= weight
         if matrix_scales is not None:
             acc *= tl.load(matrix_scales + row // MATRIX_ROWS)[:, None]
@@ -264,7 +278,7 @@ def four_bit_gemm(
     matrix_rows = matrix.rows // matrix.matrix_scales.shape[1] if matrix.matrix_scales is not None else 0
     launch(
         _four_bit_gemm, (tiles * ceil_div(row_blocks, blocks), splits),
-        x, matrix.values, matrix.scales, matrix.matrix_scales, out, partials, *routing, tokens, blocks,
+        x, matrix.values, matrix.scales, matrix.zeros, matrix.matrix_scales, out, partials, *routing, tokens, blocks,
         EXPERTS=stack, PICKS=picks, N=n, K=k, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(-2), GATED=gated,
         ENCODING=matrix.encoding.value, WORDS=words, GROUPS=matrix.scales.shape[2], GROUP=matrix.column_group,
         MATRIX_ROWS=matrix_rows, NATIVE=has_e4m3(), BLOCK_E=block_for(stack), BLOCK_M=tile.m, BLOCK_N=tile.n,

@@ -17,7 +17,6 @@ from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_di
 from .norm import AddNorm, Norm, Normed, Terms, add_norm_torch, finish_norm, terms_of
 
 TILE_TOKENS = 16
-MIX_WARPS = 8
 BLOCK_COLUMNS = 256  # in fp32, which takes no tensor cores, a quarter as many
 
 
@@ -180,7 +179,7 @@ def hyper_norm_triton(
     launch(
         _mix_streams, (count * ceil_div(tokens, TILE_TOKENS), blocks // count),
         terms, *streams, mixer.weight, new, partials, tokens,
-        OUTPUT_TOKEN=terms.stride(0), TERMS=terms.shape[1], TILE=TILE_TOKENS, BLOCK=columns, num_warps=MIX_WARPS, **sizes,
+        OUTPUT_TOKEN=terms.stride(0), TERMS=terms.shape[1], TILE=TILE_TOKENS, BLOCK=columns, num_warps=8, **sizes,
     )  # fmt: skip
     mix = None if mixer.is_last else partials.new_empty(tokens, 1 + count, count)
     normed, arguments = AddNorm(None, norm, act_quant=act_quant).prepare(new, tokens)

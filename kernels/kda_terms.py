@@ -51,7 +51,7 @@ def _kda_terms(
     HISTORY: constexpr, BETA_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, TAPS: constexpr,
     LOWER_BOUND: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """A warp takes one of a head's q, k, v and decay. In one dimension all its loads share a layout, and fly together."""
+    """A warp takes one of a head's q, k, v and decay. In one dimension its loads share a layout, and go together."""
     token = tl.program_id(0)
     head = tl.program_id(1)
     part = tl.program_id(2)

@@ -17,11 +17,8 @@ class Encoding(Enum):
 
     FP8 = "fp8"  # [stack, rows, columns] in e4m3
     INT8 = "int8"  # [stack, rows, columns]
-    # AWQ's, with zero points: [stack, column groups, rows, column_group / 2] bytes, with a group's first half in the
-    # low four bits.
-    UINT4 = "uint4"
     # These three are [stack, rows, columns / 8] words from `pack_four_bits`, with scales in their stored type.
-    INT4 = "int4"  # a nibble less 8
+    INT4 = "int4"  # a nibble less its zero point, which is 8 but in AWQ
     MXFP4 = "mxfp4"  # e2m1; a scale is the byte of an e8m0 number
     NVFP4 = "nvfp4"  # e2m1; a scale is the byte of an e4m3 number
 
@@ -97,13 +94,6 @@ def _decode_eight_bits(matrix: QuantizedMatrix, index: int) -> Tensor:
     return matrix.values[index].float()
 
 
-def _decode_uint4(matrix: QuantizedMatrix, index: int) -> Tensor:
-    assert matrix.zeros is not None
-    packed = matrix.values[index]
-    values = torch.cat([packed & 15, packed >> 4], dim=-1).transpose(0, 1).flatten(1)
-    return values.float() - _per_element(matrix, matrix.zeros[index])
-
-
 def pack_four_bits(nibbles: Tensor) -> Tensor:
     """Words [rows, columns / 8] from bytes [rows, columns] under 16, padded to whole runs of 32 columns.
 
@@ -122,7 +112,7 @@ def _nibbles(matrix: QuantizedMatrix, index: int) -> Tensor:
 
 
 def _decode_int4(matrix: QuantizedMatrix, index: int) -> Tensor:
-    return _nibbles(matrix, index).float() - 8
+    return _nibbles(matrix, index).float() - (8 if matrix.zeros is None else _per_element(matrix, matrix.zeros[index]))
 
 
 def _decode_e2m1(matrix: QuantizedMatrix, index: int) -> Tensor:
@@ -134,7 +124,6 @@ def _decode_e2m1(matrix: QuantizedMatrix, index: int) -> Tensor:
 _DECODERS: dict[Encoding, Callable[[QuantizedMatrix, int], Tensor]] = {
     Encoding.FP8: _decode_eight_bits,
     Encoding.INT8: _decode_eight_bits,
-    Encoding.UINT4: _decode_uint4,
     Encoding.INT4: _decode_int4,
     Encoding.MXFP4: _decode_e2m1,
     Encoding.NVFP4: _decode_e2m1,

@@ -1,4 +1,4 @@
-"""GEMMs with quantised weights: FP8 or INT8 values with scales, or UINT4 values with scales and zero points.
+"""GEMMs with quantised weights: FP8 or INT8 values with scales. Four-bit ones go on to `four_bit_gemm.py`.
 
 One kernel serves dense layers and both expert GEMMs. Each K step lies within one group of scales: an exact dot of
 the stored values, which is then scaled and accumulated in fp32.
@@ -102,32 +102,25 @@ def scale_and_add(acc: Value, product: Value, scale: Value, PINNED: constexpr) -
 
 @triton.jit
 def _k_step(
-    acc: Value, a: Value, a_high: Value, a_scale: Value, values: Pointer, scales: Pointer, zeros: Pointer,
-    expert: Value, first_row: Value, step: Value,
+    acc: Value, a: Value, a_scale: Value, values: Pointer, scales: Pointer, expert: Value, first_row: Value,
+    step: Value,
     ROWS: constexpr, K: constexpr, STEP: constexpr, ROW_GROUP: constexpr, COLUMN_GROUP: constexpr,
     SCALE_ROW: constexpr, SCALE_COLUMN: constexpr, ONE_SCALE: constexpr, BLOCK_N: constexpr, SWAP_AB: constexpr,
-    TMA: constexpr, NATIVE: constexpr, UINT4: constexpr,
+    TMA: constexpr, NATIVE: constexpr,
 ) -> Value:  # fmt: skip
     """Add the product of STEP columns of x with BLOCK_N rows of weights."""
     row = tl.minimum(first_row + tl.arange(0, BLOCK_N), ROWS - 1)
     k = tl.arange(0, a.shape[1])[None, :]
     cell = (tl.minimum(first_row, ROWS - 1) if ONE_SCALE else row) // ROW_GROUP * SCALE_ROW
     cell += step * STEP // COLUMN_GROUP * SCALE_COLUMN
-    if UINT4:
-        line = (expert.to(tl.int64) * (K // STEP) + step) * ROWS + row[:, None]
-        packed = tl.load(values + line * (STEP // 2) + k, k < STEP // 2, 0).to(tl.int16)
-        zero = tl.load(zeros + cell).to(tl.int16)[:, None]
-        product = _dot(a, ((packed & 15) - zero).to(a.dtype), SWAP_AB)
-        product += _dot(a_high, ((packed >> 4) - zero).to(a.dtype), SWAP_AB)
+    if TMA:
+        b = values.load([expert * ROWS + first_row, step * STEP])
     else:
-        if TMA:
-            b = values.load([expert * ROWS + first_row, step * STEP])
-        else:
-            inside = k < (STEP if K % STEP == 0 else tl.minimum(STEP, K - step * STEP))
-            b = tl.load(values + (expert.to(tl.int64) * ROWS + row[:, None]) * K + step * STEP + k, inside, 0.0)
-        if b.dtype == tl.uint8:
-            b = from_e4m3(b, NATIVE)
-        product = _dot(a, b.to(a.dtype), SWAP_AB)
+        inside = k < (STEP if K % STEP == 0 else tl.minimum(STEP, K - step * STEP))
+        b = tl.load(values + (expert.to(tl.int64) * ROWS + row[:, None]) * K + step * STEP + k, inside, 0.0)
+    if b.dtype == tl.uint8:
+        b = from_e4m3(b, NATIVE)
+    product = _dot(a, b.to(a.dtype), SWAP_AB)
     scale = tl.load(scales + cell).to(tl.float32)
     if not ONE_SCALE:
         scale = scale[:, None] if SWAP_AB else scale[None, :]
@@ -137,7 +130,7 @@ def _k_step(
 
 @triton.jit(do_not_specialize=["tokens", "x_rows"])
 def _quantized_gemm(
-    x: Pointer, x_scales: Pointer, x_static: Pointer, values: Pointer, scales: Pointer, zeros: Pointer, out: Pointer,
+    x: Pointer, x_scales: Pointer, x_static: Pointer, values: Pointer, scales: Pointer, out: Pointer,
     out_scales: Pointer, out_static: Pointer, counts: Pointer, members: Pointer, topk_weights: Pointer, tokens: Value,
     x_rows: Value,
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr,
@@ -145,8 +138,8 @@ def _quantized_gemm(
     COLUMN_GROUP: constexpr, SCALE_STACK: constexpr, SCALE_ROW: constexpr, SCALE_COLUMN: constexpr,
     ONE_SCALE: constexpr, LIMIT: constexpr, GROUP: constexpr, POWER_OF_TWO: constexpr, BLOCK_E: constexpr,
     BLOCK_M: constexpr, BLOCK_N: constexpr, BLOCK_K: constexpr, STAGES: constexpr, SWAP_AB: constexpr,
-    TMA: constexpr, X_TMA: constexpr, NATIVE: constexpr, DTYPE: constexpr, SPLIT_K: constexpr, UINT4: constexpr,
-    CLAMP: constexpr, PDL: constexpr,
+    TMA: constexpr, X_TMA: constexpr, NATIVE: constexpr, DTYPE: constexpr, SPLIT_K: constexpr, CLAMP: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies two blocks of BLOCK_N weight rows: gate and up if GATED, else neighbours.
 
@@ -174,8 +167,6 @@ def _quantized_gemm(
     second_column = first_column + (N if GATED else BLOCK_N)
     x_row = pick // PICKS if GATED else first_row + m
     scales += expert * SCALE_STACK
-    if UINT4:
-        zeros += expert * SCALE_STACK
     a_scale = tl.full([BLOCK_M], 1.0, tl.float32)
     if x_static is not None:
         a_scale *= tl.load(x_static + expert)
@@ -188,27 +179,21 @@ def _quantized_gemm(
     for step in tl.range(split * steps // SPLIT_K, (split + 1) * steps // SPLIT_K, num_stages=STAGES):
         if X_TMA:
             a = x.load([first_row, step * STEP])
-            a_high = a
         else:
             start = x + x_row.to(tl.int64)[:, None] * X_STRIDE + step * STEP + k
-            if UINT4:
-                a = tl.load(start, live[:, None] & (k < STEP // 2), 0.0)
-                a_high = tl.load(start + STEP // 2, live[:, None] & (k < STEP // 2), 0.0)
-            else:
-                inside = k < (STEP if K % STEP == 0 else tl.minimum(STEP, K - step * STEP))
-                a = tl.load(start, live[:, None] & inside, 0.0)
-                if x_static is not None:
-                    a = to_eight_bits(tl.div_rn(a.to(tl.float32), a_scale[:, None]), values.dtype.element_ty, X_LIMIT)
-                a_high = a
+            inside = k < (STEP if K % STEP == 0 else tl.minimum(STEP, K - step * STEP))
+            a = tl.load(start, live[:, None] & inside, 0.0)
+            if x_static is not None:
+                a = to_eight_bits(tl.div_rn(a.to(tl.float32), a_scale[:, None]), values.dtype.element_ty, X_LIMIT)
         if x_scales is not None:
             a_scale = tl.load(x_scales + step * STEP // X_GROUP * x_rows + x_row, live, 0.0)
         first = _k_step(
-            first, a, a_high, a_scale, values, scales, zeros, expert, first_column, step, rows, K, STEP, ROW_GROUP,
-            COLUMN_GROUP, SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, SWAP_AB, TMA, NATIVE, UINT4,
+            first, a, a_scale, values, scales, expert, first_column, step, rows, K, STEP, ROW_GROUP, COLUMN_GROUP,
+            SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, SWAP_AB, TMA, NATIVE,
         )  # fmt: skip
         second = _k_step(
-            second, a, a_high, a_scale, values, scales, zeros, expert, second_column, step, rows, K, STEP, ROW_GROUP,
-            COLUMN_GROUP, SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, SWAP_AB, TMA, NATIVE, UINT4,
+            second, a, a_scale, values, scales, expert, second_column, step, rows, K, STEP, ROW_GROUP, COLUMN_GROUP,
+            SCALE_ROW, SCALE_COLUMN, ONE_SCALE, BLOCK_N, SWAP_AB, TMA, NATIVE,
         )  # fmt: skip
     if SWAP_AB:
         first = tl.trans(first)
@@ -266,8 +251,7 @@ def launch_gemm(
     would be if another kernel quantised it.
     """
     # An encoding that needs another inner loop gets a kernel of its own, not a mode of this.
-    assert matrix.encoding in (Encoding.FP8, Encoding.INT8, Encoding.UINT4)
-    uint4 = matrix.encoding is Encoding.UINT4
+    assert matrix.encoding in (Encoding.FP8, Encoding.INT8)
     a, a_scales = values_and_scales(x)
     result, out_scales = values_and_scales(out)
     act_quant = matrix.act_quant
@@ -275,14 +259,14 @@ def launch_gemm(
     k = matrix.columns
     block_n = tile.n // 2
     x_group = (act_quant.group if act_quant else 0) or block_for(k, K_STEP)
-    column_group = matrix.column_group if matrix.column_group < k or uint4 else block_for(k, K_STEP)
-    step = column_group if uint4 else min(K_STEP, column_group, x_group)
+    column_group = matrix.column_group if matrix.column_group < k else block_for(k, K_STEP)
+    step = min(K_STEP, column_group, x_group)
     static = act_quant.static if act_quant and a_scales is None else None
     values: Any = matrix.values
     if act_quant is None and values.dtype == torch.float8_e4m3fn:
         values = values.view(torch.uint8)
 
-    tma = tile.tma and not uint4 and static is None and step == K_STEP and k % 16 == 0
+    tma = tile.tma and static is None and step == K_STEP and k % 16 == 0
     source: Any = a
     if tma:
         values = TensorDescriptor(values, [values.shape[0] * matrix.rows, k], [k, 1], [block_n, K_STEP])
@@ -295,15 +279,15 @@ def launch_gemm(
     scale_stack, scale_row, scale_column = matrix.scales.stride()
     launch(
         _quantized_gemm, (tiles * ceil_div(n, block_n if gated else tile.n), split_k),
-        source, a_scales, static, values, matrix.scales, matrix.zeros,
+        source, a_scales, static, values, matrix.scales,
         result, out_scales, out_quant.static if out_quant else None, *routing, tokens, a.shape[0],
         EXPERTS=stack, PICKS=picks, N=n, K=k, X_STRIDE=a.stride(0), OUT_STRIDE=result.stride(-2), GATED=gated,
         STEP=step, X_GROUP=x_group, X_LIMIT=LIMITS[act_quant.dtype] if act_quant else 0.0,
         ROW_GROUP=matrix.row_group, COLUMN_GROUP=column_group, SCALE_STACK=scale_stack, SCALE_ROW=scale_row,
         SCALE_COLUMN=scale_column, ONE_SCALE=matrix.row_group % block_n == 0, BLOCK_E=block_for(stack),
-        BLOCK_M=tile.m, BLOCK_N=block_n, BLOCK_K=block_for(step // 2) if uint4 else block_for(step, 32),
+        BLOCK_M=tile.m, BLOCK_N=block_n, BLOCK_K=block_for(step, 32),
         STAGES=tile.stages, NATIVE=has_e4m3(), DTYPE=triton_dtype(dtype),
-        SPLIT_K=split_k, UINT4=uint4, SWAP_AB=tile.swap_ab, TMA=tma, X_TMA=tma and not gated, CLAMP=clamp,
+        SPLIT_K=split_k, SWAP_AB=tile.swap_ab, TMA=tma, X_TMA=tma and not gated, CLAMP=clamp,
         num_warps=tile.warps, num_stages=tile.stages, **quant_constants(out_quant),
     )  # fmt: skip
 

@@ -20,7 +20,6 @@ from .backend import (
     has_e4m3,
     launch,
     start_next,
-    start_next,
 )
 from .cache import store_part, write_entries_torch
 from .matmul import matmul_torch, matmul_triton

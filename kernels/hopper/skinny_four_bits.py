@@ -10,10 +10,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
+from triton.language.extra.cuda import gdc_wait
 
 from ..activation import silu_and_mul
-from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, triton_dtype
-from ..four_bit_gemm import decode_scales, decode_values
+from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, start_next, triton_dtype
+from ..four_bit_gemm import decode_scales, decode_values, decode_zeros
 from ..matrices import QuantizedMatrix
 from ..routing import Assignment
 from ..split_k import new_partials, sum_splits
@@ -24,9 +25,9 @@ STEP = gl.constexpr(256)  # columns: 128 bytes of words
 HALF = gl.constexpr(128)  # columns that are decoded at a time
 MOST_STAGES = 4
 FUSE = False
-REGS = [None, None]
+LATE = 0
 UP_STAGES = 4
-INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 # A thread has the words of its own A fragments; see `pack_four_bits`.
 WORDS = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -40,23 +41,39 @@ WORDS = gl.constexpr(
 
 
 @gluon.jit
+def _by_half(packed: Pointer, first_step: Value, K: constexpr, STEPS: constexpr) -> Value:
+    """A tuple with the scales, or the zero points, of each HALF columns. Past K, the input is zeros."""
+    halves = ()
+    for half in gl.static_range(2 * STEPS):
+        halves += (gl.load(packed + gl.minimum(2 * first_step + half, K // HALF - 1)),)  # type: ignore[assignment]
+    return halves
+
+
+@gluon.jit
+def _by_group(packed: Value, groups: Value, STORED: constexpr) -> Value:
+    """[rows, groups] beside `groups` [rows, groups, columns], from one integer for each row."""
+    layout: constexpr = gl.SliceLayout(2, groups.type.layout)
+    bits: constexpr = STORED.primitive_bitwidth
+    shift = bits * gl.arange(0, groups.shape[1], gl.SliceLayout(0, layout))[None, :]
+    each = gl.convert_layout(packed, gl.SliceLayout(1, layout), assert_trivial=True)[:, None] >> shift
+    return each.to(gl.uint16 if bits == 16 else gl.uint8).to(STORED, bitcast=True)
+
+
+@gluon.jit
 def _decoded(
-    ring: Shared, full: Shared, scales: Value, HALF_STEP: constexpr,
+    ring: Shared, full: Shared, scales: Value, zeros: Value, HALF_STEP: constexpr,
     DTYPE: constexpr, STORED: constexpr, ENCODING: constexpr, GROUP: constexpr,
 ) -> Value:  # fmt: skip
-    """The A operand for HALF columns, once they have landed. `scales[HALF_STEP]` has each row's in one integer."""
+    """The A operand for HALF columns, once they have landed."""
     operand: constexpr = gl.DotOperandLayout(0, mma_layout(EXPERT_TOKENS), 2)
     words = ring.index(await_full(full, HALF_STEP // 2)).reshape([ROWS, STEP // 8]).load(WORDS)
     halves = gl.split(gl.permute(gl.reshape(words, [ROWS, 2, HALF // 8]), [0, 2, 1]))
     values = decode_values(halves[HALF_STEP % 2], DTYPE, ENCODING, True)
     values = gl.convert_layout(values, operand, assert_trivial=True)
     groups = values.reshape([ROWS, HALF // GROUP, GROUP])
-    by_group: constexpr = gl.SliceLayout(2, groups.type.layout)
-    bits: constexpr = STORED.primitive_bitwidth
-    shift = bits * gl.arange(0, HALF // GROUP, gl.SliceLayout(0, by_group))[None, :]
-    each = gl.convert_layout(scales[HALF_STEP], gl.SliceLayout(1, by_group), assert_trivial=True)[:, None] >> shift
-    stored = each.to(gl.uint16 if bits == 16 else gl.uint8).to(STORED, bitcast=True)
-    groups *= decode_scales(stored, DTYPE, ENCODING, True)[:, :, None]
+    if zeros is not None:
+        groups -= decode_zeros(_by_group(zeros[HALF_STEP], groups, gl.uint8), DTYPE)[:, :, None]
+    groups *= decode_scales(_by_group(scales[HALF_STEP], groups, STORED), DTYPE, ENCODING, True)[:, :, None]
     return gl.convert_layout(groups.reshape([ROWS, HALF]), operand, assert_trivial=True)
 
 
@@ -80,13 +97,14 @@ def _inner(
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _skinny_four_bit_gemm(
-    x: Pointer, words: Pointer, scales: Pointer, matrix_scales: Pointer, out: Pointer, tokens: Value,
-    topk_ids: Pointer, topk_weights: Pointer, counts: Pointer, members: Pointer,
+    x: Pointer, words: Pointer, scales: Pointer, zeros: Pointer, matrix_scales: Pointer, out: Pointer,
+    tokens: Value, topk_ids: Pointer, topk_weights: Pointer, counts: Pointer, members: Pointer,
     N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr, PICKS: constexpr, ENCODING: constexpr,
     STORED: constexpr, GROUP: constexpr, MATRIX_ROWS: constexpr, STEPS: constexpr,
-    SPLITS: constexpr, CLAMP: constexpr, PDL: constexpr,
+    SPLITS: constexpr, CLAMP: constexpr, LATE: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """The grid and `out` are those of `_skinny_gemm`. An integer of `scales` has those of HALF columns."""
+    """The grid and `out` are those of `_skinny_gemm`. An integer of `scales` or `zeros` has those
+    of HALF columns."""
     dtype: constexpr = out.dtype.element_ty if SPLITS else x.dtype.element_ty
     layout: constexpr = mma_layout(EXPERT_TOKENS)
     ring = gl.allocate_shared_memory(gl.int32, [STEPS, 1, ROWS, STEP // 8], words.layout)
@@ -97,17 +115,21 @@ def _skinny_four_bit_gemm(
 
     first_step = gl.program_id(2) * STEPS
     if topk_weights is None:  # the down GEMM may read the routing early: the first GEMM has waited for that
-        await_inputs(PDL)
+        gdc_wait()
+        if LATE < 0:
+            start_next(PDL)
     expert, members, live = find_tile(topk_ids, counts, members, tokens)
     if expert < 0:
         await_inputs(PDL)
     else:
         first_row = expert * N + gl.program_id(1) * ROWS
         n = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        row_scales = scales + (first_row + n).to(gl.int64) * (K // HALF)
-        stored = ()
-        for half in gl.static_range(2 * STEPS):  # past K, the input is zeros
-            stored += (gl.load(row_scales + gl.minimum(2 * first_step + half, K // HALF - 1)),)  # type: ignore[assignment]
+        first_half = (first_row + n).to(gl.int64) * (K // HALF)
+        stored = _by_half(scales + first_half, first_step, K, STEPS)
+        if zeros is None:
+            stored_zeros: constexpr = None
+        else:
+            stored_zeros = _by_half(zeros + first_half, first_step, K, STEPS)
         if SPLITS:
             by_token: constexpr = gl.BlockedLayout([EXPERT_TOKENS, 2 * STEPS], [1, 32], [1, 4], [1, 0])
         else:
@@ -122,7 +144,8 @@ def _skinny_four_bit_gemm(
         weight = 1.0 if topk_weights is None else gl.load(topk_weights + out_row)[None, :]
         if matrix_scales is not None:
             weight *= gl.load(matrix_scales + first_row // MATRIX_ROWS)
-        await_inputs(PDL)
+        if topk_weights is not None:
+            await_inputs(PDL)
         if SPLITS:
             inputs.store(_inner(x, picks, live, k, K, SPLITS, CLAMP).to(dtype))
         else:
@@ -135,7 +158,9 @@ def _skinny_four_bit_gemm(
 
         acc = gl.zeros([ROWS, EXPERT_TOKENS], gl.float32, layout)
         for half in gl.static_range(2 * STEPS):
-            values = _decoded(ring, full, stored, half, dtype, STORED, ENCODING, GROUP)
+            values = _decoded(ring, full, stored, stored_zeros, half, dtype, STORED, ENCODING, GROUP)
+            if topk_weights is None and half == LATE:
+                start_next(PDL)
             acc = warpgroup_mma(values, inputs.slice(half * HALF, HALF, 1).permute((1, 0)), acc)
         target = out + out_row[None, :] * OUT_STRIDE + gl.program_id(2) * N + gl.program_id(1) * ROWS + n[:, None]
         gl.store(target, (acc * weight).to(out.dtype.element_ty), (m < live)[None, :])
@@ -164,15 +189,16 @@ def _launch_gemm(
     steps = min(MOST_STAGES if weighted else UP_STAGES, block_for(matrix.columns // STEP.value, 1))
     parts = 1 if matrix.matrix_scales is None else matrix.matrix_scales.shape[1]
     scales = matrix.scales.view(INTEGERS[_scale_bytes(matrix)])
+    zeros = None if matrix.zeros is None else matrix.zeros.view(INTEGERS[HALF.value // matrix.column_group])
     picks = topk_ids.numel()
     launch(
         _skinny_four_bit_gemm, (picks, matrix.rows // ROWS.value, ceil_div(matrix.columns, steps * STEP.value)),
-        x, steps_of(matrix.values, 1), scales, matrix.matrix_scales, out, len(topk_ids),
+        x, steps_of(matrix.values, 1), scales, zeros, matrix.matrix_scales, out, len(topk_ids),
         topk_ids, topk_weights if weighted else None, counts, members,
         N=matrix.rows, K=matrix.columns, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), PICKS=picks // len(x),
         ENCODING=matrix.encoding.value, STORED=triton_dtype(matrix.scales.dtype), GROUP=matrix.column_group,
         MATRIX_ROWS=matrix.rows // parts, STEPS=steps, SPLITS=x.shape[1] if x.dim() == 3 else 0, CLAMP=clamp,
-        num_warps=4, maxnreg=REGS[weighted],
+        num_warps=4, LATE=-1 if weighted else {0: -1, 1: 0, 2: 2 * steps - 2}[LATE],
     )  # fmt: skip
 
 

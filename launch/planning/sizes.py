@@ -122,8 +122,7 @@ class ModelSizes:
 
     def _launches(self, sublayer: Sublayer, layout: Layout) -> int:
         """With its norm. 8-bit GEMMs bring quantisations and split-K sums, whose number varies a little with size."""
-        mixing = (1 + (layout.world > 1)) * (self._family.residual is HyperResidual)
-        return mixing + self._own_launches(sublayer, layout)
+        return (self._family.residual is HyperResidual) + self._own_launches(sublayer, layout)
 
     def _own_launches(self, sublayer: Sublayer, layout: Layout) -> int:
         if isinstance(sublayer, DeltaAttention):

@@ -22,6 +22,7 @@ from latentserve.launch.options import checked_options
 from latentserve.launch.preflight import check_weights, resolve_settings
 from latentserve.models.families.registry import read_config
 from latentserve.models.families.wrappers import OTHER_MODALITIES
+from latentserve.models.layers.mla import LatentConfig
 from latentserve.models.loading.checkpoint import INDEX, Checkpoint
 from latentserve.models.loading.files import DEFAULT_HUB, WEIGHT_FILES, HubOptions, find_model, read_json
 from latentserve.models.loading.quantization import MODELOPT_FILE, read_quantization
@@ -180,6 +181,10 @@ def _score_with_transformers(folder: Path, sequences: list[Scored]) -> list[list
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise EngineError(f"transformers cannot load this model; use --reference one-rank: {reason}") from None
+    if isinstance(ours := read_config(folder)[1], LatentConfig):  # transformers takes 1e-6 in every family
+        for name, module in model.named_modules():
+            if name.endswith("_a_layernorm"):
+                module.variance_epsilon = ours.latent_norm_eps
     batches = (torch.tensor([each.tokens]) for each in sequences)
     scored = ((model(ids, use_cache=False).logits[0, :-1].log_softmax(1), ids[0, 1:, None]) for ids in batches)
     return [logprobs.gather(1, targets)[:, 0].tolist() for logprobs, targets in scored]

@@ -1,6 +1,8 @@
 """The long memory of DeepSeek-V4's attention: an entry for every few tokens, and an indexer where those are many."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from ..config import ModelConfig
 from ..loading.weights import Weights
 from .indexer import index_cache, index_rule
 from .linear import Fp32Linear, Projection
+from .side_stream import beside
 
 
 class IndexSizes(NamedTuple):
@@ -92,8 +95,15 @@ class Compressor:
         self._project = Fp32Linear(weights, config.hidden_size, projections)
         self._batch_invariant = weights.batch_invariant
 
-    def compress(self, x: Tensor, batch: Batch) -> IndexInputs | None:
-        """Cache the entries that the tokens complete. It needs no queries, and so can run beside their GEMMs."""
+    def start(self, x: Tensor, batch: Batch) -> Callable[[list[Tensor]], tuple[Tensor, PagedQueries | None]]:
+        """Cache the entries that the tokens complete, beside the queries' GEMMs.
+
+        The call that this returns takes any index queries, and gives the cache and the entries that each token sees.
+        """
+        compressed = beside(partial(self._compress, x, batch), x, batch)
+        return lambda queries: self._select(compressed(), queries, batch)
+
+    def _compress(self, x: Tensor, batch: Batch) -> IndexInputs | None:
         cache, metadata = batch.paged_cache(self._entries)
         projected = self._project(x)
         members = batch.history(self._members, projected[:, : self._members_width])
@@ -106,10 +116,9 @@ class Compressor:
         remember(members)
         return for_index
 
-    def select(
+    def _select(
         self, for_index: IndexInputs | None, queries: list[Tensor], batch: Batch
     ) -> tuple[Tensor, PagedQueries | None]:
-        """The cache, and the entries that each token sees."""
         entries, attention = batch.paged_cache(self._entries)
         if for_index:
             assert attention.candidates and attention.paged_queries

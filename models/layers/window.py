@@ -1,7 +1,5 @@
 """DeepSeek-V4's attention: MQA over a sliding window and a `Compressor`'s entries, with one vector as key and value."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,6 @@ from ..loading.formats.shards import covering, within_covering
 from ..loading.weights import Weights, span
 from .compressor import Compression, Compressor
 from .linear import Linear, Projection
-from .side_stream import beside
 
 
 class WindowConfig(ModelConfig, frozen=True, kw_only=True):
@@ -94,16 +91,13 @@ class WindowAttention:
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor:
         rule = self._rule
-        compressor = self._compressor
-        compressed = compressor and beside(partial(compressor.compress, x.values, batch), x.values, batch)
+        select = self._compressor and self._compressor.start(x.values, batch)
         latent = add_norm(self._down.for_norm(x), None, self._q_norm, act_quant=self._q_up.act_quant)
         assert latent.residual is not None
         window = self._keys(latent.residual, batch)
         q, *index_queries = self._q_up(latent).split(self._q_up.sizes, dim=1)
         q = norm_rotate(q.unflatten(1, (-1, self._width)), None, self._q_norm.eps, rule.cos_sin, batch.tokens.positions)
-        cache, plan = (
-            compressor.select(compressed(), index_queries, batch) if compressor and compressed else (None, None)
-        )
+        cache, plan = select(index_queries) if select else (None, None)
         is_idle = cache is not None and plan is None
         has_gaps = is_idle or q.shape[1] < self._grouped_heads
         mixed = (q.new_zeros if has_gaps else q.new_empty)(len(q), self._grouped_heads, self._width)

@@ -46,8 +46,9 @@ def _eight_bit(matrix: Tensor, fmt: EightBit) -> tuple[Tensor, Tensor]:
 def _awq(matrix: Tensor, fmt: Awq) -> tuple[Tensor, Tensor, Tensor]:
     groups = matrix.T.unflatten(0, (-1, fmt.group))  # [groups, inputs, outputs]
     low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
-    scales = (high - low).clamp(min=MIN_AMAX.value) / matrix.new_full((), 15)
-    zeros = (-low / scales).round()
+    dtype = DTYPES[fmt.scale_dtype]
+    scales = ((high - low) / matrix.new_full((), 15)).clamp(min=torch.finfo(dtype).tiny).to(dtype)
+    zeros = (-low / scales).round().clamp(0, 15)
     values = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15).flatten(0, 1)
 
     def pack(nibbles: Tensor) -> Tensor:

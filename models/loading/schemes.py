@@ -83,6 +83,7 @@ class EightBit(Format):
 @dataclass(frozen=True)
 class Awq(Format):
     group: int
+    scale_dtype: str = "F16"
 
     @property
     def input_block(self) -> int:
@@ -90,7 +91,10 @@ class Awq(Format):
 
     @classmethod
     def detect(cls, module: str, headers: Mapping[str, TensorHeader], stated: Format | None) -> Format | None:
-        return stated if isinstance(stated, Awq) and f"{module}.weight" not in headers else None
+        if not isinstance(stated, Awq) or f"{module}.weight" in headers:
+            return None
+        scales = headers.get(f"{module}.scales")
+        return replace(stated, scale_dtype=scales.dtype) if scales and scales.dtype in PLAIN_DTYPES[:3] else stated
 
 
 @dataclass(frozen=True, kw_only=True)

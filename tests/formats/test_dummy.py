@@ -42,7 +42,7 @@ def test_weights_are_in_the_config_s_format_and_keep_their_input_s_size(tmp_path
     engine.generate([random_tokens(100, 0)], 2)
     stack = engine.model.moe_layers[0].experts._down
     assert isinstance(stack, QuantizedMatrix) and stack.values.dtype == (
-        torch.uint8 if "awq" in kind else spelling.dtype
+        torch.int32 if "awq" in kind else spelling.dtype
     )
     first, second = stack.dequantize(0), stack.dequantize(1)
     assert first.square().sum(1).mean() == pytest.approx(1, rel=0.1) and not first.equal(second)

@@ -241,7 +241,7 @@ def live_bytes():
 
 
 @pytest.mark.parametrize(
-    ("kind", "each"), [("fp8-block", 1), ("fp8-at-load", 1), ("int8-channel", 1), ("awq-64", 0.5 + 5 / 64)]
+    ("kind", "each"), [("fp8-block", 1), ("fp8-at-load", 1), ("int8-channel", 1), ("awq-64", 0.5 + 3 / 64)]
 )
 def test_weights_stay_quantised_in_memory(tmp_path, kind, each):
     written = write_wide(tmp_path, kind)

@@ -16,7 +16,7 @@ from latentserve.parallel.layout import Layout
 from .four_bits import EXPERTS, as_deepseek, write_four_bits
 from .harness import write_wide
 from .test_four_bits import serve
-from .test_layers import check_attention_matrices, check_mlps
+from .test_layers import CPU, check_attention_matrices, check_mlps
 
 pytestmark = pytest.mark.full
 
@@ -32,10 +32,10 @@ def written_by(library, scheme, folder):
     return plain._replace(folder=folder / scheme, weights=plain.weights | restored)
 
 
-def check_layers(written):
-    check_attention_matrices(written, 3)
+def check_layers(written, device=CPU):
+    check_attention_matrices(written, 3, device)
     for layout in (Layout(2), Layout(2, ep=2)):
-        check_mlps(written, layout, fused=0)
+        check_mlps(written, layout, fused=0, device=device)
 
 
 @pytest.mark.parametrize("scheme", ["W4A16", "MXFP4", "NVFP4", "NVFP4A16"])

@@ -115,7 +115,7 @@ def delay_side_stream():
     """All that may run on the side stream does, and starts late: a missing wait or a freed input then shows."""
     import torch
 
-    from latentserve.models.layers import moe, residual, side_stream, window
+    from latentserve.models.layers import compressor, moe, residual, side_stream
 
     def late(work, *arguments):
         def after_a_pause():
@@ -125,4 +125,4 @@ def delay_side_stream():
         return side_stream.beside(after_a_pause, *arguments)
 
     side_stream.MOST_TOKENS = 1 << 30
-    moe.beside = residual.beside = window.beside = late
+    compressor.beside = moe.beside = residual.beside = late

@@ -1,6 +1,7 @@
-"""An engine with Kimi-K2.5's widths and INT4 experts, cut to two layers, in bf16 and on dummy weights: 16 GB.
+"""Four-bit weights: the layers of checkpoints that the formats' own libraries write, and a whole engine.
 
-The bar is that of `test_full_size.py`. RoPE is DeepSeek-V3's, which the reference has.
+That has Kimi-K2.5's widths and INT4 experts, cut to two layers, in bf16 and on dummy weights: 16 GB.
+Its bar is that of `test_full_size.py`. RoPE is DeepSeek-V3's, which the reference has.
 """
 
 import random
@@ -18,6 +19,7 @@ from latentserve.models.loading.weights import Weights
 from latentserve.parallel.collectives import Collectives
 from latentserve.parallel.layout import Layout
 from tests.formats.four_bits import BUT_EXPERTS, FOUR_BITS
+from tests.formats.test_libraries import check_layers, written_by
 from tests.models.in_process import config_only
 
 from .layer_by_layer import Reference
@@ -83,3 +85,11 @@ def check(folder, device):
 
 def test_error_is_at_most_twice_the_reference_s_own(tmp_path):
     check(config_only(tmp_path, KIMI_SLICE), "cuda")
+
+
+@pytest.mark.parametrize(
+    ("library", "scheme"),
+    [*(("compressed-tensors", scheme) for scheme in ("W4A16", "MXFP4", "NVFP4")), ("modelopt", "NVFP4")],
+)
+def test_layers_equal_the_weights_that_the_library_reads_back(tmp_path, library, scheme):
+    check_layers(written_by(library, scheme, tmp_path), torch.device("cuda"))

@@ -84,14 +84,14 @@ def compile_formats(fp8_type):
     local, counts = routing.LocalExperts(range(2)), torch.zeros(2, dtype=torch.int32)
     assignment = routing.route_torch(torch.zeros(8, 2), None, routing.RoutingRule(1), local, live, counts)
     routing.assign(assignment.topk_ids, assignment.topk_weights, range(2), counts)
-    for kind in ("fp8-block-group", "int8-channel-static", "awq-64", None):
+    for kind in ("fp8-block-group", "int8-channel-static", None):
         gate_up, down = (
             on_this_gpu(random_matrix(kind, 2, rows, 256)) if kind else x.new_zeros(2, rows, 256) for rows in (512, 256)
         )
         experts.moe_sum(experts.run_experts(x, None, gate_up, down, assignment, 1000), x, assignment)
-    for kind in ("int4", "mxfp4", "nvfp4"):
+    for kind in ("awq", "mxfp4", "nvfp4"):
         gate_up, down = random_four_bits(kind, 2, 512, 1024), random_four_bits(kind, 2, 1024, 256)
-        for tokens_per_expert in (0.1, 1000) if kind == "int4" else (0.1,):
+        for tokens_per_expert in (0.1, 1000) if kind == "awq" else (0.1,):
             experts.run_experts(x.repeat(1, 4), None, gate_up, down, assignment, tokens_per_expert)
     long = on_this_gpu(random_matrix("int8-channel-token", 1, 256, 1024))
     quantized_gemm.quantized_matmul(x, x.repeat(1, 4), long)

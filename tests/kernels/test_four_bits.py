@@ -14,23 +14,25 @@ from .test_quantized import random_matrix, uniform
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # rows that no pick has hold garbage
 
-KINDS = ["int4", "mxfp4", "nvfp4"]
+KINDS = ["int4", "awq", "mxfp4", "nvfp4"]
 
 
 def random_four_bits(kind, stack, rows, columns, group=None):
     group = group or (16 if kind == "nvfp4" else 32)
     words = torch.randint(-(2**31), 2**31, (stack, rows, 4 * -(-columns // 32)), dtype=torch.int32, device=DEVICE)
     scales, size, whole = uniform(stack, rows, -(-columns // group), low=0.2, high=1.8), columns**-0.5 / 4, None
-    if kind == "int4":
-        scales = (scales * size).to(HALF)
+    zeros = torch.randint(16, scales.shape, dtype=torch.uint8, device=DEVICE) if kind == "awq" else None
+    if kind in ("int4", "awq"):
+        scales = (scales * size).to(HALF).to(HALF if kind == "int4" else torch.float16)
     elif kind == "mxfp4":
         scales = ((scales * size).log2().round() + 127).to(torch.uint8)
     else:
         scales, whole = (scales * 200).to(torch.float8_e4m3fn).view(torch.uint8), uniform(stack, 2) * size / 200
     return QuantizedMatrix(
-        encoding=Encoding(kind),
+        encoding=Encoding("int4" if kind == "awq" else kind),
         values=words,
         scales=scales,
+        zeros=zeros,
         matrix_scales=whole,
         rows=rows,
         columns=columns,
@@ -79,6 +81,9 @@ def test_every_value_is_decoded_exactly(kind):
     [
         ("int4", 130, 384, 128, HALF),
         ("int4", 3, 104, 8, torch.float32),  # a shard that ends inside a word's run, and starts inside a group
+        ("awq", 3, 320, 16, HALF),
+        ("awq", 130, 320, 64, HALF),
+        ("awq", 3, 320, 64, torch.float32),
         ("mxfp4", 20, 320, 32, HALF),
         ("nvfp4", 12, 48, 16, HALF),
         ("nvfp4", 3, 80, 16, torch.float32),
@@ -89,8 +94,9 @@ def test_dense_gemm(kind, tokens, columns, group, dtype):
     assert_near(*dense(x, random_four_bits(kind, 1, 200, columns, group)))
 
 
-def test_dense_gemm_with_split_k(grids):
-    assert_near(*dense(normal(3, 1664, dtype=HALF), random_four_bits("nvfp4", 1, 72, 1664)))
+@pytest.mark.parametrize("kind", ["awq", "nvfp4"])
+def test_dense_gemm_with_split_k(grids, kind):
+    assert_near(*dense(normal(3, 1664, dtype=HALF), random_four_bits(kind, 1, 72, 1664)))
     assert grids == [(3, 1)]
 
 
@@ -107,7 +113,12 @@ def run_experts(gate_up, down, tokens, top_k, held, hint=None, **options):
 
 @pytest.mark.parametrize(
     ("kind", "tokens", "hidden", "width", "split"),
-    [("int4", 2, 1056, 96, True), ("mxfp4", 20, 160, 160, False), ("nvfp4", 70, 144, 48, False)],
+    [
+        ("int4", 2, 1056, 96, True),
+        ("mxfp4", 20, 160, 160, False),
+        ("nvfp4", 70, 144, 48, False),
+        ("awq", 70, 128, 256, False),
+    ],
 )
 def test_experts(grids, kind, tokens, hidden, width, split):
     gate_up, down = random_four_bits(kind, 3, 2 * width, hidden), random_four_bits(kind, 3, hidden, width)
@@ -129,7 +140,9 @@ def test_four_bits_before_eight():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "tokens"), [("int4", 1), ("int4", 24), ("int4", 600), ("nvfp4", 1)])
+@pytest.mark.parametrize(
+    ("kind", "tokens"), [("int4", 1), ("int4", 24), ("int4", 600), ("nvfp4", 1), ("awq", 100), ("awq", 600)]
+)
 def test_experts_of_kimi_at_tp_8(kind, tokens):
     gate_up, down = random_four_bits(kind, 64, 512, 7168), random_four_bits(kind, 64, 7168, 256)
     assert_near(*run_experts(gate_up, down, tokens, 8, 64))
@@ -138,7 +151,14 @@ def test_experts_of_kimi_at_tp_8(kind, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "group", "hidden", "width"),
-    [("int4", 32, 7168, 256), ("int4", 128, 1280, 768), ("mxfp4", 32, 512, 512), ("nvfp4", 16, 2048, 256)],
+    [
+        ("int4", 32, 7168, 256),
+        ("int4", 128, 1280, 768),
+        ("mxfp4", 32, 512, 512),
+        ("nvfp4", 16, 2048, 256),
+        ("awq", 128, 2048, 256),
+        ("awq", 32, 512, 512),
+    ],
 )
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_skinny_experts(grids, kind, group, hidden, width, tokens):
@@ -154,8 +174,9 @@ def test_a_token_s_result_does_not_depend_on_the_batch():
     assert alone.equal(together[:1])
 
 
-def test_copying_a_stack_s_tensors_copies_an_expert():
-    matrix = random_four_bits("nvfp4", 2, 64, 64)
+@pytest.mark.parametrize("kind", ["awq", "nvfp4"])
+def test_copying_a_stack_s_tensors_copies_an_expert(kind):
+    matrix = random_four_bits(kind, 2, 64, 64)
     for tensor in tensors_of(matrix):
         tensor[1] = tensor[0]
     assert matrix.dequantize(0).equal(matrix.dequantize(1))

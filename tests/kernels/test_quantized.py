@@ -89,21 +89,6 @@ def test_weight_blocks_are_quantized_as_on_the_host():
 def random_matrix(kind, stack, rows, columns):
     dtype, scaled_by, *inputs = kind.split("-")
     size = columns**-0.5
-    if dtype == "awq":
-        group = int(scaled_by)
-        values = torch.randint(256, (stack, columns // group, rows, group // 2), dtype=torch.uint8, device=DEVICE)
-        zeros = torch.randint(5, 11, values.shape[:3], dtype=torch.uint8, device=DEVICE)
-        return QuantizedMatrix(
-            encoding=Encoding.UINT4,
-            values=values,
-            scales=(uniform(*zeros.shape) * size / 5).mT,
-            zeros=zeros.mT,
-            rows=rows,
-            columns=columns,
-            row_group=1,
-            column_group=group,
-            act_quant=None,
-        )
     dtype = FP8 if dtype == "fp8" else INT8
     row_group, column_group = {"block": (128, 128), "fine": (1, 32), "channel": (1, columns)}[scaled_by]
     row_group = 1 if stack > 1 and rows % 256 else row_group  # gate and up must each start a block
@@ -132,11 +117,11 @@ def random_matrix(kind, stack, rows, columns):
 
 KINDS = [
     *("fp8-block-group", "fp8-fine-group", "fp8-channel-token", "fp8-channel-static", "fp8-block-plain"),
-    *("int8-block-group", "int8-channel-token", "int8-channel-static", "int8-channel-plain", "awq-64", "awq-16"),
+    *("int8-block-group", "int8-channel-token", "int8-channel-static", "int8-channel-plain"),
 ]
 
 
-@pytest.mark.parametrize(("kind", "count"), [("fp8-block-group", 2), ("int8-channel-static", 3), ("awq-64", 3)])
+@pytest.mark.parametrize(("kind", "count"), [("fp8-block-group", 2), ("int8-channel-static", 3)])
 def test_copying_a_stack_s_tensors_copies_an_expert(kind, count):
     matrix, x = random_matrix(kind, 2, 256, 128), normal(3, 128)
     assert len(tensors_of(matrix)) == count
@@ -164,7 +149,7 @@ def test_dense_gemm(kind, tokens, dtype):
     assert_near(actual, expected, torch.float16 if dtype == torch.float32 and "fp8" in kind else dtype)
 
 
-@pytest.mark.parametrize(("kind", "tokens"), [("fp8-block-group", 3), ("int8-channel-token", 20), ("awq-64", 3)])
+@pytest.mark.parametrize(("kind", "tokens"), [("fp8-block-group", 3), ("int8-channel-token", 20)])
 def test_dense_gemm_with_split_k(kind, tokens):
     matrix, x = random_matrix(kind, 1, 72, 1664), normal(tokens, 1664, dtype=HALF)
     tile = quantized_gemm.choose_tile(tokens, matrix, gemms=1, fp32=False, batch_invariant=False)
@@ -185,8 +170,8 @@ def test_dense_gemm_at_v3_width(tokens, rows, columns):
 @pytest.mark.parametrize(
     ("first", "second", "tokens", "hidden", "width", "tokens_per_expert"),
     [
-        *((kind, kind, 20, 192, 64 if "awq" in kind else 160, 4) for kind in KINDS),
-        *((kind, kind, 70, 128, 256, 100) for kind in ("int8-channel-static", "awq-64")),
+        *((kind, kind, 20, 192, 160, 4) for kind in KINDS),
+        ("int8-channel-static", "int8-channel-static", 70, 128, 256, 100),
         ("fp8-block-group", "fp8-block-group", 70, 256, 128, 100),
         # The shared expert has four tiles and a half.
         pytest.param("fp8-block-group", "fp8-block-group", 560, 256, 128, 100, marks=pytest.mark.full),

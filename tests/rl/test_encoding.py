@@ -38,10 +38,7 @@ def test_a_rank_holds_what_it_would_load_from_a_quantised_checkpoint(kind, tmp_p
     old, new = (write(tmp_path / str(seed), kind, seed) for seed in (0, 1))
     ours = updated(loaded(old, 1, tp=2), stacked(new.parent / "plain"))
     for got, wanted in zip(ours.copies, loaded(new, 1, tp=2).copies, strict=True):
-        if kind.startswith("awq") and not got.name.endswith(".weight"):  # the writer rounds its scales to 16 bits
-            assert torch.isclose(got.target.float(), wanted.target.float(), rtol=1e-3).float().mean() > 0.97
-        else:
-            assert torch.equal(got.target.float(), wanted.target.float()), got.name
+        assert torch.equal(got.target.float(), wanted.target.float()), got.name
 
 
 @pytest.mark.parametrize("kind", ["int4", "mxfp4", "deepseek-fp4", "nvfp4", "modelopt"])

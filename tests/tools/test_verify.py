@@ -69,6 +69,17 @@ def test_layouts_agree_with_the_reference(tmp_path, capsys, kind, flags):
 
 
 @pytest.mark.full
+def test_transformers_gets_the_authors_epsilon_for_the_latent_norms(tmp_path, capsys):
+    def shrink(name, tensor):  # small latents, beside which the epsilon counts
+        if "input_layernorm" in name:
+            tensor.mul_(0.03)
+
+    folder = write_tiny("glm-4.7-flash", tmp_path, rms_norm_eps=1e-5, edit=shrink)
+    verify(folder, "--reference", "transformers", "--max-model-len", 100)
+    assert largest(capsys.readouterr().out) < 1e-3
+
+
+@pytest.mark.full
 def test_quantised_weights_pass_when_right_and_fail_with_wrong_heads(v3):
     verify(v3, "--tp", 2, "--quantize", "fp8")
     with injected(probes.load_a_wrong_shard, tensor=WRONG_HEADS), pytest.raises(EngineError, match="the mean"):

@@ -17,7 +17,6 @@ from ...batch import Batch
 from .experts import ExpertInput, Experts
 from .router import Router, Targets
 
-
 Shared = Callable[[], Tensor] | None  # it waits for the output of a shared expert that runs apart
 
 

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels.matrices import Encoding, QuantizedMatrix
+from latentserve.kernels.backend import ceil_div
+from latentserve.kernels.matrices import Encoding, QuantizedMatrix, pack_four_bits
 
 from ..schemes import Awq
 from ..weights import Copy, Typical, Weights, span
+from .four_bit import HELD_AS
 from .shards import Shard, Stack, Stored, cells, covering, located, located_in_bands, size_of, within_covering
 
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of each of a word's eight outputs
@@ -34,20 +36,18 @@ def expect(weights: Weights, stored: Stored, fmt: Awq) -> None:
 
 def build(weights: Weights, stack: Stack, fmt: Awq) -> QuantizedMatrix:
     n, k = size_of(stack)
-    group = math.gcd(fmt.group, k, *(shard.columns.start for _, _, shard in located(stack)))
-    if group < 2:
-        raise EngineError(f"{stack[0][0].stored.sibling('qweight')}: AWQ weights cannot be split after an odd column")
-    values = weights.empty(len(stack), k // group, n, group // 2, dtype=torch.uint8)
-    scales = weights.empty(len(stack), k // group, n, dtype=torch.float32)
-    zeros = weights.empty(len(stack), k // group, n, dtype=torch.uint8)
+    group = math.gcd(fmt.group, *(shard.columns.start for _, _, shard in located(stack)))
+    values = weights.empty(len(stack), n, 4 * ceil_div(k, 32), dtype=torch.int32)
+    scales = weights.empty(len(stack), n, ceil_div(k, group), dtype=HELD_AS[fmt.scale_dtype])
+    zeros = weights.empty(*scales.shape, dtype=torch.uint8)
     for entry, rows, shard in located_in_bands(stack):
-        targets = (tensor[entry, :, span(rows)] for tensor in (values, scales, zeros))
+        targets = (tensor[entry, span(rows)] for tensor in (values, scales, zeros))
         weights.copies += _copies(shard, fmt.group, group, *targets)
     return QuantizedMatrix(
-        encoding=Encoding.UINT4,
+        encoding=Encoding.INT4,
         values=values,
-        scales=scales.mT,
-        zeros=zeros.mT,
+        scales=scales,
+        zeros=zeros,
         rows=n,
         columns=k,
         row_group=1,
@@ -62,18 +62,19 @@ def _copies(shard: Shard, stored_group: int, group: int, values: Tensor, scales:
     groups = span(covering(columns, stored_group))
 
     def regroup(x: Tensor) -> Tensor:
-        return x[cells(within_covering(columns, stored_group), group, stored_group)]
+        return x[cells(within_covering(columns, stored_group), group, stored_group)].T
 
     def unpack(x: Tensor) -> Tensor:
         nibbles = torch.stack([(x >> shift & 15).to(torch.uint8) for shift in SHIFTS], dim=-1)
         return nibbles.flatten(1)[:, span(within_covering(rows, 8))]
 
-    def repack(x: Tensor) -> Tensor:
-        low, high = unpack(x).unflatten(0, (-1, 2, group // 2)).unbind(1)
-        return (low | high << 4).mT
-
     return [
-        Copy(stored.sibling("qweight"), (span(columns), words), values, repack),
+        Copy(
+            stored.sibling("qweight"),
+            (span(columns), words),
+            values,
+            lambda x: pack_four_bits(unpack(x).T.contiguous()),
+        ),
         Copy(stored.sibling("scales"), (groups, span(rows)), scales, regroup),
-        Copy(stored.sibling("qzeros"), (groups, words), zeros, lambda x: unpack(regroup(x))),
+        Copy(stored.sibling("qzeros"), (groups, words), zeros, lambda x: regroup(unpack(x))),
     ]
