@@ -130,10 +130,11 @@ def _skinny_four_bit_gemm(
             stored_zeros: constexpr = None
         else:
             stored_zeros = _by_half(zeros + first_half, first_step, K, STEPS)
-        if SPLITS:
-            by_token: constexpr = gl.BlockedLayout([EXPERT_TOKENS, 2 * STEPS], [1, 32], [1, 4], [1, 0])
-        else:
-            by_token: constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
+        by_token: constexpr = (
+            gl.BlockedLayout([EXPERT_TOKENS, 2 * STEPS], [1, 32], [1, 4], [1, 0])
+            if SPLITS
+            else gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
+        )
         token = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(1, by_token))
         k = first_step * STEP + gl.arange(0, STEPS * STEP, gl.SliceLayout(0, by_token))
         picks = picks_of(members, token, live)

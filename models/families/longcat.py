@@ -52,7 +52,7 @@ class ShortcutLayer(NamedTuple):
 
     def __call__(self, residual: Residual) -> None:
         residual.apply(self.attention_norms[0], self.attentions[0])
-        shortcut = residual.fork(self.mlp_norms[0], self.dense[0], beside=self.moe)
+        shortcut = residual.fork(self.mlp_norms[0], self.dense[0], other=self.moe)
         residual.apply(self.attention_norms[1], self.attentions[1])
         residual.apply(self.mlp_norms[1], self.dense[1])
         residual.join(shortcut)

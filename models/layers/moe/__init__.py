@@ -57,7 +57,8 @@ class MixtureOfExperts:
             return self._run_micro_batches(x, batch)
         routing = self.router(x.values, self.dispatcher.targets(batch), batch)
         dispatched = self.dispatcher.dispatch(x, routing, batch)
-        shared = self._shared and beside(partial(self._shared, x, batch), x.values, batch)  # while the tokens travel
+        # While the tokens travel, or the routed experts run.
+        shared = beside(partial(self._shared, x, batch), x.values, batch) if self._shared else None
         received = self.dispatcher.receive(dispatched, batch)
         return self.dispatcher.combine(self.experts(received), received, dispatched, shared)
 
