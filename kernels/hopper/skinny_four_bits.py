@@ -1,7 +1,6 @@
 """The skinny expert GEMMs for four-bit weights, which go from shared memory to registers packed, and are decoded there.
 
-A program has all of its weights in flight at once: up to four stages of 64 rows and a K step. The down GEMM sums the
-first one's splits itself.
+A program has all of its weights in flight at once: 64 rows of up to four K steps.
 """
 
 import torch
@@ -10,10 +9,8 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
-from triton.language.extra.cuda import gdc_wait
 
-from ..activation import silu_and_mul
-from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, start_next, triton_dtype
+from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, triton_dtype
 from ..four_bit_gemm import decode_scales, decode_values, decode_zeros
 from ..matrices import QuantizedMatrix
 from ..routing import Assignment
@@ -23,10 +20,7 @@ from .skinny_tiles import EXPERT_TOKENS, MOST_TOKENS, ROWS, find_tile, load_stag
 
 STEP = gl.constexpr(256)  # columns: 128 bytes of words
 HALF = gl.constexpr(128)  # columns that are decoded at a time
-MOST_STAGES = 4
-FUSE = False
-LATE = 0
-UP_STAGES = 4
+MOST_STEPS = 4
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 # A thread has the words of its own A fragments; see `pack_four_bits`.
 WORDS = gl.constexpr(
@@ -77,35 +71,18 @@ def _decoded(
     return gl.convert_layout(groups.reshape([ROWS, HALF]), operand, assert_trivial=True)
 
 
-@gluon.jit
-def _inner(
-    partials: Pointer, picks: Value, live: Value, k: Value, K: constexpr, SPLITS: constexpr, CLAMP: constexpr
-) -> Value:
-    """[tokens, columns]: SwiGLU of the sums of `partials` [picks, SPLITS, gate | up]. A thread has all tokens."""
-    token = gl.arange(0, EXPERT_TOKENS, picks.type.layout)
-    inner = gl.zeros_like(token[:, None] + k[None, :], dtype=gl.float32)
-    for own in range(gl.minimum(live, EXPERT_TOKENS)):
-        source = partials + gl.sum(gl.where(token == own, picks, 0), 0) * (SPLITS * 2 * K) + k
-        gate = gl.load(source, k < K, 0.0)
-        up = gl.load(source + K, k < K, 0.0)
-        for split in gl.static_range(1, SPLITS):
-            gate += gl.load(source + split * 2 * K, k < K, 0.0)
-            up += gl.load(source + split * 2 * K + K, k < K, 0.0)
-        inner = gl.where(token[:, None] == own, silu_and_mul(gate, up, CLAMP)[None, :], inner)
-    return inner
-
-
 @gluon.jit(do_not_specialize=["tokens"])
 def _skinny_four_bit_gemm(
     x: Pointer, words: Pointer, scales: Pointer, zeros: Pointer, matrix_scales: Pointer, out: Pointer,
     tokens: Value, topk_ids: Pointer, topk_weights: Pointer, counts: Pointer, members: Pointer,
     N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr, PICKS: constexpr, ENCODING: constexpr,
-    STORED: constexpr, GROUP: constexpr, MATRIX_ROWS: constexpr, STEPS: constexpr,
-    SPLITS: constexpr, CLAMP: constexpr, LATE: constexpr, PDL: constexpr,
+    STORED: constexpr, GROUP: constexpr, MATRIX_ROWS: constexpr, STEPS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """The grid and `out` are those of `_skinny_gemm`. An integer of `scales` or `zeros` has those
-    of HALF columns."""
-    dtype: constexpr = out.dtype.element_ty if SPLITS else x.dtype.element_ty
+    """The grid and `out` are those of `_skinny_gemm`.
+
+    An integer of `scales` or `zeros` has those of HALF columns.
+    """
+    dtype: constexpr = x.dtype.element_ty
     layout: constexpr = mma_layout(EXPERT_TOKENS)
     ring = gl.allocate_shared_memory(gl.int32, [STEPS, 1, ROWS, STEP // 8], words.layout)
     inputs = gl.allocate_shared_memory(dtype, [EXPERT_TOKENS, STEPS * STEP], swizzled(16))
@@ -115,9 +92,7 @@ def _skinny_four_bit_gemm(
 
     first_step = gl.program_id(2) * STEPS
     if topk_weights is None:  # the down GEMM may read the routing early: the first GEMM has waited for that
-        gdc_wait()
-        if LATE < 0:
-            start_next(PDL)
+        await_inputs(PDL)
     expert, members, live = find_tile(topk_ids, counts, members, tokens)
     if expert < 0:
         await_inputs(PDL)
@@ -130,14 +105,10 @@ def _skinny_four_bit_gemm(
             stored_zeros: constexpr = None
         else:
             stored_zeros = _by_half(zeros + first_half, first_step, K, STEPS)
-        by_token: constexpr = (
-            gl.BlockedLayout([EXPERT_TOKENS, 2 * STEPS], [1, 32], [1, 4], [1, 0])
-            if SPLITS
-            else gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
-        )
+        by_token: constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
         token = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(1, by_token))
-        k = first_step * STEP + gl.arange(0, STEPS * STEP, gl.SliceLayout(0, by_token))
-        picks = picks_of(members, token, live)
+        k = first_step * STEP + gl.arange(0, STEPS * STEP, gl.SliceLayout(0, by_token))[None, :]
+        source = x + (picks_of(members, token, live) // PICKS * X_STRIDE)[:, None] + k
         m = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(0, layout))
         out_row = picks_of(members, m, live)
         for step in range(STEPS):  # last: behind the weights, the small loads would take microseconds
@@ -145,23 +116,16 @@ def _skinny_four_bit_gemm(
         weight = 1.0 if topk_weights is None else gl.load(topk_weights + out_row)[None, :]
         if matrix_scales is not None:
             weight *= gl.load(matrix_scales + first_row // MATRIX_ROWS)
-        if topk_weights is not None:
-            await_inputs(PDL)
-        if SPLITS:
-            inputs.store(_inner(x, picks, live, k, K, SPLITS, CLAMP).to(dtype))
-        else:
-            source = x + (picks // PICKS * X_STRIDE)[:, None] + k[None, :]
-            cp_async(inputs, source, (token < live)[:, None] & (k < K)[None, :])
-            async_copy.commit_group()
-            async_copy.wait_group(0)
+        await_inputs(PDL)
+        cp_async(inputs, source, (token < live)[:, None] & (k < K))
+        async_copy.commit_group()
+        async_copy.wait_group(0)
         fence_async_shared()
         sync_warps()
 
         acc = gl.zeros([ROWS, EXPERT_TOKENS], gl.float32, layout)
         for half in gl.static_range(2 * STEPS):
             values = _decoded(ring, full, stored, stored_zeros, half, dtype, STORED, ENCODING, GROUP)
-            if topk_weights is None and half == LATE:
-                start_next(PDL)
             acc = warpgroup_mma(values, inputs.slice(half * HALF, HALF, 1).permute((1, 0)), acc)
         target = out + out_row[None, :] * OUT_STRIDE + gl.program_id(2) * N + gl.program_id(1) * ROWS + n[:, None]
         gl.store(target, (acc * weight).to(out.dtype.element_ty), (m < live)[None, :])
@@ -179,15 +143,13 @@ def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
         and all(_scale_bytes(each) in INTEGERS and each.scales.element_size() <= 2 for each in (gate_up, down))
         and len(x) <= MOST_TOKENS
         and gate_up.columns % STEP.value == down.columns % STEP.value == 0
-        and down.columns <= MOST_STAGES * STEP.value
+        and down.columns <= MOST_STEPS * STEP.value
     )
 
 
-def _launch_gemm(
-    x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool, clamp: float = 0.0
-) -> None:
+def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool) -> None:
     topk_ids, topk_weights, counts, members = assignment
-    steps = min(MOST_STAGES if weighted else UP_STAGES, block_for(matrix.columns // STEP.value, 1))
+    steps = min(MOST_STEPS, block_for(matrix.columns // STEP.value, 1))
     parts = 1 if matrix.matrix_scales is None else matrix.matrix_scales.shape[1]
     scales = matrix.scales.view(INTEGERS[_scale_bytes(matrix)])
     zeros = None if matrix.zeros is None else matrix.zeros.view(INTEGERS[HALF.value // matrix.column_group])
@@ -198,8 +160,7 @@ def _launch_gemm(
         topk_ids, topk_weights if weighted else None, counts, members,
         N=matrix.rows, K=matrix.columns, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), PICKS=picks // len(x),
         ENCODING=matrix.encoding.value, STORED=triton_dtype(matrix.scales.dtype), GROUP=matrix.column_group,
-        MATRIX_ROWS=matrix.rows // parts, STEPS=steps, SPLITS=x.shape[1] if x.dim() == 3 else 0, CLAMP=clamp,
-        num_warps=4, LATE=-1 if weighted else {0: -1, 1: 0, 2: 2 * steps - 2}[LATE],
+        MATRIX_ROWS=matrix.rows // parts, STEPS=steps, num_warps=4,
     )  # fmt: skip
 
 
@@ -208,11 +169,8 @@ def skinny_four_bit_experts(
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
-    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, UP_STAGES * STEP.value))
+    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, MOST_STEPS * STEP.value))
     _launch_gemm(x, gate_up, partials, assignment, weighted=False)
-    if FUSE:
-        _launch_gemm(partials, down, out.view(picks, -1), assignment, weighted=True, clamp=clamp)
-        return out
     inner = out.new_empty(picks, down.columns)
     sum_splits(partials, inner, gated=True, clamp=clamp)
     _launch_gemm(inner, down, out.view(picks, -1), assignment, weighted=True)
