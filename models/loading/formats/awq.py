@@ -1,18 +1,17 @@
 """AWQ: 4-bit values, eight outputs to a word, with a scale and a zero point for each group of inputs."""
 
-import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from latentserve.errors import EngineError
-from latentserve.kernels.backend import ceil_div
 from latentserve.kernels.matrices import Encoding, QuantizedMatrix, pack_four_bits
 
 from ..schemes import Awq
 from ..weights import Copy, Typical, Weights, span
-from .four_bit import HELD_AS
-from .shards import Shard, Stack, Stored, cells, covering, located, located_in_bands, size_of, within_covering
+from .four_bit import allocate
+from .shards import Shard, Stack, Stored, cells, covering, located_in_bands, within_covering
 
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of each of a word's eight outputs
 MIDDLE_ZEROS = 0x77777777  # eight zero points of 7
@@ -35,25 +34,12 @@ def expect(weights: Weights, stored: Stored, fmt: Awq) -> None:
 
 
 def build(weights: Weights, stack: Stack, fmt: Awq) -> QuantizedMatrix:
-    n, k = size_of(stack)
-    group = math.gcd(fmt.group, *(shard.columns.start for _, _, shard in located(stack)))
-    values = weights.empty(len(stack), n, 4 * ceil_div(k, 32), dtype=torch.int32)
-    scales = weights.empty(len(stack), n, ceil_div(k, group), dtype=HELD_AS[fmt.scale_dtype])
-    zeros = weights.empty(*scales.shape, dtype=torch.uint8)
+    matrix = allocate(weights, stack, Encoding.INT4, fmt.group, fmt.scale_dtype)
+    zeros = weights.empty(*matrix.scales.shape, dtype=torch.uint8)
     for entry, rows, shard in located_in_bands(stack):
-        targets = (tensor[entry, span(rows)] for tensor in (values, scales, zeros))
-        weights.copies += _copies(shard, fmt.group, group, *targets)
-    return QuantizedMatrix(
-        encoding=Encoding.INT4,
-        values=values,
-        scales=scales,
-        zeros=zeros,
-        rows=n,
-        columns=k,
-        row_group=1,
-        column_group=group,
-        act_quant=None,
-    )
+        targets = (tensor[entry, span(rows)] for tensor in (matrix.values, matrix.scales, zeros))
+        weights.copies += _copies(shard, fmt.group, matrix.column_group, *targets)
+    return replace(matrix, zeros=zeros)
 
 
 def _copies(shard: Shard, stored_group: int, group: int, values: Tensor, scales: Tensor, zeros: Tensor) -> list[Copy]:

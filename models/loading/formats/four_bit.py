@@ -1,6 +1,7 @@
 """INT4, MXFP4 and NVFP4: four-bit values with a scale for each group of inputs, and in NVFP4 one for the matrix."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -47,24 +48,32 @@ def expect(weights: Weights, stored: Stored, fmt: FourBit) -> None:
     weights.ignore(UNUSED)
 
 
-def build(weights: Weights, stack: Stack, fmt: FourBit) -> QuantizedMatrix:
+def allocate(
+    weights: Weights, stack: Stack, encoding: Encoding, stored_group: int, scale_dtype: str
+) -> QuantizedMatrix:
+    """Its groups are narrower than the stored ones if a shard starts inside one."""
     n, k = size_of(stack)
-    group = math.gcd(fmt.group, *(shard.columns.start for _, _, shard in located(stack)))
-    values = weights.empty(len(stack), n, 4 * ceil_div(k, 32), dtype=torch.int32)
-    scales = weights.empty(len(stack), n, ceil_div(k, group), dtype=HELD_AS[fmt.scale_dtype])
-    for entry, rows, shard in located_in_bands(stack):
-        weights.copies += _copies(shard, fmt, group, values[entry, span(rows)], scales[entry, span(rows)])
+    group = math.gcd(stored_group, *(shard.columns.start for _, _, shard in located(stack)))
     return QuantizedMatrix(
-        encoding=Encoding(fmt.kind),
-        values=values,
-        scales=scales,
-        matrix_scales=_matrix_scales(weights, stack, fmt.matrix_scale_name) if fmt.matrix_scale_name else None,
+        encoding=encoding,
+        values=weights.empty(len(stack), n, 4 * ceil_div(k, 32), dtype=torch.int32),
+        scales=weights.empty(len(stack), n, ceil_div(k, group), dtype=HELD_AS[scale_dtype]),
         rows=n,
         columns=k,
         row_group=1,
         column_group=group,
         act_quant=None,
     )
+
+
+def build(weights: Weights, stack: Stack, fmt: FourBit) -> QuantizedMatrix:
+    matrix = allocate(weights, stack, Encoding(fmt.kind), fmt.group, fmt.scale_dtype)
+    for entry, rows, shard in located_in_bands(stack):
+        targets = (tensor[entry, span(rows)] for tensor in (matrix.values, matrix.scales))
+        weights.copies += _copies(shard, fmt, matrix.column_group, *targets)
+    if fmt.matrix_scale_name:
+        return replace(matrix, matrix_scales=_matrix_scales(weights, stack, fmt.matrix_scale_name))
+    return matrix
 
 
 def _copies(shard: Shard, fmt: FourBit, group: int, values: Tensor, scales: Tensor) -> list[Copy]:
