@@ -130,6 +130,16 @@ def test_gbnf_may_repeat_a_repetition(grammars):
     assert fitting == ["aa", "aaaa", "aabb"]
 
 
+def test_gbnf_rules_may_have_names_that_lark_takes_for_the_same(grammars):
+    rules = {"Root": '"r"', "root": "start Root a-b aB rule0", "start": '"s" start?', "a-b": '"1"', "aB": '"2"'}
+    source = "".join(f"{name} ::= {rule}\n" for name, rule in (rules | {"rule0": '"0"'}).items())
+    body = convert({"messages": [], "guided_grammar": source}, ChatBody)
+    start = start_of(grammars, grammar=demand_of(body, SamplingParams()).value)
+    texts = ["sr120", "sssr120", "r120", "sr110", "sr220", "sr12r", "s"]
+    fitting = [text for text in texts if start.deep_copy().consume_tokens([*CODEC.encode(text, False), 1])]
+    assert fitting == ["sr120", "sssr120"]
+
+
 def test_the_cache_is_bounded_in_bytes(grammars, monkeypatch):
     def compiled(letter):
         choices = " | ".join(f'"{letter}{at}"' for at in range(1000))
