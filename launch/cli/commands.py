@@ -151,8 +151,8 @@ def _add_benchmarks(commands: Any) -> list[Command]:
         nargs="?",
         default="v2-lite",
         metavar="MODEL",
-        help=f"{MODEL_HELP}; or, with random weights, a config.json, `v2-lite` (default), "
-        "`v3-slice-fp8`, `v3-tp8-rank` or `v3-fp8`",
+        help=f"{MODEL_HELP}; or, with random weights, a config.json or a shape: `v2-lite` (default), "
+        "`v3-tp8-rank`, `v3-fp8`, or another in docs/benchmarks.md",
     )
     bench.add("--one-rank", action="store_true", help="run only rank 0 of the layout, without collectives")
     bench.add("--json", default="bench.json", metavar="FILE", help="where to write the results")

@@ -19,7 +19,6 @@ from latentserve.models.layers.moe import MixtureOfExperts
 from latentserve.models.layers.pre_norm import Layer
 from latentserve.models.layers.residual import Sublayer
 from latentserve.models.layers.window import WindowAttention
-from latentserve.models.layers.wire import wire_of
 from latentserve.models.loading.quantization import read_quantization
 from latentserve.models.loading.weights import Weights
 from latentserve.parallel.all_to_all import packed_bytes
@@ -142,7 +141,7 @@ class ModelSizes:
         return 4 + 2 * self.quantized
 
     def _gathered_bytes(self, mlp: Sublayer) -> int:
-        wire, hidden = wire_of(mlp), self.config.hidden_size
+        wire, hidden = mlp.wire, self.config.hidden_size
         return wire.rows_in(torch.empty(1, hidden + wire.extra_columns, dtype=self._dtype, device=META), hidden).nbytes
 
     def _dispatched_bytes(self, moe: MixtureOfExperts) -> int:

@@ -19,6 +19,7 @@ from ..config import ModelConfig, Positive, Size
 from ..loading.weights import Typical, Weights, span
 from .linear import Linear, Projection
 from .rope import shared_cos_sin
+from .wire import PLAIN_WIRE
 
 
 class GroupedConfig(ModelConfig, frozen=True, kw_only=True):
@@ -53,6 +54,7 @@ def _split_entries(entries: Tensor) -> Keys:
 
 class GroupedAttention:
     scope = Scope.REPLICA
+    wire = PLAIN_WIRE
 
     def __init__(self, weights: Weights, name: str, config: GroupedConfig, style: AttentionStyle = LLAMA_STYLE) -> None:
         hidden = config.hidden_size

@@ -17,6 +17,7 @@ from ..cache import Cache, RingSpec, StateSpec
 from ..config import ModelConfig, Size
 from ..loading.weights import Copy, Weights, span
 from .linear import Linear, Projection
+from .wire import PLAIN_WIRE
 
 LowerBound = Annotated[float, msgspec.Meta(lt=0)]
 
@@ -36,6 +37,7 @@ class DeltaAttention:
     """Ranks split its heads."""
 
     scope = Scope.REPLICA
+    wire = PLAIN_WIRE
 
     def __init__(self, weights: Weights, name: str, config: ModelConfig, sizes: KdaConfig) -> None:
         hidden = config.hidden_size

@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA). The cache holds the normed latent and the rope key, nothing else."""
+"""Multi-head latent attention (MLA). Its cache holds the normed latent and the rope key. An indexer has its own."""
 
 from typing import Literal, NamedTuple
 
@@ -22,6 +22,7 @@ from .indexer import Indexer
 from .linear import Linear, Projection
 from .pooled_indexer import PooledIndexer
 from .rope import shared_cos_sin, yarn_mscale
+from .wire import PLAIN_WIRE
 
 
 class LatentConfig(ModelConfig, frozen=True, kw_only=True):
@@ -75,6 +76,7 @@ class LatentAttention:
     """
 
     scope = Scope.REPLICA
+    wire = PLAIN_WIRE
 
     def __init__(
         self,

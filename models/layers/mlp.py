@@ -13,6 +13,7 @@ from ..cache import Cache
 from ..loading.formats import Stored
 from ..loading.weights import Weights, span
 from .linear import Linear, Projection
+from .wire import PLAIN_WIRE
 
 
 class SwigluMatrices(NamedTuple):
@@ -29,6 +30,7 @@ class SwigluMatrices(NamedTuple):
 
 class DenseMlp:
     caches: tuple[Cache, ...] = ()
+    wire = PLAIN_WIRE
 
     def __init__(
         self, weights: Weights, matrices: SwigluMatrices, scope: Scope | None = None, *, clamp: float = 0.0

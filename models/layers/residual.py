@@ -18,7 +18,7 @@ from latentserve.parallel.overlap import join_tokens, overlap, split_tokens
 from ..batch import Batch
 from ..cache import Cache
 from .side_stream import beside
-from .wire import wire_of
+from .wire import Wire
 
 
 class Sublayer(Hashable, Protocol):
@@ -26,6 +26,7 @@ class Sublayer(Hashable, Protocol):
 
     scope: Scope
     act_quant: ActQuant | None  # that its first GEMM wants of the input
+    wire: Wire
     caches: tuple[Cache, ...]
 
     def __call__(self, x: Normed, batch: Batch, /) -> Tensor | Terms: ...
@@ -79,7 +80,7 @@ class Residual:
         scope = sublayer.scope
         if not self._collectives.gathers(scope):
             return Partial(sublayer(x, batch), scope, scale)
-        wire = wire_of(sublayer)
+        wire = sublayer.wire
         rows = wire.pack(x, batch)
         if batch.run_packed and scope is Scope.WORLD:
             return Partial(batch.run_packed(sublayer, rows), Scope.LOCAL, scale)
@@ -131,13 +132,13 @@ class Residual:
     def _act_quant_for(self, consumer: Sublayer | None) -> ActQuant | None:
         if not consumer:
             return None
-        return wire_of(consumer).act_quant if self._collectives.gathers(consumer.scope) else consumer.act_quant
+        return consumer.wire.act_quant if self._collectives.gathers(consumer.scope) else consumer.act_quant
 
     def _run_micro_batches(self, sublayer: Sublayer, rows: Tensor) -> Tensor:
         """The whole result for this rank's `rows`."""
         batches = self._batch.micro_batches
         own = split_tokens(rows, len(batches))
-        wire = wire_of(sublayer)
+        wire = sublayer.wire
 
         def gather(part: int) -> Tensor:
             return batches[part].collectives.gather(own[part], Scope.WORLD, batches[part].live, logits=wire.logits)

@@ -17,6 +17,7 @@ from ..loading.formats.shards import covering, within_covering
 from ..loading.weights import Weights, span
 from .compressor import Compression, Compressor
 from .linear import Linear, Projection
+from .wire import PLAIN_WIRE
 
 
 class WindowConfig(ModelConfig, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class WindowAttention:
     """With `block`, a call takes blocks of so many tokens, which see each other and leave the window as it is."""
 
     scope = Scope.REPLICA
+    wire = PLAIN_WIRE
 
     def __init__(
         self,

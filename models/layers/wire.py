@@ -1,7 +1,5 @@
 """The form in which a gather moves a sublayer's input: one row for each token."""
 
-from typing import Any
-
 from torch import Tensor
 
 from latentserve.kernels.act_quant import ActQuant
@@ -11,7 +9,7 @@ from ..batch import Batch
 
 
 class Wire:
-    """The tokens as they are. A sublayer may have another as its attribute `wire`."""
+    """The tokens as they are."""
 
     act_quant: ActQuant | None = None  # that `pack` wants of the norm
     logits = 0  # the leading columns of a row that are a router's logits, or otherwise decide its choice
@@ -31,7 +29,3 @@ class Wire:
 
 
 PLAIN_WIRE = Wire()
-
-
-def wire_of(sublayer: Any) -> Wire:
-    return getattr(sublayer, "wire", PLAIN_WIRE)

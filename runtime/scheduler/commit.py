@@ -72,31 +72,31 @@ class Committer:
         [kept] = (tokens >= 0).nonzero()
         counts = np.bincount(kept // queries, minlength=len(step.decoding))
         logprobs = sampled.logprobs[kept]
-        usual = bool(np.isfinite(logprobs).all())
+        all_finite = bool(np.isfinite(logprobs).all())
         tokens = tokens[kept]
         all_tokens = tokens.tolist()
-        packed = array("i", tokens.tobytes())  # to append from, with no work for each token
-        plain = usual and not self._replica.batch.may_stop_at(all_tokens)
+        token_array = array("i", tokens.tobytes())  # to append from, with no work for each token
+        none_stops = all_finite and not self._replica.batch.may_stop_at(all_tokens)
         all_logprobs = logprobs.tolist() if self._replica.batch.top_logprobs else []
         page_size = self._page_size
         updates: list[Progress] = []
         dropped = []  # the indices of rows that ran no more before this step, or do not after it
         filled = []  # rows that may have a page for the prefix cache; one loop for all misses the CPU's cache less
-        quick = len(all_tokens)
+        num_quick = len(all_tokens)  # less those that `_confirm` takes, and counts itself
         start = 0
         for index, running, end in zip(itertools.count(), step.decoding, counts.cumsum().tolist()):
             request = running.request
             run = all_tokens[start:end]
             length = len(request.tokens) + len(run)
-            if length < running.quick_length and (plain or (usual and request.stop_tokens.isdisjoint(run))):
-                request.tokens += packed[start:end]
+            if length < running.quick_length and (none_stops or (all_finite and request.stop_tokens.isdisjoint(run))):
+                request.tokens += token_array[start:end]
                 reported = all_logprobs[start:end] if request.wants_logprobs else NO_LOGPROBS
                 updates.append(Progress(request.id, run, reported, request.cached_tokens))
                 if length > running.page_end:
                     filled.append(running)
                     running.page_end = length + -length % page_size
             else:
-                quick -= len(run)
+                num_quick -= len(run)
                 if running.is_current:
                     update = self._confirm(running, run, sampled, index * queries)
                     updates += _unless_empty(update)
@@ -117,8 +117,8 @@ class Committer:
                 if running.request.params.routed_experts and (its := by_id.get(running.request.id)):
                     its.routed_experts = routing.of_step(index * queries, len(its.tokens))
         self._totals.decode_steps += len(updates)
-        self._totals.generated_tokens += quick
-        self._totals.decoded_tokens += quick
+        self._totals.generated_tokens += num_quick
+        self._totals.decoded_tokens += num_quick
         return updates
 
     def _commit_chunks(

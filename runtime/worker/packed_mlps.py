@@ -14,7 +14,6 @@ from latentserve.models.batch import Batch
 from latentserve.models.decoder import Decoder
 from latentserve.models.layers.moe import Router
 from latentserve.models.layers.residual import Sublayer
-from latentserve.models.layers.wire import wire_of
 from latentserve.parallel.collectives import Scope
 from latentserve.parallel.overlap import live_in, overlap
 from latentserve.runtime.messages import Header
@@ -38,7 +37,7 @@ class PackedMlps:
         # Graphs read and write fixed memory, so each micro-batch has graphs of its own.
         parts = len(routed_experts)
         self._hidden = model.config.hidden_size
-        extra = max((wire_of(sublayer).extra_columns for sublayer in self._sublayers), default=0)
+        extra = max((sublayer.wire.extra_columns for sublayer in self._sublayers), default=0)
         self.tokens = model.embedding.new_zeros(parts, max(self._buckets, default=0), self._hidden + extra)
         self._totals = [torch.zeros(1, dtype=torch.int32, device=self._device) for _ in range(parts)]
         # By micro-batch, the live tokens: of each replica on the device, and of each rank on the host.
@@ -60,7 +59,7 @@ class PackedMlps:
 
     def run(self, sublayer: Sublayer, x: Tensor, out: Tensor) -> None:
         """Set the live tokens of `out` to the sublayer's whole result for those of `x`. Both are by micro-batch."""
-        wire = wire_of(sublayer)
+        wire = sublayer.wire
         counts = self._counts
         collectives = self._overlapping if len(counts) > 1 else self._collectives
 
@@ -99,7 +98,7 @@ class PackedMlps:
 
     def _launch(self, sublayer: Sublayer, tokens: int, part: int) -> Tensor:
         batch = Batch.for_mlps(self._totals[part], self._collectives, self._routed_experts[part])
-        wire = wire_of(sublayer)
+        wire = sublayer.wire
         output = sublayer(*wire.unpack(wire.rows_in(self.tokens[part], self._hidden)[:tokens], batch))
         assert isinstance(output, Tensor), "terms are summed before they cross a link"
         return output

@@ -116,6 +116,7 @@ def _report_traffic(worker: Worker, settings: Settings, traffic: Traffic) -> Non
         prefill.header.form = Eager()
     steps = []
     for name, plan in plans.items():
+        plan.work.top_logprobs = 0  # warm-up asks for them, and under TP they have gathers of their own
         traffic.collectives = traffic.bytes = 0
         worker.run(plan).wait()
         steps.append({"step": name, "collectives": traffic.collectives, "bytes": traffic.bytes})

@@ -76,7 +76,7 @@ class Worker:
                 inputs = self._packer.pack(plan)
                 self.rows.apply(inputs.row_changes)
                 self.kv_cache.states.copy(inputs.state_copies.restores)
-                self._begin_ragged_parts(inputs)
+                self._set_cut_inputs(inputs)
                 self._masks_follow = work.masks_follow
             results: dict[str, Tensor] = {}
             if isinstance(header.form, DecodeGraph):
@@ -160,7 +160,7 @@ class Worker:
     def _graphed_forward(self, inputs: StepInputs, tokens: StepTokens) -> None:
         self._prefill_graph_output[: inputs.header.num_tokens] = self.model(self._step_batch(inputs, tokens))
 
-    def _begin_ragged_parts(self, inputs: StepInputs) -> None:
+    def _set_cut_inputs(self, inputs: StepInputs) -> None:
         """What runs between a graph's pieces reads the step from here."""
         header = inputs.header
         if header.packed:
@@ -236,11 +236,12 @@ class Worker:
         positions = tokens.positions[inputs.logits_indices]
         samples = self._samples[: len(rows)]
         queries = inputs.header.queries
-        num_decodes = len(inputs.decode_rows) if queries > 1 else 0  # a row with one sample is as a chunk's
+        # The rows that have drafts to verify. Every other row has one sample, as a prompt's last chunk has.
+        num_verifying = len(inputs.decode_rows) if queries > 1 else 0
         self._graphs.cut(partial(self._await_masks, queries), rows, inputs.draft.rows if inputs.draft else rows[:0])
         self._sampler.draw(
-            hidden_states[inputs.padded_logits_indices], rows, positions, self._logits, samples, num_decodes
+            hidden_states[inputs.padded_logits_indices], rows, positions, self._logits, samples, num_verifying
         )
         if len(rows):
-            advance_rows(samples, rows, positions, num_decodes, self.rows.progress, self.rows.sampling)
+            advance_rows(samples, rows, positions, num_verifying, self.rows.progress, self.rows.sampling)
         return samples

@@ -220,6 +220,8 @@ def test_one_rank_end_to_end(tmp_path, model, layout, row):
     assert left_out and all(
         step["collectives"] and step["bytes"] and step["step"] in result.stdout for step in left_out
     )
+    if layout == "tp2":  # from 16 rows on, the samples' all-to-all and gather replace the logits' gather
+        assert left_out[1]["collectives"] == left_out[0]["collectives"] + 1
 
 
 @pytest.mark.full
