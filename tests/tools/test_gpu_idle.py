@@ -18,7 +18,8 @@ def trace(*events):
 
 def test_idle_time_is_what_no_kernel_or_copy_covers():
     overlapping = [("kernel", 120, 130), ("kernel", 100, 150), ("kernel", 140, 160)]
-    assert gpu_idle.idle_share(trace(*overlapping, ("cpu_op", 0, 500), ("gpu_memcpy", 185, 200))) == 0.25
+    traced = trace(*overlapping, ("cpu_op", 0, 500), ("gpu_memcpy", 185, 200))
+    assert [gpu_idle.idle_share(traced, skipped) for skipped in (0, 0.5, 0.8)] == [0.25, 0.5, 0.25]
     with pytest.raises(EngineError, match="recorded no kernel"):
         gpu_idle.idle_share(trace(("cpu_op", 0, 500)))
 

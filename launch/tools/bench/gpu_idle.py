@@ -15,7 +15,10 @@ from latentserve.params import SamplingParams
 
 from .stand_ins import RequestMix
 
-TRACED_SECONDS = 5.0
+TRACED_SECONDS = 6.0
+SKIPPED_SHARE = 1 / 6  # of the trace, at its start: starting the profiler stops the worker, and drains the GPU
+BACKLOG_ROUNDS = 3  # each waits for the prompts before it, and meanwhile fewer new ones come
+PROFILER_PATIENCE = 120.0
 BUSY = ("kernel", "gpu_memcpy", "gpu_memset")  # categories of a trace's events
 
 
@@ -29,13 +32,13 @@ class _Trace(msgspec.Struct, rename="camel"):
     trace_events: list[_Event]
 
 
-def idle_share(trace: bytes) -> float:
-    """From the first kernel's start to the last one's end. Kernels may overlap."""
+def idle_share(trace: bytes, skipped: float = SKIPPED_SHARE) -> float:
+    """From the first kernel's start to the last one's end, less the first `skipped` of that. Kernels may overlap."""
     events = msgspec.json.decode(trace.decode(errors="replace"), type=_Trace).trace_events
     spans = sorted((event.ts, event.ts + event.dur) for event in events if event.cat in BUSY)
     if not spans:
         raise EngineError("the profiler recorded no kernel; CUPTI may be missing or in use")
-    first = busy_until = spans[0][0]
+    first = busy_until = spans[0][0] + skipped * (max(end for _, end in spans) - spans[0][0])
     idle = 0.0
     for start, end in spans:
         idle += max(0.0, start - busy_until)
@@ -59,10 +62,11 @@ async def trace_traffic(endpoint: str, traffic: RequestMix, requests: int, draw:
             await ask(client, 1)
 
     async def trace(client: AsyncClient, folder: str) -> str:
-        await ask(client, 0)  # it ends once the prompts before it have run
-        await client.start_profile(folder)
+        for _ in range(BACKLOG_ROUNDS):
+            await ask(client, 0)
+        await asyncio.wait_for(client.start_profile(folder), PROFILER_PATIENCE)
         await asyncio.sleep(TRACED_SECONDS)
-        return (await client.stop_profile())[0]
+        return (await asyncio.wait_for(client.stop_profile(), PROFILER_PATIENCE))[0]
 
     with tempfile.TemporaryDirectory(prefix="latentserve-") as folder:
         async with AsyncClient(endpoint) as client:
