@@ -51,6 +51,12 @@ class _Memory(_Body):
         return not self.tags or tag in self.tags
 
 
+class _Profile(_Body):
+    output_dir: str
+    start_step: None = None  # a trace lasts until /stop_profile
+    num_steps: None = None
+
+
 class _Leave(_Body):
     group_name: str = GROUP
 
@@ -118,6 +124,10 @@ class ControlRoutes:
             self._route("/post_process_weights", _Body, self._post_process),
             self._route("/get_weight_version", _Body, self._model_info, get),
             self._route("/model_info", _Body, self._model_info, get),
+            self._route("/server_info", _Body, self._server_info, get),
+            self._route("/get_server_info", _Body, self._server_info, get),
+            self._route("/start_profile", _Profile, lambda body: self._client.start_profile(body.output_dir)),
+            self._route("/stop_profile", _Body, self._stop_profile),
             self._route("/v1/loads", _Body, self._loads, get),
         ]
 
@@ -207,6 +217,16 @@ class ControlRoutes:
     async def _model_info(self, _: _Body) -> Json:
         stats = await self._backend.stats()
         return {"model_path": stats.model, "is_generation": True, "weight_version": stats.weight_version}
+
+    async def _server_info(self, _: _Body) -> Json:
+        """SGLang's `tp_size` counts all ranks, and slime sizes its process group by it."""
+        stats = await self._backend.stats()
+        dp = len(stats.replicas)
+        sizes = {"tp_size": stats.tp * dp, "dp_size": dp, "ep_size": stats.ep, "pp_size": 1}
+        return {"model_path": stats.model, "enable_dp_attention": dp > 1} | sizes
+
+    async def _stop_profile(self, _: _Body) -> Json:
+        return {"success": True, "message": "", "files": await self._client.stop_profile()}
 
     async def _loads(self, _: _Body) -> Json:
         replicas = enumerate((await self._backend.stats()).replicas)

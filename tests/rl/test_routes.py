@@ -91,6 +91,23 @@ def test_refusals_name_sglangs_fields(http, post):
     assert http.post("/pause_generation", headers={"origin": "null"}).status_code == 403
 
 
+@pytest.mark.parametrize("path", ["/server_info", "/get_server_info"])
+def test_server_info_counts_all_ranks_as_tp(http, path):
+    info = http.get(path).json()
+    assert (info["tp_size"], info["pp_size"], info["dp_size"], info["enable_dp_attention"]) == (2, 1, 2, True)
+
+
+def test_each_rank_is_profiled_until_the_stop(post, tmp_path):
+    as_slime = {"output_dir": str(tmp_path), "start_step": None, "num_steps": None, "profile_by_stage": False}
+    assert "num_steps" in post("/start_profile", 400, **as_slime | {"num_steps": 3})["message"]
+    assert "output_dir" in post("/start_profile", 400)["message"]
+    post("/start_profile", **as_slime)
+    post("/generate", input_ids=PROMPT, sampling_params=SAMPLING)
+    files = post("/stop_profile")["files"]
+    assert len(files) == 2 and sorted(files) == sorted(str(path) for path in tmp_path.iterdir() if path.stat().st_size)
+    assert "none is running" in post("/stop_profile", 400)["message"]
+
+
 def test_no_body_fails_generate(http):
     rng = random.Random(0)
     valid = {"input_ids": [PROMPT, [1]], "sampling_params": SAMPLING, "return_logprob": True, "logprob_start_len": 1}
