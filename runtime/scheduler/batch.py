@@ -4,6 +4,7 @@ Pages and rows are reused at once, even with a step in flight that still touches
 steps in order, so the old step is done with them before the new one starts.
 """
 
+from array import array
 from collections import Counter
 from typing import TypeVar
 
@@ -40,12 +41,19 @@ class RunningBatch:
         self.allocated_lens = np.zeros(1 + rows, np.int64)  # KV that its block table has slots for
         self.max_seq_lens = np.zeros(1 + rows, np.int64)  # KV after its last step: all but its last token
 
+        # By row, for committing decode steps.
+        self.tokens = [array("i")] * (1 + rows)  # the request's own
+        self.reported = np.zeros((2, 1 + rows), np.int64)  # its id, and its cached tokens
+        # Samples that need only be appended, unless one is a stop token. It is -1 until a request's first is confirmed,
+        # which is after all steps of the row's last holder.
+        self.quick_room = np.full(1 + rows, -1)
+        self.page_room = np.zeros(1 + rows, np.int64)  # with more samples, a page may be ready for the prefix cache
+
     def add(self, request: Request, path: list[RadixNode], new_pages: int, computed: int) -> Running:
         """It holds `path` already. Its first `computed` tokens need no chunk."""
         row = self.free_rows.pop()
         block_table = [node.page for node in path] + [self._pool.allocate() for _ in range(new_pages)]
         running = Running(request=request, row=row, block_table=block_table, radix_path=path)
-        running.quick_length = 0 if request.params.logprobs else request.final_length
         request.running = self.running[row] = running
         self.client_rows[request.client] += 1
         self.priority_rows[request.params.priority] += 1
@@ -54,6 +62,8 @@ class RunningBatch:
             self._block_table_changes[row, index] = page
         self.allocated_lens[row] = len(block_table) * self._page_size
         self.seq_lens[row] = computed
+        self.tokens[row] = request.tokens
+        self.reported[:, row] = request.id, request.cached_tokens
         self.max_seq_lens[row] = request.final_length - 1
         top = max(request.params.logprobs or 0, request.params.prompt_logprobs or 0)
         if top or request.wants_logprobs:
@@ -63,8 +73,9 @@ class RunningBatch:
     def remove(self, running: Running) -> None:
         request = running.request
         request.running = None
-        running.quick_length = 0
         row = running.row
+        self.quick_room[row] = -1
+        self.tokens[row] = self.tokens[0]
         del self.running[row]
         _count_down(self.client_rows, request.client)
         _count_down(self.priority_rows, request.params.priority)
@@ -76,6 +87,13 @@ class RunningBatch:
         for index in range(len(running.block_table)) if self._block_table_changes else ():
             self._block_table_changes.pop((row, index), None)
         self._pool.release(running.radix_path, running.block_table[len(running.radix_path) :])
+
+    def note_confirmed(self, running: Running) -> None:
+        """After samples that were not simply appended."""
+        request = running.request
+        if not request.params.logprobs:
+            self.quick_room[running.row] = request.final_length - 1 - len(request.tokens)
+            self.page_room[running.row] = -len(request.tokens) % self._page_size
 
     def may_stop_at(self, tokens: list[int]) -> bool:
         """False only if none of them stops a running request. Most often all have the same stop tokens."""

@@ -3,9 +3,8 @@
 A part of a result counts only if its request has been neither aborted nor preempted since the step was planned.
 """
 
-import itertools
 import math
-from array import array
+from itertools import compress, pairwise, repeat
 
 import numpy as np
 
@@ -63,63 +62,61 @@ class Committer:
         return updates
 
     def _commit_decodes(self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader) -> list[Progress]:
-        """Each decode row has a *run* of samples: one, and its accepted drafts.
-
-        Most of the scheduler's time goes here, so it makes no call for a run that ends no page or request.
-        """
+        """Each decode row has a *run* of samples: one, and its accepted drafts."""
+        batch = self._replica.batch
         queries = step.queries
-        tokens = tokens[: len(step.decoding) * queries]
-        [kept] = (tokens >= 0).nonzero()
-        counts = np.bincount(kept // queries, minlength=len(step.decoding))
+        [kept] = (tokens[: len(step.rows) * queries] >= 0).nonzero()
+        counts = np.bincount(kept // queries, minlength=len(step.rows))
+        bounds = [0, *counts.cumsum().tolist()]
+        kept_tokens = tokens[kept].tolist()
+        runs = [kept_tokens[start:end] for start, end in pairwise(bounds)]
         logprobs = sampled.logprobs[kept]
-        all_finite = bool(np.isfinite(logprobs).all())
-        tokens = tokens[kept]
-        all_tokens = tokens.tolist()
-        token_array = array("i", tokens.tobytes())  # to append from, with no work for each token
-        none_stops = all_finite and not self._replica.batch.may_stop_at(all_tokens)
-        all_logprobs = logprobs.tolist() if self._replica.batch.top_logprobs else []
-        page_size = self._page_size
-        updates: list[Progress] = []
-        dropped = []  # the indices of rows that ran no more before this step, or do not after it
-        filled = []  # rows that may have a page for the prefix cache; one loop for all misses the CPU's cache less
-        num_quick = len(all_tokens)  # less those that `_confirm` takes, and counts itself
-        start = 0
-        for index, running, end in zip(itertools.count(), step.decoding, counts.cumsum().tolist()):
-            request = running.request
-            run = all_tokens[start:end]
-            length = len(request.tokens) + len(run)
-            if length < running.quick_length and (none_stops or (all_finite and request.stop_tokens.isdisjoint(run))):
-                request.tokens += token_array[start:end]
-                reported = all_logprobs[start:end] if request.wants_logprobs else NO_LOGPROBS
-                updates.append(Progress(request.id, run, reported, request.cached_tokens))
-                if length > running.page_end:
-                    filled.append(running)
-                    running.page_end = length + -length % page_size
-            else:
-                num_quick -= len(run)
-                if running.is_current:
-                    update = self._confirm(running, run, sampled, index * queries)
-                    updates += _unless_empty(update)
-                    self._totals.decoded_tokens += len(update.tokens)
-                if not running.is_current:
-                    dropped.append(index)
-            start = end
-        cache = self._replica.prefix_cache
-        for running in filled:
-            cache.insert(running, len(running.request.tokens) - 1)
+
+        is_quick = counts <= batch.quick_room[step.rows]
+        if not np.isfinite(logprobs).all():
+            is_quick[:] = False
+        elif batch.may_stop_at(kept_tokens):
+            is_quick &= list(map(frozenset.isdisjoint, (each.request.stop_tokens for each in step.decoding), runs))
+        updates = self._append_runs(step.rows[is_quick], list(compress(runs, is_quick.tolist())), counts[is_quick])
+        if batch.top_logprobs:
+            kept_logprobs = logprobs.tolist()
+            for index, update in zip(is_quick.nonzero()[0].tolist(), updates, strict=True):
+                if step.decoding[index].request.wants_logprobs:
+                    update.logprobs = kept_logprobs[bounds[index] : bounds[index + 1]]
+
+        for index in (~is_quick).nonzero()[0].tolist():
+            running = step.decoding[index]
+            if running.is_current:
+                update = self._confirm(running, runs[index], sampled, index * queries)
+                updates += _unless_empty(update)
+                self._totals.decoded_tokens += len(update.tokens)
+            if not running.is_current:  # its row may be another's by now
+                counts[index] = 1
         if queries > 1:
-            if dropped:
-                counts[dropped] = 1
-            self._replica.batch.accept_drafts(step.rows, counts - 1)
+            batch.accept_drafts(step.rows, counts - 1)
         if routing := self._replica.routed_experts:
             by_id = {update.id: update for update in updates}
             for index, running in enumerate(step.decoding):
                 if running.request.params.routed_experts and (its := by_id.get(running.request.id)):
                     its.routed_experts = routing.of_step(index * queries, len(its.tokens))
         self._totals.decode_steps += len(updates)
-        self._totals.generated_tokens += num_quick
-        self._totals.decoded_tokens += num_quick
         return updates
+
+    def _append_runs(self, rows: np.ndarray, runs: list[list[int]], counts: np.ndarray) -> list[Progress]:
+        """Runs that end no request. They are most of the work, so this reads tables by row, and no `Request`."""
+        batch = self._replica.batch
+        for row, run in zip(rows.tolist(), runs, strict=True):
+            batch.tokens[row].fromlist(run)
+        batch.quick_room[rows] -= counts
+        page_room = batch.page_room[rows] - counts
+        batch.page_room[rows] = page_room % self._page_size
+        for row in rows[page_room < 0].tolist():
+            self._replica.prefix_cache.insert(batch.running[row], len(batch.tokens[row]) - 1)
+        total = int(counts.sum())
+        self._totals.generated_tokens += total
+        self._totals.decoded_tokens += total
+        ids, cached_tokens = batch.reported[:, rows].tolist()
+        return list(map(Progress, ids, runs, repeat(NO_LOGPROBS), cached_tokens))
 
     def _commit_chunks(
         self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader, scored: _ScoreReader
@@ -203,6 +200,8 @@ class Committer:
         self._replica.prefix_cache.insert(running, len(request.tokens) - 1)
         if finish_reason:
             self._replica.remove(request)
+        else:
+            self._replica.batch.note_confirmed(running)
         return update
 
     def _fail_on_nan(self, running: Running, update: Progress) -> Progress:

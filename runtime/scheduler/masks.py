@@ -54,6 +54,7 @@ class GrammarMasks:
             masks.skipped.append(index)
             if running.is_current:
                 step.decoding[index] = Running(running.request, running.row, [], [])  # which is not current
+                self._batch.quick_room[running.row] = -1
                 self._batch.seq_lens[running.row] -= 1
                 self._batch.can_decode[running.row] = False
         return masks

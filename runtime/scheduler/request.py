@@ -24,7 +24,7 @@ def _shared_set(tokens: tuple[int, ...]) -> frozenset[int]:
 class Request:
     """Lives from arrival to finish, across preemptions."""
 
-    __slots__ = (  # the first seven are read for every token, and so lie together
+    __slots__ = (
         *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens", "wants_logprobs"),
         *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored", "uses_cache"),
         *("priority", "promoted_until", "uncached_tokens", "arrived", "queue_seconds"),
@@ -117,8 +117,6 @@ class Running:
     radix_path: list[RadixNode]  # the first len(radix_path) of those pages belong to the prefix cache
     has_mask: bool = True  # if it needs one: for the sample after those that are planned
     mask_due: float = 0.0  # when its next mask counts as late
-    quick_length: int = 0  # below this many tokens, a sample needs only to be appended, unless it is a stop token
-    page_end: int = 0  # past this many tokens, a page may be ready for the prefix cache
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[TopLogprobs] = field(default_factory=list)
 
