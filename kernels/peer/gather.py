@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from ..backend import Pointer, Value, await_inputs, block_for, launch
-from .mailboxes import L2, PICK_BYTES, Mailboxes, live_tokens, meet, next_round, only_if, slot
+from .mailboxes import L2, PICK_BYTES, Mailboxes, live_tokens, load_buffers, meet, next_round, only_if, slot
 
 
 @triton.jit(do_not_specialize=["live", "tokens", "rank", "patience"])
@@ -21,6 +21,7 @@ def _all_gather(
     dtype: constexpr = x.dtype.element_ty
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
+    buffers = load_buffers(addresses, rank, RANKS)
     await_inputs(PDL)
     turn = tl.load(rounds + tl.program_id(0))
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
@@ -30,7 +31,7 @@ def _all_gather(
         row = tl.load(x + token * WIDTH + column, travels)
         for peer in tl.static_range(RANKS):
             tl.store(slot(addresses, peer, rank, turn, dtype, RANKS, SLOT) + column, row, travels)
-        senders = meet(addresses, rank, turn, filled, patience, RANKS, SLOT)
+        senders = meet(buffers, rank, turn, filled, patience, RANKS, SLOT)
         # All loads come first, or each would wait for the store before it.
         rows = ()
         for peer in tl.static_range(RANKS):
@@ -74,6 +75,7 @@ def _dispatch(
     is_pick = pick < PICKS
     group = tl.arange(0, GROUP_BLOCK)
     is_group = group < GROUPS
+    buffers = load_buffers(addresses, rank, RANKS)
     await_inputs(PDL)
     turn = tl.load(rounds + tl.program_id(0))
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
@@ -95,7 +97,7 @@ def _dispatch(
             tl.store(values, row, only_if(inside, filled, peer))
             if scales is not None:
                 tl.store(floats + first_scale + group, scale, only_if(is_group, filled, peer))
-        senders = meet(addresses, rank, turn, filled, patience, RANKS, SLOT)
+        senders = meet(buffers, rank, turn, filled, patience, RANKS, SLOT)
         tl.store(owners + token, senders)
         for peer in tl.static_range(RANKS):
             picks = only_if(is_pick, senders, peer)

@@ -99,12 +99,19 @@ def _mailbox(turn: Value, RANKS: constexpr, SLOT: constexpr) -> Value:
 
 
 @triton.jit
+def round_offset(turn: Value, dtype: constexpr, RANKS: constexpr, SLOT: constexpr) -> Value:
+    """In elements, from a slot of round 0 to the same slot of this round."""
+    return turn % 2 * ((FLAG_BYTES + RANKS * SLOT) * 8 // dtype.primitive_bitwidth)
+
+
+@triton.jit
 def slot(
     addresses: Pointer, owner: Value, sender: Value, turn: Value, dtype: constexpr, RANKS: constexpr, SLOT: constexpr
 ) -> Pointer:
     """Where `sender` writes to `owner` in this round."""
     buffer = tl.multiple_of(tl.load(addresses + owner).to(tl.pointer_type(tl.int8)), 16)
-    return (buffer + (_mailbox(turn, RANKS, SLOT) + FLAG_BYTES + sender * SLOT)).to(tl.pointer_type(dtype))
+    first = (buffer + (_mailbox(0, RANKS, SLOT) + FLAG_BYTES + sender * SLOT)).to(tl.pointer_type(dtype))
+    return first + round_offset(turn, dtype, RANKS, SLOT)
 
 
 @triton.jit
@@ -121,19 +128,27 @@ def _late(flags: Value, peers: Value, turn: Value, RANKS: constexpr) -> Value:
 
 
 @triton.jit
+def load_buffers(addresses: Pointer, rank: Value, RANKS: constexpr) -> tl.tuple:
+    """For `meet`: (each rank's buffer, this rank's, where the address of `absent` lies). They never change."""
+    peers = tl.arange(0, 2 * triton.next_power_of_2(RANKS))
+    theirs = tl.load(addresses + peers, peers < RANKS, 0).to(tl.pointer_type(tl.int32))
+    return theirs, tl.load(addresses + rank).to(tl.pointer_type(tl.int32)), addresses + RANKS
+
+
+@triton.jit
 def meet(
-    addresses: Pointer, rank: Value, turn: Value, filled: Value, patience: Value, RANKS: constexpr, SLOT: constexpr
+    buffers: tl.tuple, rank: Value, turn: Value, filled: Value, patience: Value, RANKS: constexpr, SLOT: constexpr
 ) -> Value:
     """Say for which ranks this one has `filled` a slot, and wait. Returns those that have filled one for it.
 
     A flag is twice its round, plus 1 for a filled slot. Only atomics are read here: all of a program's threads get the
     same value from one, and so leave the loop together.
     """
-    peers = tl.arange(0, 2 * triton.next_power_of_2(RANKS))  # the one after the ranks reads the header
+    theirs, own, absent_address = buffers
+    peers = tl.arange(0, theirs.shape[0])  # the one after the ranks reads the header
     is_rank = peers < RANKS
     first_flag = _mailbox(turn, RANKS, SLOT) // 4
-    theirs = tl.load(addresses + peers, is_rank, 0).to(tl.pointer_type(tl.int32))
-    mine = tl.load(addresses + rank).to(tl.pointer_type(tl.int32)) + tl.where(is_rank, first_flag + peers, 0)
+    mine = own + tl.where(is_rank, first_flag + peers, 0)
     tl.debug_barrier()  # so the release covers all threads' writes, and their reads of the last round
     tl.atomic_xchg(theirs + first_flag + rank, 2 * turn + ((filled >> peers) & 1), is_rank, sem="release", scope="sys")
     flags = tl.zeros_like(peers)
@@ -146,7 +161,7 @@ def meet(
     if late != 0:
         absent = tl.where(late > 0, late, tl.sum(tl.where(peers == RANKS, flags, 0)))
         tl.atomic_or(theirs, absent, is_rank, scope="sys")
-        tl.store(tl.load(addresses + RANKS).to(tl.pointer_type(tl.int32)), absent)
+        tl.store(tl.load(absent_address).to(tl.pointer_type(tl.int32)), absent)
     tl.debug_barrier()
     return tl.sum(tl.where(is_rank, (flags & 1) << peers, 0)) & tl.where(late == 0, -1, 0)
 

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch
+from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, is_hopper, launch
 from ..norm import AddNorm, Normed, finish_norm
-from .mailboxes import L2, Mailboxes, live_tokens, meet, next_round, only_if, slot
+from .mailboxes import L2, Mailboxes, live_tokens, load_buffers, meet, next_round, only_if, round_offset, slot
 
 
 @triton.jit
@@ -47,16 +47,24 @@ def _all_reduce(
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     gamma = tl.load(weight + column, inside, 0.0)
+    buffers = load_buffers(addresses, rank, RANKS)
+    if SHARD == 0:  # the others fetch the token: one program would take longer to write it to each of them
+        slots = _slots(addresses, None, 0, dtype, RANKS, SLOT)
+        own = slot(addresses, rank, rank, 0, dtype, RANKS, SLOT)
     await_inputs(PDL)
     turn = tl.load(rounds + tl.program_id(0))
-    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+    if SHARD == 0:  # each token is loaded a round early, so that no arithmetic on addresses comes before the first
+        row = tl.load(x + tl.program_id(0) * WIDTH + column, inside)
+    for token in tl.range(tl.program_id(0), tokens, tl.num_programs(0), disable_licm=SHARD == 0):
         turn = next_round(turn)
         before = 0.0 if residual is None else tl.load(residual + token * WIDTH + column, inside, 0.0)
-        if SHARD == 0:  # the others fetch the token: one program would take longer to write it to each of them
-            row = tl.load(x + token * WIDTH + column, inside)
-            slots = _slots(addresses, None, turn, dtype, RANKS, SLOT)
-            tl.store(slot(addresses, rank, rank, turn, dtype, RANKS, SLOT) + column, row, inside)
-            total = _sum(slots, meet(addresses, rank, turn, -1, patience, RANKS, SLOT), column, inside)
+        if SHARD == 0:
+            cell = round_offset(turn, dtype, RANKS, SLOT) + column
+            tl.store(own + cell, row, inside)
+            meet(buffers, rank, turn, -1, patience, RANKS, SLOT)
+            total = _sum(slots, -1, cell, inside)
+            following = token + tl.num_programs(0)
+            row = tl.load(x + following * WIDTH + column, column < tl.where(following < tokens, WIDTH, 0))
         else:
             part = tl.arange(0, SHARD_BLOCK)
             for peer in tl.static_range(RANKS):
@@ -65,11 +73,11 @@ def _all_reduce(
                 tl.store(slot(addresses, peer, rank, turn, dtype, RANKS, SLOT) + part, shard, theirs)
             slots = _slots(addresses, rank, turn, dtype, RANKS, SLOT)
             mine = (part < SHARD) & (rank * SHARD + part < WIDTH)
-            shard = _sum(slots, meet(addresses, rank, turn, -1, patience, RANKS, SLOT), part, mine)
+            shard = _sum(slots, meet(buffers, rank, turn, -1, patience, RANKS, SLOT), part, mine)
             turn = next_round(turn)
             for peer in tl.static_range(RANKS):  # the shards lie side by side in the first slot
                 tl.store(slot(addresses, peer, 0, turn, dtype, RANKS, SLOT) + rank * SHARD + part, shard, mine)
-            meet(addresses, rank, turn, -1, patience, RANKS, SLOT)
+            meet(buffers, rank, turn, -1, patience, RANKS, SLOT)
             total = tl.load(slot(addresses, rank, 0, turn, dtype, RANKS, SLOT) + column, inside, 0.0, cache_modifier=L2)
         finish_norm(
             total.to(tl.float32) * SCALE + before, gamma, token, tokens, normed, new_residual,
@@ -83,9 +91,11 @@ def all_reduce(boxes: Mailboxes, x: Tensor, then: AddNorm, *, two_shot: bool) ->
     tokens, width = x.shape
     shard = 16 * ceil_div(width, 16 * boxes.ranks) if two_shot else 0
     normed, arguments = then.prepare(x, tokens)
+    # Told how many registers it has, ptxas starts the loads of all ranks' terms before it adds any.
+    options = {"maxnreg": 128} if is_hopper() and not two_shot else {}
     launch(
         _all_reduce, boxes.grid(tokens), x, tokens=tokens, SHARD=shard, SHARD_BLOCK=block_for(shard),
-        **arguments, **boxes.arguments(x),
+        **arguments, **boxes.arguments(x), **options,
     )  # fmt: skip
     return normed
 
@@ -106,6 +116,7 @@ def _reduce_scatter(
     inside = column < WIDTH
     if out is None:
         gamma = tl.load(weight + column, inside, 0.0)
+    buffers = load_buffers(addresses, rank, RANKS)
     await_inputs(PDL)
     turn = tl.load(rounds + tl.program_id(0))
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
@@ -126,7 +137,7 @@ def _reduce_scatter(
             tl.store(theirs, rows[peer], only_if(inside, filled, peer))
         before = 0.0 if residual is None else tl.load(residual + token * WIDTH + column, inside, 0.0)
         slots = _slots(addresses, rank, turn, dtype, RANKS, SLOT)
-        total = _sum(slots, meet(addresses, rank, turn, filled, patience, RANKS, SLOT), column, inside)
+        total = _sum(slots, meet(buffers, rank, turn, filled, patience, RANKS, SLOT), column, inside)
         if out is None:
             finish_norm(
                 total.to(tl.float32) * SCALE + before, gamma, token, tokens, normed, new_residual,

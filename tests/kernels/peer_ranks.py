@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 
 from latentserve.kernels.backend import compiling
-from latentserve.kernels.peer import gather, mailboxes, reduce
-from latentserve.kernels.peer.mailboxes import Mailboxes, buffer_bytes, slot
+from latentserve.kernels.peer import mailboxes, reduce
+from latentserve.kernels.peer.mailboxes import Mailboxes, buffer_bytes
 from latentserve.launch.tools.bench.stream_ranks import Recording, StreamRanks
 
 from .peer_rounds import Round
@@ -27,8 +27,8 @@ ROUNDS_A_GRAPH = 4
 
 
 @triton.jit
-def _first_slot(addresses, owner, sender, turn, dtype: tl.constexpr, RANKS: tl.constexpr, SLOT: tl.constexpr):
-    return slot(addresses, owner, sender, turn * 0, dtype, RANKS, SLOT)
+def _no_offset(turn, dtype: tl.constexpr, RANKS: tl.constexpr, SLOT: tl.constexpr):
+    return turn * 0
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _delay(delays, index):
 
 def plant(fault):
     if fault == "one-buffer":
-        gather.slot = reduce.slot = _first_slot
+        mailboxes.round_offset = reduce.round_offset = _no_offset
     if fault == "no-wait":
         mailboxes._late = _nobody_late
 
