@@ -21,6 +21,7 @@ from .skinny_tiles import EXPERT_TOKENS, MOST_TOKENS, ROWS, find_tile, load_stag
 STEP = gl.constexpr(256)  # columns: 128 bytes of words
 HALF = gl.constexpr(128)  # columns that are decoded at a time
 MOST_STEPS = 4
+DEEP_COLUMNS = 4096  # with more, programs of half as many steps fill the SMs more evenly
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 # A thread has the words of its own A fragments; see `pack_four_bits`.
 WORDS = gl.constexpr(
@@ -111,13 +112,22 @@ def _skinny_four_bit_gemm(
         source = x + (picks_of(members, token, live) // PICKS * X_STRIDE)[:, None] + k
         m = gl.arange(0, EXPERT_TOKENS, gl.SliceLayout(0, layout))
         out_row = picks_of(members, m, live)
+        if topk_weights is None:
+            cp_async(inputs, source, (token < live)[:, None] & (k < K))
         for step in range(STEPS):  # last: behind the weights, the small loads would take microseconds
             load_stage(words, ring, full, step, first_step, first_row)
         weight = 1.0 if topk_weights is None else gl.load(topk_weights + out_row)[None, :]
         if matrix_scales is not None:
             weight *= gl.load(matrix_scales + first_row // MATRIX_ROWS)
+        if topk_weights is not None:
+            # The down GEMM decodes one half while its input is made. More would take too many registers.
+            values = _decoded(ring, full, stored, stored_zeros, 0, dtype, STORED, ENCODING, GROUP)
+            # These two keep LLVM and ptxas from moving that work past the wait.
+            values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
+            await_full(full, 0)
         await_inputs(PDL)
-        cp_async(inputs, source, (token < live)[:, None] & (k < K))
+        if topk_weights is not None:
+            cp_async(inputs, source, (token < live)[:, None] & (k < K))
         async_copy.commit_group()
         async_copy.wait_group(0)
         fence_async_shared()
@@ -125,7 +135,8 @@ def _skinny_four_bit_gemm(
 
         acc = gl.zeros([ROWS, EXPERT_TOKENS], gl.float32, layout)
         for half in gl.static_range(2 * STEPS):
-            values = _decoded(ring, full, stored, stored_zeros, half, dtype, STORED, ENCODING, GROUP)
+            if half > 0 or topk_weights is None:
+                values = _decoded(ring, full, stored, stored_zeros, half, dtype, STORED, ENCODING, GROUP)
             acc = warpgroup_mma(values, inputs.slice(half * HALF, HALF, 1).permute((1, 0)), acc)
         target = out + out_row[None, :] * OUT_STRIDE + gl.program_id(2) * N + gl.program_id(1) * ROWS + n[:, None]
         gl.store(target, (acc * weight).to(out.dtype.element_ty), (m < live)[None, :])
@@ -134,6 +145,12 @@ def _skinny_four_bit_gemm(
 def _scale_bytes(matrix: QuantizedMatrix) -> int:
     """Of HALF columns of a row."""
     return HALF.value // matrix.column_group * matrix.scales.element_size()
+
+
+def _steps(matrix: QuantizedMatrix) -> int:
+    """Of K, for one program."""
+    most = MOST_STEPS if matrix.columns <= DEEP_COLUMNS else MOST_STEPS // 2
+    return min(most, block_for(matrix.columns // STEP.value, 1))
 
 
 def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
@@ -149,7 +166,7 @@ def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
 
 def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool) -> None:
     topk_ids, topk_weights, counts, members = assignment
-    steps = min(MOST_STEPS, block_for(matrix.columns // STEP.value, 1))
+    steps = _steps(matrix)
     parts = 1 if matrix.matrix_scales is None else matrix.matrix_scales.shape[1]
     scales = matrix.scales.view(INTEGERS[_scale_bytes(matrix)])
     zeros = None if matrix.zeros is None else matrix.zeros.view(INTEGERS[HALF.value // matrix.column_group])
@@ -169,7 +186,7 @@ def skinny_four_bit_experts(
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
-    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, MOST_STEPS * STEP.value))
+    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, _steps(gate_up) * STEP.value))
     _launch_gemm(x, gate_up, partials, assignment, weighted=False)
     inner = out.new_empty(picks, down.columns)
     sum_splits(partials, inner, gated=True, clamp=clamp)
