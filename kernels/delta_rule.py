@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
+from triton.language.target_info import is_hip
 
 from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch
-from .history import History, ring_place
+from .history import History, either, ring_place
 from .kda_terms import TAIL
 from .states import FIRST, FIRST_BLOCK, ROW, RUN_FIELDS, SETTLES, SIZE, UNSETTLED, Run, Runs
 
@@ -81,7 +82,7 @@ def _recur(
         if index == settles:
             tl.store(states, state, inside)
         token = (first + index).to(tl.int64)
-        terms = tl.where(index < 0, ring_place(ring, row, start + index, HISTORY), values + token * HISTORY[0])
+        terms = either(index < 0, ring_place(ring, row, start + index, HISTORY), values + token * HISTORY[0])
         terms += head * (4 * WIDTH + TAIL)
         q = tl.load(terms + key, key < WIDTH, 0.0)[None, :]
         k = tl.load(terms + WIDTH + key, key < WIDTH, 0.0)[None, :]
@@ -119,6 +120,8 @@ def _solve_blocks(
     v = tl.load(terms + 2 * WIDTH + column, inside, 0.0)
     log_decay = tl.load(terms + 3 * WIDTH + column, inside, 0.0)
     beta = tl.load(terms + 4 * WIDTH, member < size, 0.0)
+    if is_hip():  # or Triton 3.6 fails to transpose this one column for the dots
+        beta = tl.sum(beta, 1, keep_dims=True)
     so_far = tl.cumsum(log_decay, 0)
     scores = tl.zeros([TAIL, TAIL], tl.float32)
     inverse = (member == other).to(tl.float32)  # of I + beta * (k . earlier keys), by forward substitution

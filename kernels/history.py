@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
+from triton.language.target_info import is_hip
 
 from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, start_next
 from .rows import StepTokens
@@ -61,6 +62,15 @@ def ring_place(ring: Pointer, row: Value, position: Value, HISTORY: constexpr) -
 
 
 @triton.jit
+def either(condition: Value, first: Pointer, second: Pointer) -> Pointer:
+    """`tl.where` for pointers into two tensors, which Triton 3.6 cannot compile for AMD."""
+    if is_hip():
+        return tl.where(condition, first.to(tl.int64), second.to(tl.int64)).to(first.dtype)
+    else:
+        return tl.where(condition, first, second)
+
+
+@triton.jit
 def look_back(
     values: Pointer, ring: Pointer, rows: Pointer, token: Value, row: Value, position: Value, back: Value,
     HISTORY: constexpr,
@@ -68,7 +78,7 @@ def look_back(
     """Where the value `back` tokens before this one starts. It exists if back <= position."""
     in_step = tl.load(rows + token - back, back <= token, -1) == row
     own = values + (token - back).to(tl.int64) * HISTORY[0]
-    return tl.where(in_step, own, ring_place(ring, row, position - back, HISTORY))
+    return either(in_step, own, ring_place(ring, row, position - back, HISTORY))
 
 
 def remember_torch(history: History) -> None:
