@@ -84,6 +84,22 @@ def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, ca
     assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs
 
 
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"tp": 2, "dp": 2}], ids="-".join)
+def test_a_deterministic_engine_s_grammars_and_bits_outlive_a_killed_worker(layout):
+    params = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
+    options = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
+    with Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | options) as engine:
+        expected = engine.generate(PROMPT, params)
+        [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
+        stream = engine.stream(PROMPT, params)
+        deltas = [next(stream)]
+        os.kill(pid, signal.SIGKILL)
+        deltas += stream
+        run_crowd(engine, 3)
+        assert engine.stats().restarts == 1
+    assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs
+
+
 def bench(tmp_path, *flags):
     command = [sys.executable, "-m", "latentserve", "bench", "collectives", "--json", tmp_path / "out.json", *flags]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -90,6 +90,9 @@ def by_transformers(kind, folder, ids, dtype, device):
     maker = AutoModelForCausalLM if kind == "v4" else AutoModelForImageTextToText
     model = maker.from_pretrained(folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
     model, ids, linear = model.to(device), ids.to(device), F.linear
+    for module in model.modules():  # transformers 5.17 keeps V4's norms in fp32, and they then give fp32
+        if type(module).__name__.endswith("RMSNorm"):
+            module.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
     fp8 = [each for name, each in model.named_parameters() if re.search(IN_FP8[kind][1], name)]
     rounds = {each.untyped_storage().data_ptr() for each in fp8 if dtype != torch.float32}
 
