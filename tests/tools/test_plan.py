@@ -160,9 +160,9 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
 @pytest.mark.parametrize(
     ("name", "measured_ms"),
     [
-        ("v3-tp8-rank", (1.78, 7.34, 10.16, 18.47)),
-        ("v2-lite", (2.16, 9.07, 11.44, 13.43)),
-        ("v3-slice-fp8", (1.55, 5.77, 6.47)),
+        ("v3-tp8-rank", (1.75, 7.24, 9.89, 17.86)),
+        ("v2-lite", (2.13, 8.94, 11.40, 13.13)),
+        ("v3-slice-fp8", (1.51, 5.65, 6.36)),
     ],
 )
 def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
