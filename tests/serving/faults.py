@@ -119,3 +119,19 @@ def in_launcher(folder):
         ready(*arguments)
 
     Console.ready = late_ready
+
+
+def break_links(ranks, loaded):
+    """The sums of every group of so many `ranks` fail. The file `loaded` appears if any weights are read."""
+    from latentserve.models.loading.checkpoint import Checkpoint
+    from latentserve.parallel.communicator import TorchCommunicator
+
+    all_reduce, write = TorchCommunicator.all_reduce, Checkpoint.write
+
+    def broken(group, *arguments):
+        if group.size == ranks:
+            raise RuntimeError("the link is down")
+        return all_reduce(group, *arguments)
+
+    TorchCommunicator.all_reduce = broken
+    Checkpoint.write = lambda *arguments, **options: (Path(loaded).touch(), write(*arguments, **options))[1]

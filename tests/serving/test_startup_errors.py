@@ -8,7 +8,9 @@ import pytest
 
 from latentserve import EngineError
 from latentserve.demo import CHECKPOINT
+from tests.injection import injected
 
+from .faults import break_links
 from .harness import ANSWER, GREEDY, PROMPT, start_engine
 
 
@@ -69,6 +71,13 @@ def test_a_path_that_is_no_model(refused, tmp_path):
 def test_a_config_with_a_number_that_is_not_finite(refused, tmp_path, number):
     (tmp_path / "config.json").write_text((CHECKPOINT / "config.json").read_text().replace("2.5", number))
     refused("config.json .* routed_scaling_factor is", tmp_path)
+
+
+@pytest.mark.parametrize("dp", [1, pytest.param(2, marks=pytest.mark.full)], ids=["all ranks", "a replica"])
+def test_a_broken_link_is_reported_before_the_weights_are_read(refused, tmp_path, dp):
+    with injected(break_links, ranks=2, loaded=tmp_path / "loaded"):
+        refused("the link is down", tp=2, dp=dp)
+    assert not (tmp_path / "loaded").exists()
 
 
 def test_a_broken_tokenizer(refused, tmp_path):
