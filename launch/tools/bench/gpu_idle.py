@@ -64,9 +64,12 @@ async def trace_traffic(endpoint: str, traffic: RequestMix, requests: int, draw:
     async def trace(client: AsyncClient, folder: str) -> str:
         for _ in range(BACKLOG_ROUNDS):
             await ask(client, 0)
-        await asyncio.wait_for(client.start_profile(folder), PROFILER_PATIENCE)
-        await asyncio.sleep(TRACED_SECONDS)
-        return (await asyncio.wait_for(client.stop_profile(), PROFILER_PATIENCE))[0]
+        try:
+            await client.start_profile(folder, timeout=PROFILER_PATIENCE)
+            await asyncio.sleep(TRACED_SECONDS)
+            return (await client.stop_profile(timeout=PROFILER_PATIENCE))[0]
+        except TimeoutError:
+            raise EngineError(f"the profiler did not answer within {PROFILER_PATIENCE:g} s") from None
 
     with tempfile.TemporaryDirectory(prefix="latentserve-") as folder:
         async with AsyncClient(endpoint) as client:
