@@ -148,7 +148,7 @@ def test_on_a_terminal_lines_pass_above_the_bar_and_none_interrupts_an_answer():
         wait_for(lambda: has_shown(b"seven"), 2 * DEADLINE)
         time.sleep(1.5)  # `serve` would have logged its throughput by now
         chat.send_signal(signal.SIGTERM)
-        wait_for(lambda: has_shown(b"SIGTERM"))
+        wait_for(lambda: has_shown(b"SIGTERM\r\n"))
         chat.wait(DEADLINE)
     finally:
         chat.kill()
