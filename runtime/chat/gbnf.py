@@ -19,14 +19,15 @@ def gbnf_as_lark(source: str) -> str:
 def _named_apart(rules: dict[str, RuleNode]) -> dict[str, RuleNode]:
     """`resolve` calls the root `start` and respells the other names, and refuses those that then clash."""
     taken = {"root", "start"}
-    written = {_letters(name) for rule in rules.values() for name in (rule.name, *_references(rule))}
+    references = [node for rule in rules.values() for node in _nodes(rule) if isinstance(node, RuleRefNode)]
+    written = set(map(_letters, [*rules, *(node.name for node in references)]))
     spare = (f"rule{number}" for number in count() if f"rule{number}" not in written)
     for name, rule in rules.items():
         if name != "root" and _letters(name) in taken:
             rule.name = next(spare)
         taken.add(_letters(name))
-    for node in (node for rule in rules.values() for node in _nodes(rule)):
-        if isinstance(node, RuleRefNode) and node.name in rules:
+    for node in references:
+        if node.name in rules:
             node.name = rules[node.name].name
     return {rule.name: rule for rule in rules.values()}
 
