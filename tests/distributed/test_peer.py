@@ -15,6 +15,7 @@ from latentserve import Engine, EngineError
 from latentserve.parallel import peer_memory
 from tests.injection import injected
 from tests.models.harness import assert_matches_reference, random_tokens, sampled
+from tests.serving.harness import pid_of
 from tests.stateful.tiny import write_stateful
 
 pytestmark = pytest.mark.full
@@ -109,8 +110,7 @@ def test_a_kernel_that_fails_the_check_on_one_rank_is_left_out_on_all(tiny, tmp_
 def test_a_rank_that_never_comes_is_named(tiny, tmp_path):
     """The step itself never ends: after the layers it waits in gloo's gather of the logits."""
     with start(tiny("v3"), tmp_path, {"patience": 3e-3}, tp=2) as engine:  # the interpreter polls far more slowly
-        [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
-        os.kill(pid, signal.SIGSTOP)
+        os.kill(pid_of(engine, rank=1), signal.SIGSTOP)
         with pytest.raises(EngineError, match="worker 1 did not come to a collective"):
             engine.generate([1, 2], sampled(2))
 

@@ -1,6 +1,5 @@
 """Failures on the GPU: a rank that stops inside NCCL's collectives, and logits that are not finite."""
 
-import os
 import shutil
 import signal
 
@@ -9,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from latentserve import Engine, RequestError
 from latentserve.demo import CHECKPOINT
-from tests.serving.harness import ANSWER, ENDLESS, GREEDY, PROMPT, replace
+from tests.serving.harness import ANSWER, ENDLESS, GREEDY, PROMPT, pid_of, replace, stream_through_signal
 
 pytestmark = pytest.mark.gpu
 
@@ -22,11 +21,8 @@ def test_a_stopped_rank_is_named_and_replaced_and_no_bit_changes(caplog):
     options = {"tp": 2, "share_gpu": True, "deterministic": True, "max_restarts": 1, "step_timeout": 6}
     with Engine("demo", device="cuda", **options, **SIZES) as engine:
         expected = engine.generate(PROMPT, params)
-        [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
-        stream = engine.stream(PROMPT, params)
-        deltas = [next(stream)]
-        os.kill(pid, signal.SIGSTOP)
-        deltas += stream
+        pid = pid_of(engine, rank=1)
+        deltas = stream_through_signal(engine, params, pid, signal.SIGSTOP)
         assert engine.stats().restarts == 1
     assert f"worker 1 (pid {pid}) is stopped by a signal: step" in caplog.text
     assert [token for delta in deltas for token in delta.token_ids] == expected.token_ids

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import signal
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from latentserve import Engine
 from tests.distributed import scenarios
 from tests.formats.harness import assert_spells_numbers, write_demo
 from tests.injection import injected
-from tests.serving.harness import ENDLESS, PROMPT, replace
+from tests.serving.harness import ENDLESS, PROMPT, pid_of, replace, stream_through_signal
 from tests.structured.scenario import run_crowd
 
 from . import probes
@@ -21,6 +20,8 @@ from . import probes
 pytestmark = pytest.mark.gpu
 
 SIZES = {"max_running": 4, "max_step_tokens": 64, "kv_tokens": 2048, "page_size": 16}
+RESTARTING = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
+SEEDED = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
 
 
 def start(folder, logs, collectives="peer", **options):
@@ -67,18 +68,13 @@ def test_auto_mixes_both_kinds_by_size_with_fp8_tokens_and_grammars(tmp_path, ca
 )
 def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, cause, caplog):
     """It is stopped while idle. In mid-stream it may have launched all steps in flight, and then no kernel waits."""
-    params = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
-    options = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
     with (
         injected(probes.give_up_after, seconds=1.5),
-        Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | options) as engine,
+        Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | RESTARTING) as engine,
     ):
-        expected = engine.generate_batch(["987654", PROMPT], params)[1]
-        [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
-        stream = engine.stream(PROMPT, params)
-        deltas = [] if number == signal.SIGSTOP else [next(stream)]
-        os.kill(pid, number)
-        deltas += stream
+        expected = engine.generate_batch(["987654", PROMPT], SEEDED)[1]
+        after = 0 if number == signal.SIGSTOP else 1
+        deltas = stream_through_signal(engine, SEEDED, pid_of(engine, rank=1), number, after)
         assert engine.stats().restarts == 1
     assert cause in caplog.text
     assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs
@@ -86,15 +82,9 @@ def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, ca
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"tp": 2, "dp": 2}], ids="-".join)
 def test_a_deterministic_engine_s_grammars_and_bits_outlive_a_killed_worker(layout):
-    params = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
-    options = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
-    with Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | options) as engine:
-        expected = engine.generate(PROMPT, params)
-        [pid] = [each.pid for each in engine.stats().processes if (each.role, each.rank) == ("worker", 1)]
-        stream = engine.stream(PROMPT, params)
-        deltas = [next(stream)]
-        os.kill(pid, signal.SIGKILL)
-        deltas += stream
+    with Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | RESTARTING) as engine:
+        expected = engine.generate(PROMPT, SEEDED)
+        deltas = stream_through_signal(engine, SEEDED, pid_of(engine, rank=1), signal.SIGKILL)
         run_crowd(engine, 3)
         assert engine.stats().restarts == 1
     assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs

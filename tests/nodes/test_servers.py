@@ -11,17 +11,24 @@ import pytest
 from latentserve import Client, EngineError
 from tests.distributed.scenarios import check
 from tests.injection import injected
-from tests.serving.harness import COMMAND, DEADLINE, ENDLESS, GREEDY, PROMPT, free_endpoint, replace, run, wait_for
+from tests.serving.harness import (
+    COMMAND,
+    DEADLINE,
+    ENDLESS,
+    GREEDY,
+    PROMPT,
+    free_endpoint,
+    pid_of,
+    replace,
+    run,
+    wait_for,
+)
 from tests.tiny import write_tiny
 
 from .harness import OTHER_SECRET, SECRET, c10d, free_address, node, static
 from .jobs import assert_spells
 
 SERVE = ["-m", "latentserve", "serve"]
-
-
-def pid_of_worker(client, rank):
-    return next(each.pid for each in client.stats().processes if (each.role, each.rank) == ("worker", rank))
 
 
 @pytest.fixture
@@ -62,7 +69,7 @@ def test_two_nodes_serve_those_with_the_secret_until_a_worker_dies(pair, endpoin
     with Client(endpoint, secret=SECRET) as client:
         assert_spells(client)
         assert all(replica.generated_tokens for replica in client.stats().replicas)
-        pid, stream = pid_of_worker(client, 1), client.stream(PROMPT, ENDLESS)
+        pid, stream = pid_of(client, rank=1), client.stream(PROMPT, ENDLESS)
         next(stream)
         os.kill(pid, signal.SIGKILL)
         with pytest.raises(EngineError, match=r"node 1: worker 1 .* was killed by SIGKILL"):
@@ -86,7 +93,7 @@ def test_a_dead_or_silent_launcher_ends_the_other(pair, victim, number):
 def test_a_stopped_worker_on_another_node_is_named(pair, endpoint):
     nodes = pair("--step-timeout", 3)
     with Client(endpoint, secret=SECRET) as client:
-        os.kill(pid := pid_of_worker(client, 1), signal.SIGSTOP)
+        os.kill(pid := pid_of(client, rank=1), signal.SIGSTOP)
         with pytest.raises(EngineError, match="stopped by a signal"):
             client.generate(PROMPT, ENDLESS)
     for each in nodes:
@@ -191,7 +198,7 @@ def test_two_torchruns_as_two_nodes(start, endpoint, rendezvous):
         client.wait_ready(2 * DEADLINE)
         assert_spells(client)
         assert all(each.family() for each in nodes)
-        os.kill(pid := pid_of_worker(client, 1), signal.SIGKILL)
+        os.kill(pid := pid_of(client, rank=1), signal.SIGKILL)
     for each in nodes:
         each.ends(1, f"worker 1 (pid {pid}) was killed by SIGKILL")
 

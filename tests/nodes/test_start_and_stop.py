@@ -13,11 +13,10 @@ from latentserve import Client, EngineError
 from latentserve.demo import CHECKPOINT
 from latentserve.launch import machine
 from tests.injection import injected
-from tests.serving.harness import COMMAND, DEADLINE, ENDLESS, PROMPT, free_endpoint, run, start_engine, wait_for
+from tests.serving.harness import COMMAND, DEADLINE, ENDLESS, PROMPT, free_endpoint, pid_of, run, start_engine, wait_for
 from tests.tiny import write_tiny
 
 from .harness import ROOT, free_address, node
-from .test_servers import pid_of_worker
 
 full = pytest.mark.full
 
@@ -31,7 +30,7 @@ def seeing_a_gpu(*arguments, also=""):
 def kill_worker_during_a_drain(endpoint, signalled, rank):
     with Client(endpoint) as client:
         client.wait_ready(timeout=DEADLINE)
-        pid = pid_of_worker(client, rank)
+        pid = pid_of(client, rank=rank)
         stream = client.stream(PROMPT, ENDLESS)
         next(stream)
         os.kill(pid, signal.SIGSTOP)  # so that the request stays open

@@ -42,6 +42,18 @@ def wait_for(condition, seconds=DEADLINE):
     return result
 
 
+def pid_of(engine, role="worker", rank=0):
+    return next(each.pid for each in engine.stats().processes if (each.role, each.rank) == (role, rank))
+
+
+def stream_through_signal(engine, params, pid, number, after=1):
+    """All deltas of PROMPT's answer. The process gets the signal `after` so many."""
+    stream = engine.stream(PROMPT, params)
+    deltas = [next(stream) for _ in range(after)]
+    os.kill(pid, number)
+    return [*deltas, *stream]
+
+
 def is_idle(stats):
     return (stats.running, stats.waiting, stats.kv_tokens_in_use) == (0, 0, 0)
 

@@ -13,7 +13,19 @@ from latentserve import EngineError, RequestError
 from latentserve.demo import CHECKPOINT
 
 from .faults import POISON, Faults
-from .harness import ANSWER, DEADLINE, ENDLESS, GREEDY, PROMPT, is_idle, is_running, replace, start_engine, wait_for
+from .harness import (
+    ANSWER,
+    DEADLINE,
+    ENDLESS,
+    GREEDY,
+    PROMPT,
+    is_idle,
+    is_running,
+    pid_of,
+    replace,
+    start_engine,
+    wait_for,
+)
 
 STEP_TIMEOUT = 4
 SAMPLED = replace(ENDLESS, max_tokens=60, temperature=1.5, seed=5, presence_penalty=0.5, logprobs=1, prompt_logprobs=0)
@@ -29,10 +41,6 @@ def faults(tmp_path_factory):
 def pool():
     with ThreadPoolExecutor(8) as pool:
         yield pool
-
-
-def pid_of(engine, role="worker", rank=0):
-    return next(each.pid for each in engine.stats().processes if (each.role, each.rank) == (role, rank))
 
 
 def joined(deltas, field):
