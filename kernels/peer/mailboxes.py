@@ -32,8 +32,13 @@ def slot_bytes(token_bytes: int) -> int:
     return token_bytes + -token_bytes % 128 + 2 * PICK_BYTES.value
 
 
+@triton.constexpr_function
+def mailbox_bytes(ranks: int, slot_bytes: int) -> int:
+    return FLAG_BYTES.value + ranks * slot_bytes
+
+
 def buffer_bytes(ranks: int, lanes: int, token_bytes: int) -> int:
-    return HEADER_BYTES.value + lanes * 2 * (FLAG_BYTES.value + ranks * slot_bytes(token_bytes))
+    return HEADER_BYTES.value + lanes * 2 * mailbox_bytes(ranks, slot_bytes(token_bytes))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +100,13 @@ def next_round(last: Value) -> Value:
 
 @triton.jit
 def _mailbox(turn: Value, RANKS: constexpr, SLOT: constexpr) -> Value:
-    return HEADER_BYTES + (tl.program_id(0) * 2 + turn % 2) * (FLAG_BYTES + RANKS * SLOT)
+    return HEADER_BYTES + (tl.program_id(0) * 2 + turn % 2) * mailbox_bytes(RANKS, SLOT)
 
 
 @triton.jit
 def round_offset(turn: Value, dtype: constexpr, RANKS: constexpr, SLOT: constexpr) -> Value:
     """In elements, from a slot of round 0 to the same slot of this round."""
-    return turn % 2 * ((FLAG_BYTES + RANKS * SLOT) * 8 // dtype.primitive_bitwidth)
+    return turn % 2 * (mailbox_bytes(RANKS, SLOT) * 8 // dtype.primitive_bitwidth)
 
 
 @triton.jit

@@ -21,7 +21,7 @@ ALL_TO_ALL = {"moe_dispatch": "all-to-all"}
 
 def start(folder, logs, **options):
     with injected(probes.watch_serving, folder=logs, forbid_syncs=False):
-        return Engine(folder, device="cuda", share_gpu=True, quiet=True, dp=2, **SIZES | options)
+        return Engine(folder, device="cuda", share_gpu=True, quiet=True, **{"dp": 2} | SIZES | options)
 
 
 def assert_nothing_was_compiled(logs, ranks=2):
@@ -35,10 +35,11 @@ def assert_nothing_was_compiled(logs, ranks=2):
         {"collectives": "peer"},
         {"collectives": "peer", "tp": 2},
         {"collectives": "peer", **ALL_TO_ALL},
+        {"collectives": "peer", "tp": 2, "dp": 1, "ep": 2, **ALL_TO_ALL},
         {"collectives": "nccl"},
         {"collectives": "nccl", **ALL_TO_ALL},
     ],
-    ids=["peer-dp2", "peer-tp2-dp2", "peer-all-to-all", "nccl-dp2", "nccl-all-to-all"],
+    ids=["peer-dp2", "peer-tp2-dp2", "peer-all-to-all", "peer-tp2-all-to-all", "nccl-dp2", "nccl-all-to-all"],
 )
 def test_logprobs_and_routed_experts_match_transformers(options, tiny, tmp_path):
     folder = tiny("v3")
@@ -50,7 +51,7 @@ def test_logprobs_and_routed_experts_match_transformers(options, tiny, tmp_path)
             engine.wake()
         prompt = random_tokens(37, "beside an idle replica")
         assert_routed_as_reference(folder, prompt, engine.generate(prompt, sampled(2, routed_experts=True)))
-    assert_nothing_was_compiled(tmp_path, 2 * options.get("tp", 1))
+    assert_nothing_was_compiled(tmp_path, options.get("dp", 2) * options.get("tp", 1))
 
 
 @pytest.mark.parametrize("collectives", ["peer", "nccl"])

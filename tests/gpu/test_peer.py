@@ -19,6 +19,7 @@ from . import probes
 
 pytestmark = pytest.mark.gpu
 
+LAYOUTS = [{"tp": 2}, {"dp": 2}, {"tp": 2, "dp": 2}]
 SIZES = {"max_running": 4, "max_step_tokens": 64, "kv_tokens": 2048, "page_size": 16}
 RESTARTING = {"collectives": "peer", "deterministic": True, "max_restarts": 1, "max_running": 2, "max_step_tokens": 16}
 SEEDED = replace(ENDLESS, max_tokens=16, temperature=2.0, seed=1, logprobs=0)
@@ -36,7 +37,7 @@ def with_the_choice(caplog):
 
 @pytest.mark.parametrize(
     "layout",
-    [{"tp": 2}, {"dp": 2}, {"dp": 2, "moe_dispatch": "all-to-all"}, {"tp": 2, "dp": 2}],
+    [*LAYOUTS, {"dp": 2, "moe_dispatch": "all-to-all"}, *(layout | {"deterministic": True} for layout in LAYOUTS)],
     ids=lambda layout: "-".join(map(str, [*layout, *layout.values()])),
 )
 def test_logprobs_match_transformers_with_drafts_and_after_sleep(layout, tiny, tmp_path, caplog):
@@ -80,7 +81,7 @@ def test_a_lost_rank_is_named_and_replaced_and_no_bit_changes(layout, number, ca
     assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"tp": 2, "dp": 2}], ids="-".join)
+@pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)
 def test_a_deterministic_engine_s_grammars_and_bits_outlive_a_killed_worker(layout):
     with Engine("demo", device="cuda", share_gpu=True, **layout, **SIZES | RESTARTING) as engine:
         expected = engine.generate(PROMPT, SEEDED)
