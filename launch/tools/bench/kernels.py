@@ -7,6 +7,7 @@ arithmetic, at the speed of a large cuBLAS GEMM.
 import json
 import math
 import statistics
+import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -28,6 +29,7 @@ from latentserve.kernels.timing import recorded, replay_seconds
 from .shapes import CONFIGS
 
 TURNS = 8  # calls in one timed graph; each reads other memory, or so much that the L2 cache cannot hold it
+REST = 0.3  # seconds before each timing: large GEMMs leave the GPU's clock a third lower for a while
 PAGE = 64
 BLOCK = 128
 FP8 = torch.float8_e4m3fn
@@ -216,6 +218,7 @@ def seconds_of(run: Callable[[int], object]) -> float:
     """The median time of one call, replayed from a graph as in a decode step."""
     run(0)
     replay = recorded(run, TURNS)
+    time.sleep(REST)
     return statistics.median(replay_seconds(replay, 6)) / TURNS
 
 
