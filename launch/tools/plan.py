@@ -77,8 +77,8 @@ def plan(args: Namespace, options: dict[str, Any]) -> None:
         print(json.dumps(facts | {"workload": workload._asdict()} | layouts | {"command": command}, indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"{args.model} on {gpus} x {gib:.4g} GiB, decoding {workload.requests:,} requests of "
-                  f"{workload.context:,} tokens")  # fmt: skip
+    console.print(f"{args.model} on {gpus} x {gib:.4g} GiB, decoding a batch of {workload.requests:,} at "
+                  f"{workload.context:,} tokens each")  # fmt: skip
     console.print("", _table(estimates, variants, best), "")
     console.print(_legend(cluster, nodes), style="dim")
     if any(each.layout.ep > 1 for each in variants):

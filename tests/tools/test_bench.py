@@ -49,7 +49,8 @@ class RecordingClient:
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    found = resolve_settings("demo", Options(device="cpu", page_size=64), tmp_path_factory.mktemp("private"))
+    options = Options(device="cpu", page_size=64, max_running=128)
+    found = resolve_settings("demo", options, tmp_path_factory.mktemp("private"))
     return lambda **changes: msgspec.structs.replace(found, **{"vocab_size": 1024} | changes)
 
 
@@ -99,6 +100,14 @@ def test_a_cached_row_needs_the_cache_and_room_on_each_replica(settings):
     skipped = {name for name in ROWS if ROWS[name].obstacle(settings(prefix_cache=False), 140_000, 10**6)}
     at_batch_1 = {f"decode_b1_ctx{size}k_ms" for size in (2, 32, 128)}
     assert skipped == {"decode_b4_ctx3k_ms", "decode_b48_ctx3k_ms", "turn_32k_plus_300_ms", *at_batch_1}
+
+
+def test_a_decode_row_is_not_measured_in_waves(settings):
+    row, room = ROWS["decode_b16_ctx16k_ms"], 16 * 262 * 64
+    assert row.obstacle(settings(), 20_000, room) is None
+    assert "268,288 KV tokens" in row.obstacle(settings(), 20_000, room - 64)
+    assert "--max-running 16" in row.obstacle(settings(max_running=15), 20_000, room)
+    assert row.obstacle(settings(max_running=2, layout=Layout(dp=8)), 20_000, room // 8) is None
 
 
 def test_the_v3_slice_has_six_rows_and_other_shapes_all():

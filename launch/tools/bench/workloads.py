@@ -110,7 +110,8 @@ class Row(NamedTuple):
     context: int  # the longest request, in tokens
     measure: Callable[[Timer], float]
     warm_up: Callable[[Timer], object] = lambda timer: None  # once, however often the row is measured
-    cached_requests: int = 0  # that must all stay in the prefix cache
+    batch: int = 1  # requests that must run at once: in waves, a step would seem to take several times as long
+    needs_prefix_cache: bool = False
     needs_gpu: bool = False
 
     def obstacle(self, settings: Settings, max_model_len: int, kv_tokens: int) -> str | None:
@@ -119,12 +120,14 @@ class Row(NamedTuple):
             return "needs a GPU"
         if self.context > max_model_len:
             return f"needs a context of {self.context} tokens"
-        if self.cached_requests and not settings.prefix_cache:
+        if self.needs_prefix_cache and not settings.prefix_cache:
             return "needs the prefix cache"
+        rows = math.ceil(self.batch / settings.layout.dp)
+        if rows > settings.max_running:
+            return f"needs --max-running {rows}"
         pages = settings.pages_for(self.context) + 1  # admission keeps a spare page for each running request
-        needed = math.ceil(self.cached_requests / settings.layout.dp) * pages * settings.page_size
-        if needed > kv_tokens:
-            return f"needs {needed:,} KV tokens a replica to keep its prompts cached"
+        if (needed := rows * pages * settings.page_size) > kv_tokens:
+            return f"needs {needed:,} KV tokens a replica"
         return None
 
 
@@ -138,6 +141,7 @@ def _decode_row(batch: int, prompt: int, runs: int) -> Row:
         context=prompt + 1 + DECODE_STEPS,
         measure=lambda timer: timer.itl_ms(batch, prompt, runs),
         warm_up=lambda timer: timer.warm_up_decode(batch, prompt),
+        batch=batch,
     )
 
 
@@ -146,7 +150,8 @@ def _cached_decode_row(batch: int, prompt: int) -> Row:
         summary=f"ITL, batch {batch}, cached {prompt}-token prompts",
         context=prompt + CACHED_SHORT_RUN + CACHED_DECODE_STEPS,
         measure=lambda timer: timer.cached_itl_ms(batch, prompt, runs=3),
-        cached_requests=batch,
+        batch=batch,
+        needs_prefix_cache=True,
     )
 
 
@@ -183,7 +188,7 @@ ROWS = {
         summary="TTFT, 300 tokens after a cached 32000",
         context=32301,
         measure=lambda timer: timer.turn_ttft_ms(32000, 300, runs=5),
-        cached_requests=1,
+        needs_prefix_cache=True,
     ),
 }
 # Only when asked for: the profiler can leave a worker's launches slower.
