@@ -19,6 +19,8 @@ H100_MEMORY_RATE = 3.03e12  # bytes a second, as measured
 MEMORY_SHARE = 0.9  # of that rate, which kernels reach
 LAUNCH_SECONDS = 1.5e-6  # for a kernel in a CUDA graph to start and to drain
 ATTENTION_RATE = 400e12  # FLOP a second
+SELECTION_SECONDS = 12e-6  # for an indexer's top-k, and
+SELECTION_RATE = 6e9  # keys a second: each row has an SM to itself
 CLOSE = 1.1  # estimates this near each other are a tie
 
 
@@ -98,6 +100,12 @@ def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -
     return min(1.0, chosen + spread * math.sqrt(2 * math.log(layout.ep)))
 
 
+def _selection_seconds(sizes: RankSizes, context: int) -> float:
+    if context <= sizes.top_k:
+        return 0.0
+    return sum(SELECTION_SECONDS + context / tokens_per_key / SELECTION_RATE for tokens_per_key in sizes.indexers)
+
+
 class GroupTraffic(NamedTuple):
     """A step's, in one group of ranks."""
 
@@ -142,6 +150,7 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     flops = rows * sizes.attention_flops * min(workload.context, sizes.top_k or workload.context)
     rate = MEMORY_SHARE * cluster.memory_rate
     compute = read / rate + max(kv_read / rate, flops / ATTENTION_RATE) + sizes.launches * LAUNCH_SECONDS
+    compute += _selection_seconds(sizes, workload.context)
     seconds = compute
     traffic = _traffic(model, sizes, layout, rows)
     for ranks, collectives, sent in traffic:

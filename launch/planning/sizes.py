@@ -45,6 +45,7 @@ class RankSizes(NamedTuple):
     expert_chance: float  # that a token chooses a given expert
     selected_per_token: int  # of kv_per_token: sparse attention reads it of top_k tokens only
     top_k: int  # a count
+    indexers: list[int]  # for each: the tokens that make one of its keys
     attention_flops: int  # of one token, for each key that it attends to
     launches: int  # a count of a decode step's kernels
 
@@ -114,6 +115,7 @@ class ModelSizes:
             expert_chance=moe_layers[0].router.tokens_per_expert(1) if moe_layers else 0.0,
             selected_per_token=sum(self._bytes_per_token(spec) for spec in paged if spec.top_k),
             top_k=max((spec.top_k * spec.tokens_per_entry for spec in paged), default=0),
+            indexers=[spec.tokens_per_entry for spec in paged if not spec.heads],
             attention_flops=sum(4 * spec.heads * spec.entry.main // spec.tokens_per_entry for spec in paged),
             launches=STEP_LAUNCHES
             + sum(self._launches(each, layout) for layer in model.layers for each in layer.sublayers),

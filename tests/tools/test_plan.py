@@ -160,9 +160,9 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
 @pytest.mark.parametrize(
     ("name", "measured_ms"),
     [
-        ("v3-tp8-rank", (1.75, 7.24, 9.89, 17.86)),
-        ("v2-lite", (2.13, 8.94, 11.40, 13.13)),
-        ("v3-slice-fp8", (1.51, 5.65, 6.36)),
+        ("v3-tp8-rank", (1.78, 7.35, 10.19, 18.42)),
+        ("v2-lite", (2.17, 9.07, 11.63, 13.48)),
+        ("v3-slice-fp8", (1.55, 5.79, 6.51)),
     ],
 )
 def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
@@ -171,6 +171,21 @@ def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
     workloads = [Workload(1, 1152), Workload(16, 1152), Workload(16, 16512), Workload(128, 1152)][: len(measured_ms)]
     estimates = [estimate(model, Layout(), Cluster(80 * GIB), each) for each in workloads]
     assert [1e3 * each.compute_seconds for each in estimates] == pytest.approx(measured_ms, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "measured_ms"),
+    [
+        ("v32-fp8", 16, (4.73, 6.66)),
+        pytest.param("glm-5.2-fp8", 16, (4.60, 5.27), marks=pytest.mark.full),
+        pytest.param("v4-flash", 4, (3.56, 3.82), marks=pytest.mark.full),
+    ],
+)
+def test_a_sparse_step_is_within_a_fifth_of_the_benchmark_at_2k_and_128k(tmp_path, name, tp, measured_ms):
+    """On an H100. The cost of a selection was fitted to the first two models."""
+    model = ModelSizes(config_only(tmp_path, DUMMY_ONLY[name]), "bfloat16")
+    found = [estimate(model, Layout(tp=tp), Cluster(80 * GIB), Workload(1, context)) for context in (2120, 131_144)]
+    assert [1e3 * each.compute_seconds for each in found] == pytest.approx(measured_ms, rel=0.2)
 
 
 def test_a_dp_rank_s_step_is_within_a_fifth_of_the_one_rank_benchmark(tmp_path):
