@@ -28,6 +28,7 @@ from tests.serving.harness import (
     aborting,
     free_endpoint,
     is_running,
+    pid_of,
     run,
     start_engine,
     wait_for,
@@ -82,7 +83,7 @@ def test_metrics_have_the_experts_imbalance_and_do_not_wait_for_a_stuck_worker(t
     with serving(tmp_path, DEEPSEEK_V31, dp=2) as server:
         engine = server.engine
         server.complete("987654321")
-        worker = next(each.pid for each in engine.stats().processes if each.role == "worker")
+        worker = pid_of(engine)
         os.kill(worker, signal.SIGSTOP)
         try:
             metrics = server.metrics()

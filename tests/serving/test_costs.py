@@ -11,7 +11,7 @@ from latentserve.runtime.tokenizer.inbox import MAX_UNREAD_BYTES
 from tests.http.probes import wait_for_file
 from tests.injection import injected
 
-from .harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
+from .harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, pid_of, replace, start_engine, wait_for
 from .wire import WireClient, joined
 
 A = 66  # the token "a"
@@ -71,7 +71,7 @@ def wire(engine):
 
 
 def process(engine, role):
-    return psutil.Process(next(each.pid for each in engine.stats().processes if each.role == role))
+    return psutil.Process(pid_of(engine, role))
 
 
 def cpu_seconds(engine, work):

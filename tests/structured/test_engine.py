@@ -13,7 +13,7 @@ from latentserve import RequestError, SamplingParams
 from latentserve.demo import CHECKPOINT
 from tests.http.probes import FAILING_SEED, fail_masks
 from tests.injection import injected
-from tests.serving.harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, replace, start_engine, wait_for
+from tests.serving.harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, pid_of, replace, start_engine, wait_for
 
 from .probes import delay_masks
 from .scenario import PATTERN, SCHEMA, assert_fits, run_crowd
@@ -112,7 +112,7 @@ def test_every_layout_gives_the_same_tokens_also_across_a_restart(engine, layout
     crowd, whole = run_crowd(engine, 24), engine.generate(PROMPT, LONG)
     with start_engine(max_restarts=1, **SMALL, **layout) as other:
         assert [out.token_ids for out in run_crowd(other, 24)] == [out.token_ids for out in crowd]
-        victim = next(process.pid for process in other.stats().processes if process.role == "worker")
+        victim = pid_of(other)
         stream = other.stream(PROMPT, LONG)
         deltas = [next(stream), next(stream)]
         os.kill(victim, signal.SIGKILL)

@@ -24,6 +24,7 @@ from tests.serving.harness import (
     GREEDY,
     PROMPT,
     is_idle,
+    pid_of,
     replace,
     start_engine,
     wait_for,
@@ -91,7 +92,7 @@ def test_paused_asleep_and_a_worker_that_does_not_answer():
         return json.loads(latentserve("status", engine.endpoint, "--json", "--interval", 0.01).stdout)
 
     with start_engine(allow_admin=True) as engine:
-        worker = next(each.pid for each in engine.stats().processes if each.role == "worker")
+        worker = pid_of(engine)
         os.kill(worker, signal.SIGSTOP)
         try:
             assert shown()["expert_load"] is None
