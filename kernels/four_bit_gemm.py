@@ -35,11 +35,14 @@ PROGRAMS_PER_SM = 3  # that are resident with the small tiles
 MOST_SPLITS = 8  # of K
 LEAST_STEPS = 2  # in a split
 MOST_BLOCKS = 8  # of rows, for one program of a shallow GEMM
+# In bf16, e2m1 values come out 2^126 too small. Their scales make up for this power of two, and `shortfall` for the
+# rest, which saves a multiplication. The weights are exact while their scales are between 2^-61 and 2^65.
+SCALE_BOOST = tl.constexpr(62)
 
 
 @triton.jit
 def _pair(words: Value, PLACE: constexpr, ENCODING: constexpr, BF16: constexpr, PTX: constexpr) -> Value:
-    """The bits of two 16-bit floats, from the nibbles at PLACE in a word's halves.
+    """The bits of two 16-bit floats, from the values at PLACE in a word's halves.
 
     An integer goes into the mantissa of the power of two whose last place is 1. An e2m1 value is laid over the sign,
     the exponent's lowest bits and the mantissa's highest, which is right but for the exponent's bias.
@@ -51,14 +54,18 @@ def _pair(words: Value, PLACE: constexpr, ENCODING: constexpr, BF16: constexpr, 
     elif ENCODING == "int4":
         return (words >> 4 * PLACE) & 0x000F000F | (0x43004300 if BF16 else 0x64006400)
     else:
-        last: constexpr = 6 if BF16 else 9
-        size = words << (last - 4 * PLACE) if last >= 4 * PLACE else words >> (4 * PLACE - last)
-        return size & (0x00070007 << last) | (words << (12 - 4 * PLACE)) & 0x80008000
+        if PLACE < 2:  # see `E2M1_BITS`
+            pair = (words << 6 * PLACE) & 0x81C081C0
+        elif PLACE == 2:
+            pair = (words >> 4 | words << 28) & 0x81C081C0
+        else:
+            pair = (words << 2) & 0x80C080C0 | (words >> 6) & 0x01000100
+        return pair if BF16 else pair & 0x80008000 | (pair << 3) & 0x0E000E00
 
 
 @triton.jit
 def decode_values(words: Value, DTYPE: constexpr, ENCODING: constexpr, PTX: constexpr) -> Value:
-    """[rows, columns] in DTYPE, exactly, from words [rows, columns / 8]."""
+    """[rows, columns] in DTYPE from words [rows, columns / 8]: exact, but see SCALE_BOOST."""
     rows: constexpr = words.shape[0]
     columns: constexpr = words.shape[1] * 8
     bf16: constexpr = DTYPE == tl.bfloat16  # noqa: SIM300
@@ -72,18 +79,29 @@ def decode_values(words: Value, DTYPE: constexpr, ENCODING: constexpr, PTX: cons
     values = bits.permute(0, 1, 3, 2, 4).reshape(rows, columns).to(half, bitcast=True)
     if ENCODING == "int4":
         values -= tl.cast((128 if bf16 else 1024) + 8.0, half)
-    else:
-        values *= tl.cast(2.0**126 if bf16 else 2.0**14, half)
+    elif not bf16:
+        values *= tl.cast(2.0**14, half)
+    elif PTX:  # or the compiler takes the pairs apart to scale them
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, True, 2)
     return values.to(DTYPE)
 
 
 @triton.jit
 def decode_scales(scales: Value, DTYPE: constexpr, ENCODING: constexpr, NATIVE: constexpr) -> Value:
-    if ENCODING == "mxfp4":
+    bf16: constexpr = DTYPE == tl.bfloat16  # noqa: SIM300
+    if ENCODING == "mxfp4" and bf16:
+        scales = ((scales.to(tl.uint16) + SCALE_BOOST) << 7).to(DTYPE, bitcast=True)
+    elif ENCODING == "mxfp4":
         scales = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-    elif ENCODING == "nvfp4":
-        scales = from_e4m3(scales, NATIVE).to(tl.float32)  # straight from fp16 to bf16 is a slow instruction
+    elif ENCODING == "nvfp4":  # straight from fp16 to bf16 is a slow instruction
+        scales = from_e4m3(scales, NATIVE).to(tl.float32) * (2.0**SCALE_BOOST if bf16 else 1.0)
     return scales.to(DTYPE)
+
+
+@triton.constexpr_function
+def shortfall(dtype: tl.dtype, encoding: str) -> float:
+    """The factor that decoded and scaled weights lack."""
+    return 2.0 ** (126 - SCALE_BOOST.value) if encoding != "int4" and dtype == tl.bfloat16 else 1.0
 
 
 @triton.jit
@@ -124,7 +142,7 @@ def _k_step(
     """
     packed = _along_rows(words, row, step, WORDS, BLOCK_K // 8)
     stored = _along_rows(scales, row, step, GROUPS, BLOCK_K // GROUP)
-    values = decode_values(packed, a.dtype, ENCODING, False)
+    values = decode_values(packed, a.dtype, ENCODING, NATIVE)
     if zero_points is not None:
         values -= _spread(decode_zeros(_along_rows(zero_points, row, step, GROUPS, BLOCK_K // GROUP), a.dtype), BLOCK_K)
     values *= _spread(decode_scales(stored, a.dtype, ENCODING, NATIVE), BLOCK_K)
@@ -188,6 +206,7 @@ def _four_bit_gemm(
     x += (pick // PICKS if GATED else first_row + m).to(tl.int64) * X_STRIDE
     out_row = (first_row + m if GATED else pick).to(tl.int64)
     weight = 1.0 if GATED or counts is None else tl.load(topk_weights + pick, live, 0.0)[None, :]
+    weight *= shortfall(x.dtype.element_ty, ENCODING)
     if matrix_scales is not None:
         matrix_scales += expert * (rows // MATRIX_ROWS)
     zeros = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)

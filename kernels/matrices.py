@@ -1,10 +1,12 @@
 """Stacks of weight matrices, plain or quantised: one matrix for a dense layer, or one for each expert."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeGuard
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,6 +27,9 @@ class Encoding(Enum):
 
 FOUR_BITS = (Encoding.INT4, Encoding.MXFP4, Encoding.NVFP4)  # those of `four_bit_gemm.py`
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by a nibble's low three bits; the fourth is the sign
+# Where a word has the four bits of each place's e2m1 value. Those of its second half are 16 further on, cyclically.
+# So few shifts take them to the bits 6, 7, 8 and 15 of a bf16: decoding is bound by its instructions.
+E2M1_BITS = (6, 7, 8, 15, 0, 1, 2, 9, 10, 11, 12, 19, 4, 5, 14, 13)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,19 +99,36 @@ def _decode_eight_bits(matrix: QuantizedMatrix, index: int) -> Tensor:
     return matrix.values[index].float()
 
 
-def pack_four_bits(nibbles: Tensor) -> Tensor:
+@functools.cache
+def _e2m1_moves(back: bool, device: torch.device) -> Tensor:
+    """[4, 256]: what each byte of a word of nibbles sets in the word of `E2M1_BITS`, or the other way."""
+    targets = np.array([(bit + half) % 32 for half in (0, 16) for bit in E2M1_BITS])
+    bits = np.arange(256)[:, None] >> np.arange(8) & 1
+    moves = (bits << (targets.argsort() if back else targets).reshape(4, 1, 8)).sum(2)
+    return torch.from_numpy(moves.astype(np.int32)).to(device)  # a blocking copy, so any stream may read it
+
+
+def _move_e2m1_bits(words: Tensor, *, back: bool = False) -> Tensor:
+    stored = words.view(torch.uint8).unflatten(1, (-1, 4))
+    place = torch.arange(4, dtype=torch.int32, device=words.device)
+    return _e2m1_moves(back, words.device)[place, stored.int()].sum(2, dtype=torch.int32)
+
+
+def pack_four_bits(nibbles: Tensor, encoding: Encoding) -> Tensor:
     """Words [rows, columns / 8] from bytes [rows, columns] under 16, padded to whole runs of 32 columns.
 
     Of a run, the MMA wants columns 8 * place + 2 * thread + half from each of four threads. So a thread's word has
-    them at bit 16 * half + 4 * place.
+    them at bit 16 * half + 4 * place, or in e2m1 at `E2M1_BITS`.
     """
     runs = F.pad(nibbles, (0, -nibbles.shape[1] % 32)).view(len(nibbles), -1, 2, 2, 4, 2)
     low, high = runs.permute(0, 1, 4, 5, 2, 3).unbind(-1)
-    return (low | high << 4).reshape(len(nibbles), -1).view(torch.int32)
+    words = (low | high << 4).reshape(len(nibbles), -1).view(torch.int32)
+    return words if encoding is Encoding.INT4 else _move_e2m1_bits(words)
 
 
 def _nibbles(matrix: QuantizedMatrix, index: int) -> Tensor:
-    packed = matrix.values[index].view(torch.uint8)
+    words = matrix.values[index]
+    packed = (words if matrix.encoding is Encoding.INT4 else _move_e2m1_bits(words, back=True)).view(torch.uint8)
     runs = torch.stack([packed & 15, packed >> 4], dim=-1).view(matrix.rows, -1, 4, 2, 4)
     return runs.permute(0, 1, 4, 2, 3).flatten(1)[:, : matrix.columns]
 

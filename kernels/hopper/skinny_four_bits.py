@@ -11,7 +11,7 @@ from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
 from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, triton_dtype
-from ..four_bit_gemm import decode_scales, decode_values, decode_zeros
+from ..four_bit_gemm import decode_scales, decode_values, decode_zeros, shortfall
 from ..matrices import QuantizedMatrix
 from ..routing import Assignment
 from ..split_k import new_partials, sum_splits
@@ -117,6 +117,7 @@ def _skinny_four_bit_gemm(
         for step in range(STEPS):  # last: behind the weights, the small loads would take microseconds
             load_stage(words, ring, full, step, first_step, first_row)
         weight = 1.0 if topk_weights is None else gl.load(topk_weights + out_row)[None, :]
+        weight *= shortfall(dtype, ENCODING)
         if matrix_scales is not None:
             weight *= gl.load(matrix_scales + first_row // MATRIX_ROWS)
         if topk_weights is not None:
@@ -153,6 +154,10 @@ def _steps(matrix: QuantizedMatrix) -> int:
     return min(most, block_for(matrix.columns // STEP.value, 1))
 
 
+def _splits(matrix: QuantizedMatrix) -> int:
+    return ceil_div(matrix.columns, _steps(matrix) * STEP.value)
+
+
 def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
     return (
         x.element_size() == 2
@@ -166,18 +171,17 @@ def suits(x: Tensor, gate_up: QuantizedMatrix, down: QuantizedMatrix) -> bool:
 
 def _launch_gemm(x: Tensor, matrix: QuantizedMatrix, out: Tensor, assignment: Assignment, *, weighted: bool) -> None:
     topk_ids, topk_weights, counts, members = assignment
-    steps = _steps(matrix)
     parts = 1 if matrix.matrix_scales is None else matrix.matrix_scales.shape[1]
     scales = matrix.scales.view(INTEGERS[_scale_bytes(matrix)])
     zeros = None if matrix.zeros is None else matrix.zeros.view(INTEGERS[HALF.value // matrix.column_group])
     picks = topk_ids.numel()
     launch(
-        _skinny_four_bit_gemm, (picks, matrix.rows // ROWS.value, ceil_div(matrix.columns, steps * STEP.value)),
+        _skinny_four_bit_gemm, (picks, matrix.rows // ROWS.value, _splits(matrix)),
         x, steps_of(matrix.values, 1), scales, zeros, matrix.matrix_scales, out, len(topk_ids),
         topk_ids, topk_weights if weighted else None, counts, members,
         N=matrix.rows, K=matrix.columns, X_STRIDE=x.stride(0), OUT_STRIDE=out.stride(0), PICKS=picks // len(x),
         ENCODING=matrix.encoding.value, STORED=triton_dtype(matrix.scales.dtype), GROUP=matrix.column_group,
-        MATRIX_ROWS=matrix.rows // parts, STEPS=steps, num_warps=4,
+        MATRIX_ROWS=matrix.rows // parts, STEPS=_steps(matrix), num_warps=4,
     )  # fmt: skip
 
 
@@ -186,7 +190,7 @@ def skinny_four_bit_experts(
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
-    partials = new_partials(out, picks, gate_up.rows, ceil_div(gate_up.columns, _steps(gate_up) * STEP.value))
+    partials = new_partials(out, picks, gate_up.rows, _splits(gate_up))
     _launch_gemm(x, gate_up, partials, assignment, weighted=False)
     inner = out.new_empty(picks, down.columns)
     sum_splits(partials, inner, gated=True, clamp=clamp)

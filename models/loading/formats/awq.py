@@ -59,7 +59,7 @@ def _copies(shard: Shard, stored_group: int, group: int, values: Tensor, scales:
             stored.sibling("qweight"),
             (span(columns), words),
             values,
-            lambda x: pack_four_bits(unpack(x).T.contiguous()),
+            lambda x: pack_four_bits(unpack(x).T.contiguous(), Encoding.INT4),
         ),
         Copy(stored.sibling("scales"), (groups, span(rows)), scales, regroup),
         Copy(stored.sibling("qzeros"), (groups, words), zeros, lambda x: regroup(unpack(x))),

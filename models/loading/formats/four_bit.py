@@ -83,7 +83,7 @@ def _copies(shard: Shard, fmt: FourBit, group: int, values: Tensor, scales: Tens
     def repack(x: Tensor) -> Tensor:
         packed = x.contiguous().view(torch.uint8)
         nibbles = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1)
-        return pack_four_bits(nibbles[:, span(within_covering(columns, each))])
+        return pack_four_bits(nibbles[:, span(within_covering(columns, each))], Encoding(fmt.kind))
 
     def regroup(x: Tensor) -> Tensor:
         return x.view(scales.dtype)[:, cells(within_covering(columns, fmt.group), group, fmt.group)]
