@@ -1,13 +1,18 @@
 """Each token's best `top_k` keys by the indexer's scores, as a list of cache slots.
 
 Such lists are a block table with a row for each token and pages of one slot, so `paged_attention` reads them as they
-are. Of equal scores the earlier wins, and a list's order follows from the token's own scores alone.
+are. Of equal scores the earlier wins.
 
 On the GPU one program selects for a token, exactly, and reads its scores twice. It deals them to 2 * top_k *lanes*.
 The median of the lanes' maxima is a bound that top_k scores reach, and only about 1.5 times as many do, however long
 the context. That *shortlist* fits in registers, where bisection finds the last rank to keep.
+
+For a few tokens that would leave the GPU idle. So the keys are first dealt to several *shares*, whose programs each
+list somewhat more than their part of top_k. The last to finish goes on with that shortlist if it provably holds the
+best, and else makes its own. A list's order follows from the token's scores, and from whether it has shares.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -22,6 +27,10 @@ from .paged_attention import PagedQueries, plan_splits
 
 SCORE_BYTES = 1 << 30  # the most that scores and their shortlists take at a time: a step's tokens are scored in slices
 HIGHEST = tl.constexpr(2**63 - 1)  # rank
+FEW_TOKENS = 16  # a step of so many selects in shares
+MOST_SHARES = 16
+LEAST_ROOM = 128  # of a share in the shortlist
+RUN = tl.constexpr(8)  # keys that go to one share: a sector of memory
 ALIGN = 16  # compiled kernels assume it of a slice's first token, and of the scores' width
 
 
@@ -37,8 +46,11 @@ def plan_selected(slots: Tensor, counts: Tensor, budget: int) -> PagedQueries:
     return PagedQueries(rows=token, seq_lens=counts, block_table=slots, page_size=1, group_size=1, splits=splits)
 
 
-def keep_best_torch(scores: Tensor, keys: PagedQueries, slots: Tensor) -> None:
-    """Fill slots[token, :min(seq_len, top_k)]. A token that sees no more keys than that has no scores."""
+def keep_best_torch(scores: Tensor, keys: PagedQueries, slots: Tensor, arrivals: Tensor | None = None) -> None:
+    """Fill slots[token, :min(seq_len, top_k)]. A token that sees no more keys than that has no scores.
+
+    `arrivals` [tokens] is scratch that comes in as zeros. With it, the kernel selects in shares.
+    """
     top_k = slots.shape[1]
     for token, (row, seq_len) in enumerate(zip(keys.rows.tolist(), keys.seq_lens.tolist(), strict=True)):
         kept = torch.arange(seq_len, device=slots.device)
@@ -58,10 +70,10 @@ def _ranks(scores: Value, position: Value) -> Value:
 
 @triton.jit
 def _listed_ranks(scores: Pointer, shortlist: Pointer, first: Value, size: Value, LANES: constexpr) -> Value:
-    """Those of LANES keys of the shortlist, with -1 past its end."""
+    """Those of LANES keys of the shortlist, with -1 in its gaps and past its end."""
     index = first + tl.arange(0, LANES)
-    position = tl.load(shortlist + index, index < size, 0)
-    return tl.where(index < size, _ranks(tl.load(scores + position), position), -1)
+    position = tl.load(shortlist + index, index < size, -1)
+    return tl.where(position >= 0, _ranks(tl.load(scores + tl.maximum(position, 0)), position), -1)
 
 
 @triton.jit
@@ -93,19 +105,30 @@ def _count_bits(word: Value) -> Value:
 
 
 @triton.jit
+def _dealt(index: Value, share: Value, SHARES: constexpr) -> Value:
+    """The position of a share's key."""
+    return index if SHARES == 1 else (index // RUN * SHARES + share) * RUN + index % RUN
+
+
+@triton.jit
 def _list_promising(
-    scores: Pointer, seq_len: Value, shortlist: Pointer, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr
-) -> Value:
-    """Store the positions of the best TOP_K of more than LANES scores, among some others, and return how many.
+    scores: Pointer, seq_len: Value, share: Value, shortlist: Pointer, ROOM: constexpr,
+    SHARES: constexpr, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr,
+) -> Value:  # fmt: skip
+    """Store the positions of a share's best TOP_K scores and of some next best, and return how many, even past ROOM.
 
     The masks of the loads are in whole vectors of 4.
     """
+    if SHARES > 1:
+        last_round = tl.minimum(tl.maximum(seq_len % (SHARES * RUN) - share * RUN, 0), RUN)
+        seq_len = seq_len // (SHARES * RUN) * RUN + last_round
     lane = tl.arange(0, LANES)
     line = tl.arange(0, DEPTH)[:, None]
     tile = line * LANES + lane[None, :]
+    cells = scores + _dealt(tile, share, SHARES)
     best = tl.full([LANES], -float("inf"), tl.float32)
     for first in range(0, seq_len, DEPTH * LANES):
-        values = tl.load(scores + first + tile, first + tile < seq_len // 4 * 4, -float("inf"))
+        values = tl.load(cells + first * SHARES, first + tile < seq_len // 4 * 4, -float("inf"))
         best = tl.maximum(best, tl.max(values, 0))
     ranks = _ranks(best, lane)
     lowest = _bisect(ranks, scores, shortlist, tl.full([], LANES, tl.int32), TOP_K, TOP_K + TOP_K // 8)
@@ -115,7 +138,7 @@ def _list_promising(
     for start in range(0, seq_len, 32 * LANES):
         word = tl.zeros([LANES], tl.uint32)  # a bit for each of the lane's next 32 keys
         for first in range(start, tl.minimum(start + 32 * LANES, seq_len), DEPTH * LANES):
-            values = tl.load(scores + first + tile, first + tile < (seq_len + 3) // 4 * 4, 0.0)
+            values = tl.load(cells + first * SHARES, first + tile < (seq_len + 3) // 4 * 4, 0.0)
             bits = tl.sum(tl.where(values < bound, 0, 1 << line), 0)  # NaN passes, so any scores give TOP_K
             word |= bits.to(tl.uint32) << tl.cast((first - start) // LANES, tl.uint32)
         present = tl.minimum(tl.maximum(seq_len - start - lane + LANES - 1, 0) // LANES, 32)
@@ -124,20 +147,42 @@ def _list_promising(
         place = size + tl.cumsum(count) - count
         for taken in range(tl.max(count)):
             rest = word & (word - 1)
-            position = start + _count_bits((word ^ rest) - 1) * LANES + lane
-            tl.store(shortlist + place + taken, position, word != 0)
+            position = _dealt(start + _count_bits((word ^ rest) - 1) * LANES + lane, share, SHARES)
+            tl.store(shortlist + place + taken, position, (word != 0) & (place + taken < ROOM))
             word = rest
         size += tl.sum(count)
     return size
 
 
 @triton.jit
+def _list_share(
+    scores: Pointer, seq_len: Value, share: Value, shortlist: Pointer, ROOM: constexpr, SHARES: constexpr
+) -> None:  # fmt: skip
+    """Fill the share's ROOM places, the unused ones with -1. If its keys overflow them, it lists none."""
+    shortlist += share * ROOM
+    least: constexpr = ROOM * 23 // 32  # its part is half the room, give or take some
+    size = _list_promising(scores, seq_len, share, shortlist, ROOM, SHARES, least, 4 * ROOM, 8)
+    tl.debug_barrier()  # the gaps may overwrite what other threads listed
+    place = tl.arange(0, ROOM)
+    tl.store(shortlist + place, -1, place >= tl.where(size > ROOM, 0, size))
+
+
+@triton.jit
+def _covers_best(ranks: Value, SHARES: constexpr, TOP_K: constexpr) -> Value:
+    """Whether the shares have listed all of the best TOP_K: so many must reach each share's least."""
+    least = tl.min(tl.reshape(tl.where(ranks < 0, HIGHEST, ranks), [SHARES, ranks.shape[0] // SHARES]), 1)
+    return tl.sum((ranks >= tl.max(least)).to(tl.int32)) >= TOP_K
+
+
+@triton.jit
 def _keep_best(
     scores: Pointer, shortlist: Pointer, slots: Pointer, block_table: Pointer, rows: Pointer, seq_lens: Pointer,
+    arrivals: Pointer,
     WIDTH: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr,
-    PDL: constexpr,
+    SHARES: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
+    share = tl.program_id(1)
     seq_len = tl.load(seq_lens + token)
     block_table += tl.load(rows + token) * TABLE_ROW
     scores += token * WIDTH
@@ -145,19 +190,30 @@ def _keep_best(
     slots += token * TOP_K
     lane = tl.arange(0, LANES)
     await_inputs(PDL)
+    if (share > 0) & (seq_len <= LANES):
+        return
     if seq_len <= TOP_K:
         tl.store(
             slots + lane, tl.load(block_table + lane // PAGE, lane < seq_len, 0) * PAGE + lane % PAGE, lane < seq_len
         )
         return
 
-    size = seq_len
-    if seq_len <= LANES:
-        tl.store(shortlist + lane, lane, lane < seq_len)
-    else:
-        size = _list_promising(scores, seq_len, shortlist, TOP_K, LANES, DEPTH)
-    tl.debug_barrier()  # threads read what others listed
-    ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
+    size = tl.minimum(seq_len, LANES)
+    is_listed = seq_len <= LANES  # so few keys are their own shortlist
+    first_scores = tl.load(scores + lane, lane < tl.where(is_listed, WIDTH, 0), 0.0)
+    ranks = tl.where(lane < seq_len, _ranks(first_scores, lane), -1)
+    if SHARES > 1:  # noqa: SIM102 (the first test is made at compile time)
+        if not is_listed:
+            _list_share(scores, seq_len, share, shortlist, LANES // SHARES, SHARES)
+            tl.debug_barrier()  # one thread releases the stores of all
+            if tl.atomic_add(arrivals + token, 1, sem="acq_rel") < SHARES - 1:
+                return
+            ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
+            is_listed = _covers_best(ranks, SHARES, TOP_K)
+    if not is_listed:
+        size = _list_promising(scores, seq_len, 0, shortlist, WIDTH, 1, TOP_K, LANES, DEPTH)
+        tl.debug_barrier()  # threads read what others listed
+        ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
     lowest = _bisect(ranks, scores, shortlist, size, TOP_K, TOP_K)
     for first in range(0, size, LANES):
         if first > 0:
@@ -169,14 +225,15 @@ def _keep_best(
         slots += tl.sum(kept.to(tl.int32))
 
 
-def keep_best_triton(scores: Tensor, keys: PagedQueries, slots: Tensor) -> None:
+def keep_best_triton(scores: Tensor, keys: PagedQueries, slots: Tensor, arrivals: Tensor | None = None) -> None:
     tokens, top_k = slots.shape
     lanes = 2 * block_for(top_k)
     shortlist = slots.new_empty(scores.shape)  # if a token's scores are all equal, all its keys are listed
+    shares = 1 if arrivals is None else max(1, min(MOST_SHARES, lanes // LEAST_ROOM))
     launch(
-        _keep_best, (tokens,), scores, shortlist, slots, keys.block_table, keys.rows, keys.seq_lens,
+        _keep_best, (tokens, shares), scores, shortlist, slots, keys.block_table, keys.rows, keys.seq_lens, arrivals,
         WIDTH=scores.shape[1], TABLE_ROW=keys.block_table.stride(0), PAGE=keys.page_size, TOP_K=top_k, LANES=lanes,
-        DEPTH=min(8, 32768 // lanes), num_warps=min(16, max(1, lanes // 256)), num_stages=1,
+        DEPTH=min(8, 32768 // lanes), SHARES=shares, num_warps=min(16, max(1, lanes // 256)), num_stages=1,
     )  # fmt: skip
 
 
@@ -190,13 +247,21 @@ def scores_shape(tokens: int, context: int) -> tuple[int, int]:
 
 
 def select_keys(
-    queries: IndexQueries, cache: Tensor, keys: PagedQueries, slots: Tensor, batch_invariant: bool = False
+    queries: IndexQueries,
+    cache: Tensor,
+    keys: PagedQueries,
+    slots: Tensor,
+    zeros: Callable[[int], Tensor],
+    batch_invariant: bool = False,
 ) -> None:
-    """Fill `slots` [tokens, top_k] from the index keys in `cache`. Memory and launches follow from the shapes alone."""
+    """Fill `slots` [tokens, top_k] from the index keys in `cache`. Memory and launches follow from the shapes alone.
+
+    `zeros` hands out counters.
+    """
     tokens, top_k = slots.shape
     scores = queries.weights.new_empty(scores_shape(tokens, keys.block_table.shape[1] * keys.page_size))
     for first in range(0, tokens, len(scores)):
         part = slice(first, min(first + len(scores), tokens))
         seen = replace(keys, rows=keys.rows[part], seq_lens=keys.seq_lens[part])
         index_scores(queries.values[part], queries.weights[part], cache, seen, top_k, scores, batch_invariant)
-        keep_best(scores, seen, slots[part])
+        keep_best(scores, seen, slots[part], zeros(tokens) if tokens <= FEW_TOKENS and not batch_invariant else None)

@@ -73,4 +73,5 @@ class Indexer:
         queries = queries.unflatten(1, (-1, key.shape[1]))
         positions = batch.tokens.positions
         prepared = prepare_index(queries, key, head_weights, self._rule, positions, metadata.slot_mapping, cache)
-        select_keys(prepared, cache, attention.candidates, attention.paged_queries.block_table, self._batch_invariant)
+        slots = attention.paged_queries.block_table
+        select_keys(prepared, cache, attention.candidates, slots, batch.scratch.zeros, self._batch_invariant)
