@@ -13,8 +13,10 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.language.target_info import is_hip
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, start_next
+from .backend import Pointer, Value, await_inputs, by_device, ceil_div, launch, start_next
 from .rows import StepTokens
+
+BLOCK = tl.constexpr(2048)  # columns that one program remembers
 
 
 class History(NamedTuple):
@@ -26,6 +28,15 @@ class History(NamedTuple):
     def is_cuda(self) -> bool:
         return self.values.is_cuda
 
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.values.shape[1], BLOCK.value)
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """A kernel's HISTORY."""
+        return self.values.stride(0), *self.ring.stride()[:2], self.ring.shape[1]
+
     def columns(self, part: slice) -> "History":
         return History(self.values[:, part], self.ring[..., part], self.tokens)
 
@@ -36,7 +47,7 @@ class History(NamedTuple):
             "ring": self.ring,
             "rows": self.tokens.rows,
             "positions": self.tokens.positions,
-            "HISTORY": (self.values.stride(0), *self.ring.stride()[:2], self.ring.shape[1]),
+            "HISTORY": self.layout,
         }
 
 
@@ -91,12 +102,13 @@ def remember_torch(history: History) -> None:
 
 
 @triton.jit
-def _remember(
-    values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
-    HISTORY: constexpr, WIDTH: constexpr, BLOCK: constexpr, PDL: constexpr,
+def remember_block(
+    block: Value, values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
+    HISTORY: constexpr, WIDTH: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
+    """All of a program's work, in a grid whose first axis is the tokens."""
     token = tl.program_id(0)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    column = block * BLOCK + tl.arange(0, BLOCK if WIDTH > BLOCK else triton.next_power_of_2(WIDTH))
     row = tl.load(rows + token)
     successor = token + HISTORY[3]  # it has the same place
     is_kept = (row > 0) & (tl.load(rows + successor, successor < tl.num_programs(0), -1) != row)
@@ -108,10 +120,17 @@ def _remember(
         tl.store(place + column, value, column < WIDTH)
 
 
+@triton.jit
+def _remember(
+    values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
+    HISTORY: constexpr, WIDTH: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    remember_block(tl.program_id(1), values, ring, rows, positions, HISTORY, WIDTH, PDL)
+
+
 def remember_triton(history: History) -> None:
     tokens, width = history.values.shape
-    block = min(block_for(width), 4096)
-    launch(_remember, (tokens, ceil_div(width, block)), **history.arguments(), WIDTH=width, BLOCK=block)
+    launch(_remember, (tokens, history.blocks), **history.arguments(), WIDTH=width)
 
 
 remember = by_device(remember_triton, remember_torch)

@@ -11,7 +11,7 @@ from triton.language import constexpr
 
 from .activation import softplus
 from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch, start_next
-from .history import History, look_back, look_back_torch
+from .history import History, look_back, look_back_torch, remember_block, remember_torch
 from .norm import Norm, norm_torch
 from .states import BLOCK_TOKENS
 
@@ -48,8 +48,8 @@ def kda_terms_torch(inputs: History, decays: Tensor, betas: Tensor, rule: KdaRul
 def _kda_terms(
     decays: Pointer, betas: Pointer, convolution: Pointer, decay_bias: Pointer, log_rate: Pointer, terms: Pointer,
     values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
-    HISTORY: constexpr, BETA_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr, TAPS: constexpr,
-    LOWER_BOUND: constexpr, BLOCK: constexpr, PDL: constexpr,
+    HISTORY: constexpr, DECAY_TOKEN: constexpr, BETA_TOKEN: constexpr, HEADS: constexpr, WIDTH: constexpr,
+    TAPS: constexpr, LOWER_BOUND: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """A warp takes one of a head's q, k, v and decay. In one dimension its loads share a layout, and go together."""
     token = tl.program_id(0)
@@ -81,7 +81,7 @@ def _kda_terms(
         z = tl.load(decay_bias + channel, inside, 0.0)
         rate = tl.exp(tl.load(log_rate + head))
         await_inputs(PDL)
-        z += tl.load(decays + token.to(tl.int64) * HEADS * WIDTH + channel, inside, 0.0).to(tl.float32)
+        z += tl.load(decays + token.to(tl.int64) * DECAY_TOKEN + channel, inside, 0.0).to(tl.float32)
         beta = tl.sigmoid(tl.load(betas + token.to(tl.int64) * BETA_TOKEN + head).to(tl.float32))
         log_decay = LOWER_BOUND * tl.sigmoid(rate * z) if LOWER_BOUND != 0 else -rate * softplus(z)
         tl.store(terms + column, log_decay, inside)
@@ -95,26 +95,38 @@ def kda_terms_triton(inputs: History, decays: Tensor, betas: Tensor, rule: KdaRu
     launch(
         _kda_terms, (tokens, heads, 4),
         decays, betas, rule.convolution, rule.decay_bias, rule.log_rate, terms, **inputs.arguments(),
-        BETA_TOKEN=betas.stride(0), HEADS=heads, WIDTH=width, TAPS=rule.convolution.shape[1],
-        LOWER_BOUND=rule.lower_bound, BLOCK=block_for(width), num_warps=1,
+        DECAY_TOKEN=decays.stride(0), BETA_TOKEN=betas.stride(0), HEADS=heads, WIDTH=width,
+        TAPS=rule.convolution.shape[1], LOWER_BOUND=rule.lower_bound, BLOCK=block_for(width), num_warps=1,
     )  # fmt: skip
     return terms
 
 
-def gated_norm_torch(x: Tensor, gates: Tensor, norm: Norm, rows: Tensor) -> Tensor:
+def gated_norm_torch(x: Tensor, gates: Tensor, norm: Norm, inputs: History, terms: History) -> Tensor:
     """norm(x) * sigmoid(gates), like `gates` [tokens, heads x width], from x [tokens, heads, width].
 
-    Padding, whose x is undefined, gives zeros.
+    Padding, whose x is undefined, gives zeros. The two histories are remembered, which saves their launches.
     """
+    remember_torch(inputs)
+    remember_torch(terms)
     gated = norm_torch(x, norm).flatten(1) * gates.float().sigmoid()
-    return torch.where(rows[:, None] > 0, gated, 0).to(gates.dtype)
+    return torch.where(inputs.tokens.rows[:, None] > 0, gated, 0).to(gates.dtype)
 
 
 @triton.jit
 def _gated_norm(
-    x: Pointer, gates: Pointer, weight: Pointer, rows: Pointer, out: Pointer,
-    HEADS: constexpr, WIDTH: constexpr, EPS: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
+    x: Pointer, gates: Pointer, weight: Pointer, out: Pointer, inputs: Pointer, input_ring: Pointer, terms: Pointer,
+    term_ring: Pointer, rows: Pointer, positions: Pointer,
+    INPUTS: constexpr, TERMS: constexpr, INPUT_BLOCKS: constexpr, GATE_TOKEN: constexpr, HEADS: constexpr,
+    WIDTH: constexpr, EPS: constexpr, BLOCK_H: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
+    """A token's first programs take its heads. The next remember its inputs, and the last its terms."""
+    block = tl.program_id(1) - tl.cdiv(HEADS, BLOCK_H)
+    if block >= INPUT_BLOCKS:
+        remember_block(block - INPUT_BLOCKS, terms, term_ring, rows, positions, TERMS, HEADS * (4 * WIDTH + TAIL), PDL)
+        return
+    if block >= 0:
+        remember_block(block, inputs, input_ring, rows, positions, INPUTS, 3 * HEADS * WIDTH, PDL)
+        return
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
@@ -125,17 +137,20 @@ def _gated_norm(
     start_next(PDL)
     await_inputs(PDL)
     own = tl.load(x + cell, real, 0.0)
-    gate = tl.load(gates + cell, real, 0.0).to(tl.float32)
+    gate = tl.load(gates + token * GATE_TOKEN + head * WIDTH + column, real, 0.0).to(tl.float32)
     own *= tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + EPS) * gamma
     tl.store(out + cell, own * tl.sigmoid(gate), inside)
 
 
-def gated_norm_triton(x: Tensor, gates: Tensor, norm: Norm, rows: Tensor) -> Tensor:
+def gated_norm_triton(x: Tensor, gates: Tensor, norm: Norm, inputs: History, terms: History) -> Tensor:
     tokens, heads, width = x.shape
-    out = torch.empty_like(gates)
+    out = gates.new_empty(gates.shape)
     launch(
-        _gated_norm, (tokens, ceil_div(heads, HEADS_PER_PROGRAM)), x, gates, norm.weight, rows, out,
-        HEADS=heads, WIDTH=width, EPS=norm.eps, BLOCK_H=HEADS_PER_PROGRAM, BLOCK=block_for(width),
+        _gated_norm, (tokens, ceil_div(heads, HEADS_PER_PROGRAM) + inputs.blocks + terms.blocks),
+        x, gates, norm.weight, out, inputs.values, inputs.ring, terms.values, terms.ring, inputs.tokens.rows,
+        inputs.tokens.positions,
+        INPUTS=inputs.layout, TERMS=terms.layout, INPUT_BLOCKS=inputs.blocks, GATE_TOKEN=gates.stride(0), HEADS=heads,
+        WIDTH=width, EPS=norm.eps, BLOCK_H=HEADS_PER_PROGRAM, BLOCK=block_for(width),
     )  # fmt: skip
     return out
 

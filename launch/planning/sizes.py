@@ -127,7 +127,7 @@ class ModelSizes:
 
     def _own_launches(self, sublayer: Sublayer, layout: Layout) -> int:
         if isinstance(sublayer, DeltaAttention):
-            return 10
+            return 7
         if isinstance(sublayer, WindowAttention):  # a compressor has two caches, and its indexer a third
             compressors = len(sublayer.caches) - 1
             return 11 + 2 * self.quantized + 3 * (compressors > 1) + 4 * (compressors > 2)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.delta_rule import delta_rule
-from latentserve.kernels.history import remember
 from latentserve.kernels.kda_terms import TAIL, KdaRule, gated_norm, kda_terms
+from latentserve.kernels.matmul import matmul
 from latentserve.kernels.norm import Norm, Normed
 from latentserve.parallel.collectives import Scope
 
@@ -53,10 +53,11 @@ class DeltaAttention:
         low_rank = [Projection(f"{name}.{gate}_a_proj", width) for gate in "fg"]
         betas = Projection(f"{name}.b_proj", all_heads, span(held))  # last: it ends inside a block of FP8 scales
         self._in = Linear(weights, hidden, *(by_head(f"{part}_proj") for part in "qkv"), *low_rank, betas)
-        self._in_sizes = [3 * heads * width, width, width, heads]
+        self._in_sizes = [3 * heads * width, 2 * width, heads]
         self.act_quant = self._in.act_quant
-        self._decays = Linear(weights, width, by_head("f_b_proj"), plain=True)
-        self._gates = Linear(weights, width, by_head("g_b_proj"), plain=True)
+        both = Linear(weights, width, by_head("f_b_proj"), by_head("g_b_proj"), plain=True).dequantize(weights)
+        self._low_rank_up = both.unflatten(0, (2, -1))  # to the decays and the gates, in one launch
+        self._batch_invariant = weights.batch_invariant
         self._norm = Norm(weights.whole(f"{name}.o_norm.weight", width), config.rms_norm_eps)
         self._out = Linear(weights, all_heads * width, Projection(f"{name}.o_proj", hidden), columns=channels)
 
@@ -81,10 +82,10 @@ class DeltaAttention:
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor:
         assert batch.runs
-        qkv, decays, gates, betas = self._in(x).split(self._in_sizes, dim=1)
+        qkv, low_rank, betas = self._in(x).split(self._in_sizes, dim=1)
+        both = qkv.new_empty(len(qkv), *self._low_rank_up.shape[:2])
+        decays, gates = matmul(low_rank.unflatten(1, (2, -1)), self._low_rank_up, both, self._batch_invariant).unbind(1)
         inputs = batch.history(self._inputs, qkv)
-        terms = batch.history(self._unsettled, kda_terms(inputs, self._decays(decays), betas, self._rule).flatten(1))
+        terms = batch.history(self._unsettled, kda_terms(inputs, decays, betas, self._rule).flatten(1))
         mixed = delta_rule(terms, batch.caches[self._state], batch.runs, qkv.dtype == torch.float32)
-        remember(inputs)
-        remember(terms)
-        return self._out(gated_norm(mixed, self._gates(gates), self._norm, batch.tokens.rows))
+        return self._out(gated_norm(mixed, gates, self._norm, inputs, terms))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from latentserve.kernels.act_quant import ActQuant, QuantizedActs
 from latentserve.kernels.matmul import matmul
-from latentserve.kernels.matrices import Matrices, QuantizedMatrix
+from latentserve.kernels.matrices import Matrices, QuantizedMatrix, tensors_of
 from latentserve.kernels.norm import Normed, Terms
 from latentserve.kernels.quantized_gemm import quantized_matmul
 
@@ -87,12 +87,13 @@ class Linear:
         return out if self._bias is None else out.add_(self._bias)
 
     def dequantize(self, weights: Weights) -> Tensor:
-        """The one matrix in 16 bits, from the end of loading on. It is for use in place of the layer."""
-        [stored] = self._matrices
-        if isinstance(stored, Tensor):
-            return stored
-        plain = weights.empty(stored.rows, stored.columns)
-        weights.derive(plain, stored.tensors(), stored.dequantize)
+        """One matrix in 16 bits, from the end of loading on. It is for use in place of the layer."""
+        first, *others = self._matrices
+        if isinstance(first, Tensor) and not others:
+            return first
+        plain = weights.empty(sum(self._widths), first.shape[1] if isinstance(first, Tensor) else first.columns)
+        for stored, part in zip(self._matrices, plain.split(self._widths), strict=True):
+            weights.derive(part, tensors_of(stored), stored.float if isinstance(stored, Tensor) else stored.dequantize)
         return plain
 
 

@@ -44,4 +44,4 @@ def compile_stateful(every=False):
         mixed = delta_rule.delta_rule(
             terms, torch.zeros(2, 8, 128, 128), states.Runs(ints, ints), dtype == torch.float32
         )
-        kda_terms.gated_norm(mixed, x[:, :1024], Norm(x[0, :128], 1e-5), ints[0])
+        kda_terms.gated_norm(mixed, x[:, :1024], Norm(x[0, :128], 1e-5), inputs, terms)

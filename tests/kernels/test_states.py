@@ -14,15 +14,18 @@ from .steps import history_of, step_of
 from .support import DEVICE, HALF, assert_near, each_dtype, full_size, ints, normal
 
 
+def assert_keeps_last_tokens(rings, sequences):
+    assert rings[0].isnan().all()
+    for ring, sequence in zip(rings[1:], sequences, strict=True):
+        last = torch.arange(len(sequence))[-len(ring) :]
+        assert ring[last % len(ring)].equal(sequence[last])
+
+
 @pytest.mark.parametrize("remember", [history.remember_triton, history.remember_torch])
 def test_a_ring_keeps_each_row_s_last_tokens(remember):
-    runs, size = [(9, 2), (0, 1), (3, 12), (0, 5)], 5
-    step, sequences = history_of(runs, size, 24)
+    step, sequences = history_of([(9, 2), (0, 1), (3, 12), (0, 5)], 5, 24)
     remember(step)
-    assert step.ring[0].isnan().all()
-    for ring, sequence in zip(step.ring[1:], sequences, strict=True):
-        last = torch.arange(len(sequence))[-size:]
-        assert ring[last % size].equal(sequence[last])
+    assert_keeps_last_tokens(step.ring, sequences)
 
 
 @pytest.mark.parametrize("begin", [states.begin_runs_triton, states.begin_runs_torch])
@@ -58,7 +61,7 @@ def kda_rule(heads, width, lower_bound):
 @pytest.mark.parametrize(("heads", "width", "lower_bound"), [(5, 12, 0.0), (2, 16, -5.0), full_size(8, 128, -5.0)])
 def test_terms(dtype, heads, width, lower_bound):
     inputs, _ = history_of([(1, 1), (40, 2), (0, 4)], 4, 3 * heads * width, dtype)
-    decays, betas = normal(9, heads * width, dtype=dtype), normal(9, 2 * heads, dtype=dtype)[:, heads:]
+    decays, betas = normal(9, 2, heads * width, dtype=dtype)[:, 0], normal(9, 2 * heads, dtype=dtype)[:, heads:]
     arguments = inputs, decays, betas, kda_rule(heads, width, lower_bound)
     actual, expected = kda_terms.kda_terms_triton(*arguments), kda_terms.kda_terms_torch(*arguments)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
@@ -67,13 +70,19 @@ def test_terms(dtype, heads, width, lower_bound):
 
 
 @each_dtype
-def test_gated_norm_gives_zeros_for_padding(dtype):
-    x, rows = normal(3, 5, 12), ints([2, 1, 0])
-    x[2] = torch.nan
-    arguments = x, normal(3, 60, dtype=dtype), Norm(normal(12, dtype=dtype), 1e-5), rows
+@pytest.mark.parametrize(("heads", "width"), [(5, 12), (6, 128)])
+def test_gated_norm_gives_zeros_for_padding_and_fills_both_rings(dtype, heads, width):
+    runs = [(1, 1), (40, 2), (0, 4)]
+    inputs, all_inputs = history_of(runs, 4, 3 * heads * width, dtype)
+    terms, all_terms = history_of(runs, 1, heads * (4 * width + kda_terms.TAIL.value))
+    x, gates = normal(9, heads, width), normal(9, 2, heads * width, dtype=dtype)[:, 1]
+    x[7:] = torch.nan
+    arguments = x, gates, Norm(normal(width, dtype=dtype), 1e-5), inputs, terms
     actual = kda_terms.gated_norm_triton(*arguments)
+    assert_keeps_last_tokens(inputs.ring, all_inputs)
+    assert_keeps_last_tokens(terms.ring, all_terms)
     assert_near(actual, kda_terms.gated_norm_torch(*arguments))
-    assert not actual[2].any()
+    assert not actual[7:].any()
 
 
 def random_terms(tokens, heads, width):

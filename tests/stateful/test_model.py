@@ -23,6 +23,8 @@ from latentserve.parallel.layout import Layout
 from latentserve.runtime.messages import DecodeGraph, PrefillGraph
 from latentserve.runtime.worker import memory
 from latentserve.runtime.worker.graphs import Graphs
+from tests.formats.four_bits import edit_json
+from tests.formats.writers import FP8
 from tests.models.harness import assert_matches_reference, case, random_tokens, sampled
 from tests.models.in_process import InProcess, config_only
 from tests.models.test_published import build
@@ -35,6 +37,22 @@ def assert_generates_as(folder, engine, prompts):
     for prompt, (tokens, logprobs) in zip(prompts, engine.generate(prompts, 6), strict=True):
         expected = reference_logprobs(folder, prompt + tokens)[len(prompt) - 1 : -1][range(6), tokens]
         torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
+
+
+def test_kda_takes_its_decays_in_fp8_beside_plain_gates(tmp_path):
+    """The two matrices run as one, in the model's type."""
+    plain, quantized = (write_stateful("kimi-linear", tmp_path / name) for name in ("plain", "quantized"))
+    tensors = load_file(plain / "model.safetensors")
+    stored = dict(tensors)
+    for name in [name for name in tensors if "f_b_proj" in name]:
+        scales = stored[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 448
+        stored[name] = (tensors[name] / scales).to(FP8)
+        tensors[name] = stored[name].float() * scales
+    assert len(stored) > len(tensors)
+    for folder, content in ((plain, tensors), (quantized, stored)):
+        save_file(content, folder / "model.safetensors", {"format": "pt"})
+    edit_json(quantized / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
+    assert_generates_as(plain, InProcess(quantized, load_format="auto"), [random_tokens(40, seed=0)])
 
 
 @pytest.mark.full
