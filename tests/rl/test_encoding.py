@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from latentserve import EngineError
+from latentserve.kernels.matrices import _move_e2m1_bits
 from latentserve.models.loading.checkpoint import NamedTensors
 from latentserve.models.loading.encoding import as_the_model_stores
 from tests.formats import four_bits, writers
@@ -66,6 +67,8 @@ def test_four_bit_experts_are_the_nearest_values_under_their_scales(kind, tmp_pa
         if ".experts." in got.name:
             got, wanted = got.target.contiguous(), wanted.target.contiguous()
             if got.dtype == torch.int32:  # a tie may be left; FP4 also has two zeros
+                if kind != "int4":
+                    got, wanted = (_move_e2m1_bits(x, back=True) for x in (got, wanted))
                 got, wanted = (torch.stack([x >> shift & 15 for shift in range(0, 32, 4)]) for x in (got, wanted))
                 is_zero = (got & 7 == 0) & (wanted & 7 == 0) & (kind != "int4")
                 assert ((got == wanted) | is_zero).float().mean() > 0.995
