@@ -7,12 +7,11 @@ On the GPU one program selects for a token, exactly, and reads its scores twice.
 The median of the lanes' maxima is a bound that top_k scores reach, and only about 1.5 times as many do, however long
 the context. That *shortlist* fits in registers, where bisection finds the last rank to keep.
 
-For a few tokens that would leave the GPU idle. So the keys are first dealt to several *shares*, whose programs each
-list somewhat more than their part of top_k. The last to finish goes on with that shortlist if it provably holds the
+For a few tokens that leaves the GPU idle. So a long context's keys are first dealt to several *shares*, whose programs
+each list somewhat more than their part of top_k. The token's program takes that shortlist if it provably holds the
 best, and else makes its own. A list's order follows from the token's scores, and from whether it has shares.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,15 +20,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch
+from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, launch, start_next
 from .indexer import IndexQueries, index_scores
 from .paged_attention import PagedQueries, plan_splits
 
 SCORE_BYTES = 1 << 30  # the most that scores and their shortlists take at a time: a step's tokens are scored in slices
 HIGHEST = tl.constexpr(2**63 - 1)  # rank
 FEW_TOKENS = 16  # a step of so many selects in shares
-MOST_SHARES = 16
-LEAST_ROOM = 128  # of a share in the shortlist
+LONG = tl.constexpr(8)  # keys a lane, above which that pays
+SHARE_ROOM = 256  # in the shortlist
 RUN = tl.constexpr(8)  # keys that go to one share: a sector of memory
 ALIGN = 16  # compiled kernels assume it of a slice's first token, and of the scores' width
 
@@ -46,11 +45,8 @@ def plan_selected(slots: Tensor, counts: Tensor, budget: int) -> PagedQueries:
     return PagedQueries(rows=token, seq_lens=counts, block_table=slots, page_size=1, group_size=1, splits=splits)
 
 
-def keep_best_torch(scores: Tensor, keys: PagedQueries, slots: Tensor, arrivals: Tensor | None = None) -> None:
-    """Fill slots[token, :min(seq_len, top_k)]. A token that sees no more keys than that has no scores.
-
-    `arrivals` [tokens] is scratch that comes in as zeros. With it, the kernel selects in shares.
-    """
+def keep_best_torch(scores: Tensor, keys: PagedQueries, slots: Tensor, in_shares: bool = False) -> None:
+    """Fill slots[token, :min(seq_len, top_k)]. A token that sees no more keys than that has no scores."""
     top_k = slots.shape[1]
     for token, (row, seq_len) in enumerate(zip(keys.rows.tolist(), keys.seq_lens.tolist(), strict=True)):
         kept = torch.arange(seq_len, device=slots.device)
@@ -114,10 +110,10 @@ def _dealt(index: Value, share: Value, SHARES: constexpr) -> Value:
 def _list_promising(
     scores: Pointer, seq_len: Value, share: Value, shortlist: Pointer, ROOM: constexpr,
     SHARES: constexpr, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr,
-) -> Value:  # fmt: skip
-    """Store the positions of a share's best TOP_K scores and of some next best, and return how many, even past ROOM.
+) -> tuple[Value, Value]:  # fmt: skip
+    """Store the positions of a share's scores that reach a bound, as its best TOP_K do, while they have ROOM.
 
-    The masks of the loads are in whole vectors of 4.
+    Returns their number and the bound. The masks of the loads are in whole vectors of 4.
     """
     if SHARES > 1:
         last_round = tl.minimum(tl.maximum(seq_len % (SHARES * RUN) - share * RUN, 0), RUN)
@@ -151,38 +147,49 @@ def _list_promising(
             tl.store(shortlist + place + taken, position, (word != 0) & (place + taken < ROOM))
             word = rest
         size += tl.sum(count)
-    return size
+    return size, bound
 
 
 @triton.jit
-def _list_share(
-    scores: Pointer, seq_len: Value, share: Value, shortlist: Pointer, ROOM: constexpr, SHARES: constexpr
+def _list_shares(
+    scores: Pointer, shortlist: Pointer, bounds: Pointer, seq_lens: Pointer,
+    WIDTH: constexpr, SHARES: constexpr, ROOM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """Fill the share's ROOM places, the unused ones with -1. If its keys overflow them, it lists none."""
-    shortlist += share * ROOM
-    least: constexpr = ROOM * 23 // 32  # its part is half the room, give or take some
-    size = _list_promising(scores, seq_len, share, shortlist, ROOM, SHARES, least, 4 * ROOM, 8)
-    tl.debug_barrier()  # the gaps may overwrite what other threads listed
-    place = tl.arange(0, ROOM)
-    tl.store(shortlist + place, -1, place >= tl.where(size > ROOM, 0, size))
+    """A program fills its share's ROOM places, the unused ones with -1. No key that it leaves out reaches its bound."""
+    token = tl.program_id(0).to(tl.int64)
+    share = tl.program_id(1)
+    seq_len = tl.load(seq_lens + token)
+    start_next(PDL)
+    await_inputs(PDL)
+    if seq_len > LONG * SHARES * ROOM:
+        shortlist += token * WIDTH + share * ROOM
+        least: constexpr = ROOM * 23 // 32  # its part of the best is half the room, give or take some
+        size, bound = _list_promising(
+            scores + token * WIDTH, seq_len, share, shortlist, ROOM, SHARES, least, 8 * ROOM, 4
+        )
+        place = tl.arange(0, ROOM)
+        tl.store(shortlist + place, -1, place >= size)
+        tl.store(bounds + token * SHARES + share, tl.where(size > ROOM, float("inf"), bound))
 
 
 @triton.jit
-def _covers_best(ranks: Value, SHARES: constexpr, TOP_K: constexpr) -> Value:
-    """Whether the shares have listed all of the best TOP_K: so many must reach each share's least."""
-    least = tl.min(tl.reshape(tl.where(ranks < 0, HIGHEST, ranks), [SHARES, ranks.shape[0] // SHARES]), 1)
-    return tl.sum((ranks >= tl.max(least)).to(tl.int32)) >= TOP_K
+def _shares_suffice(
+    scores: Pointer, shortlist: Pointer, bounds: Pointer, SHARES: constexpr, TOP_K: constexpr, LANES: constexpr
+) -> Value:
+    """They have listed all of the best TOP_K if so many reach every share's bound."""
+    bound = tl.max(tl.load(bounds + tl.arange(0, SHARES)))
+    ranks = _listed_ranks(scores, shortlist, 0, LANES, LANES)
+    return (tl.sum((ranks >= _ranks(bound, 0x7FFFFFFF)).to(tl.int32)) >= TOP_K) & (bound < float("inf"))
 
 
 @triton.jit
 def _keep_best(
-    scores: Pointer, shortlist: Pointer, slots: Pointer, block_table: Pointer, rows: Pointer, seq_lens: Pointer,
-    arrivals: Pointer,
+    scores: Pointer, shortlist: Pointer, bounds: Pointer, slots: Pointer, block_table: Pointer, rows: Pointer,
+    seq_lens: Pointer,
     WIDTH: constexpr, TABLE_ROW: constexpr, PAGE: constexpr, TOP_K: constexpr, LANES: constexpr, DEPTH: constexpr,
     SHARES: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    share = tl.program_id(1)
     seq_len = tl.load(seq_lens + token)
     block_table += tl.load(rows + token) * TABLE_ROW
     scores += token * WIDTH
@@ -190,30 +197,25 @@ def _keep_best(
     slots += token * TOP_K
     lane = tl.arange(0, LANES)
     await_inputs(PDL)
-    if (share > 0) & (seq_len <= LANES):
-        return
     if seq_len <= TOP_K:
         tl.store(
             slots + lane, tl.load(block_table + lane // PAGE, lane < seq_len, 0) * PAGE + lane % PAGE, lane < seq_len
         )
         return
 
-    size = tl.minimum(seq_len, LANES)
-    is_listed = seq_len <= LANES  # so few keys are their own shortlist
-    first_scores = tl.load(scores + lane, lane < tl.where(is_listed, WIDTH, 0), 0.0)
-    ranks = tl.where(lane < seq_len, _ranks(first_scores, lane), -1)
-    if SHARES > 1:  # noqa: SIM102 (the first test is made at compile time)
-        if not is_listed:
-            _list_share(scores, seq_len, share, shortlist, LANES // SHARES, SHARES)
-            tl.debug_barrier()  # one thread releases the stores of all
-            if tl.atomic_add(arrivals + token, 1, sem="acq_rel") < SHARES - 1:
-                return
-            ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
-            is_listed = _covers_best(ranks, SHARES, TOP_K)
-    if not is_listed:
-        size = _list_promising(scores, seq_len, 0, shortlist, WIDTH, 1, TOP_K, LANES, DEPTH)
-        tl.debug_barrier()  # threads read what others listed
-        ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
+    size = seq_len
+    if seq_len <= LANES:
+        tl.store(shortlist + lane, lane, lane < seq_len)
+    else:
+        size = 0
+        if bounds is not None:  # noqa: SIM102 (the first test is made at compile time)
+            if seq_len > LONG * LANES:
+                suffice = _shares_suffice(scores, shortlist, bounds + token * SHARES, SHARES, TOP_K, LANES)
+                size = tl.where(suffice, LANES, 0)
+        if size == 0:
+            size = _list_promising(scores, seq_len, 0, shortlist, WIDTH, 1, TOP_K, LANES, DEPTH)[0]
+    tl.debug_barrier()  # threads read what others listed
+    ranks = _listed_ranks(scores, shortlist, 0, size, LANES)
     lowest = _bisect(ranks, scores, shortlist, size, TOP_K, TOP_K)
     for first in range(0, size, LANES):
         if first > 0:
@@ -225,13 +227,20 @@ def _keep_best(
         slots += tl.sum(kept.to(tl.int32))
 
 
-def keep_best_triton(scores: Tensor, keys: PagedQueries, slots: Tensor, arrivals: Tensor | None = None) -> None:
+def keep_best_triton(scores: Tensor, keys: PagedQueries, slots: Tensor, in_shares: bool = False) -> None:
     tokens, top_k = slots.shape
     lanes = 2 * block_for(top_k)
     shortlist = slots.new_empty(scores.shape)  # if a token's scores are all equal, all its keys are listed
-    shares = 1 if arrivals is None else max(1, min(MOST_SHARES, lanes // LEAST_ROOM))
+    shares = lanes // SHARE_ROOM
+    bounds = None
+    if in_shares and shares > 1 and scores.shape[1] > LONG.value * lanes:
+        bounds = scores.new_empty(tokens, shares)
+        launch(
+            _list_shares, (tokens, shares), scores, shortlist, bounds, keys.seq_lens,
+            WIDTH=scores.shape[1], SHARES=shares, ROOM=SHARE_ROOM, num_warps=8, num_stages=1,
+        )  # fmt: skip
     launch(
-        _keep_best, (tokens, shares), scores, shortlist, slots, keys.block_table, keys.rows, keys.seq_lens, arrivals,
+        _keep_best, (tokens,), scores, shortlist, bounds, slots, keys.block_table, keys.rows, keys.seq_lens,
         WIDTH=scores.shape[1], TABLE_ROW=keys.block_table.stride(0), PAGE=keys.page_size, TOP_K=top_k, LANES=lanes,
         DEPTH=min(8, 32768 // lanes), SHARES=shares, num_warps=min(16, max(1, lanes // 256)), num_stages=1,
     )  # fmt: skip
@@ -247,21 +256,13 @@ def scores_shape(tokens: int, context: int) -> tuple[int, int]:
 
 
 def select_keys(
-    queries: IndexQueries,
-    cache: Tensor,
-    keys: PagedQueries,
-    slots: Tensor,
-    zeros: Callable[[int], Tensor],
-    batch_invariant: bool = False,
+    queries: IndexQueries, cache: Tensor, keys: PagedQueries, slots: Tensor, batch_invariant: bool = False
 ) -> None:
-    """Fill `slots` [tokens, top_k] from the index keys in `cache`. Memory and launches follow from the shapes alone.
-
-    `zeros` hands out counters.
-    """
+    """Fill `slots` [tokens, top_k] from the index keys in `cache`. Memory and launches follow from the shapes alone."""
     tokens, top_k = slots.shape
     scores = queries.weights.new_empty(scores_shape(tokens, keys.block_table.shape[1] * keys.page_size))
     for first in range(0, tokens, len(scores)):
         part = slice(first, min(first + len(scores), tokens))
         seen = replace(keys, rows=keys.rows[part], seq_lens=keys.seq_lens[part])
         index_scores(queries.values[part], queries.weights[part], cache, seen, top_k, scores, batch_invariant)
-        keep_best(scores, seen, slots[part], zeros(tokens) if tokens <= FEW_TOKENS and not batch_invariant else None)
+        keep_best(scores, seen, slots[part], tokens <= FEW_TOKENS and not batch_invariant)

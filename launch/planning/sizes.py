@@ -130,13 +130,13 @@ class ModelSizes:
             return 7
         if isinstance(sublayer, WindowAttention):  # a compressor has two caches, and its indexer a third
             compressors = len(sublayer.caches) - 1
-            return 11 + 2 * self.quantized + 3 * (compressors > 1) + 4 * (compressors > 2)
+            return 11 + 2 * self.quantized + 3 * (compressors > 1) + 5 * (compressors > 2)
         if sublayer.caches:
             if not isinstance(self.config, LatentConfig):
                 return 6 + 2 * self.quantized
             has_indexer = len(sublayer.caches) > 1
             pools = len(sublayer.caches) > 2
-            return 7 + 2 * bool(self.config.q_lora_rank) + 5 * has_indexer + 4 * pools + self.quantized
+            return 7 + 2 * bool(self.config.q_lora_rank) + 6 * has_indexer + 4 * pools + self.quantized
         if isinstance(sublayer, MixtureOfExperts):
             packs = layout.sequence_parallel and sublayer.scope is Scope.WORLD and bool(sublayer.wire.act_quant)
             return 5 + (layout.world > 1) + self.quantized + packs

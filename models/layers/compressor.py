@@ -127,5 +127,5 @@ class Compressor:
             positions = batch.tokens.positions
             prepared = prepare_index(q, *for_index, self._index_rule, positions, metadata.slot_mapping, cache)
             slots = attention.paged_queries.block_table
-            select_keys(prepared, cache, attention.candidates, slots, batch.scratch.zeros, self._batch_invariant)
+            select_keys(prepared, cache, attention.candidates, slots, self._batch_invariant)
         return entries, attention.paged_queries

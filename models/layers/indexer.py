@@ -73,5 +73,4 @@ class Indexer:
         queries = queries.unflatten(1, (-1, key.shape[1]))
         positions = batch.tokens.positions
         prepared = prepare_index(queries, key, head_weights, self._rule, positions, metadata.slot_mapping, cache)
-        slots = attention.paged_queries.block_table
-        select_keys(prepared, cache, attention.candidates, slots, batch.scratch.zeros, self._batch_invariant)
+        select_keys(prepared, cache, attention.candidates, attention.paged_queries.block_table, self._batch_invariant)

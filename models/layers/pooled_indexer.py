@@ -65,5 +65,5 @@ class PooledIndexer:
         )
         slots = attention.paged_queries.block_table
         selected = slots.new_empty(len(slots), slots.shape[1] // ratio)
-        select_keys(prepared, cache, pools, selected, batch.scratch.zeros, self._batch_invariant)
+        select_keys(prepared, cache, pools, selected, self._batch_invariant)
         list_pooled(selected, tokens, ratio, slots)

@@ -23,7 +23,7 @@ def compile_sparse(every=False):
         q = torch.zeros(2, index_heads, 128, dtype=dtype)
         queries = prepare_index(q, q[:, 0], torch.zeros(2, index_heads), rule, ints, ints, keys)
         slots = ints.new_zeros(2, 2048)
-        select_keys(queries, keys, PagedQueries(ints, ints, ints.new_zeros(1, 2560), 64, 1), slots, ints.new_zeros)
+        select_keys(queries, keys, PagedQueries(ints, ints, ints.new_zeros(1, 2560), 64, 1), slots)
         q = q.new_zeros(2, heads, 576)
         latents = EntryShape(1, 512, 64).allocate(64, dtype, ints.device, fp8_latents)
         paged_attention(q[..., :512], q[..., 512:], latents, plan_selected(slots, ints, 0), 1.0, q)

@@ -1,5 +1,7 @@
 """Sparse attention's kernels against their twins: the indexer's vectors and scores, the selection, and attention."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -144,14 +146,17 @@ def test_selection_is_that_of_a_stable_sort(spans, top_k, kind):
 @pytest.mark.parametrize(
     ("spans", "top_k", "kind"),
     [
-        ([(0, 1), (20, 1), (64, 2), (411, 1)], 32, "normal"),
-        *(pytest.param([(411, 1)], 32, kind, marks=() if kind == "periodic" else FULL) for kind in SCORES),
+        ([(0, 1), (20, 1), (512, 2), (811, 1)], 32, "normal"),
+        *(pytest.param([(811, 1)], 32, kind, marks=() if kind == "periodic" else FULL) for kind in SCORES),
         *(full_size(FULL_EDGES, top_k, kind) for top_k in (512, 2048) for kind in SCORES),
     ],
 )
 def test_so_is_a_selection_in_shares(monkeypatch, spans, top_k, kind):
-    monkeypatch.setattr(selection, "LEAST_ROOM", min(selection.LEAST_ROOM, top_k))
+    monkeypatch.setattr(selection, "SHARE_ROOM", min(selection.SHARE_ROOM, top_k))
+    launches = mock.Mock(wraps=selection.launch)
+    monkeypatch.setattr(selection, "launch", launches)
     assert_selects_as_a_sort(spans, top_k, kind, in_shares=True)
+    assert launches.call_count == 2
 
 
 def assert_selects_as_a_sort(spans, top_k, kind, *, in_shares):
@@ -159,22 +164,20 @@ def assert_selects_as_a_sort(spans, top_k, kind, *, in_shares):
     scores = SCORES[kind]((len(keys.rows), keys.block_table.shape[1] * 16))
     scores[torch.arange(scores.shape[1], device=DEVICE) >= keys.seq_lens[:, None]] = torch.inf
     actual, expected = (ints([[-1] * top_k] * len(keys.rows)) for _ in range(2))
-    arrivals = torch.zeros_like(keys.rows)
-    selection.keep_best_triton(scores, keys, actual, arrivals if in_shares else None)
+    selection.keep_best_triton(scores, keys, actual, in_shares)
     selection.keep_best_torch(scores + 0, keys, expected)
     assert torch.equal(actual.sort().values, expected.sort().values)
-    assert (arrivals[-1] > 1) == in_shares
 
 
 @pytest.mark.parametrize("in_shares", [False, True])
 def test_scores_of_any_bits_select_distinct_slots_of_the_row(monkeypatch, in_shares):
     """The warm-up's scores are garbage."""
-    monkeypatch.setattr(selection, "LEAST_ROOM", 16)
-    keys, _ = lay_out([(41, 2)], 16)
-    bits = torch.randint(-(2**31), 2**31, (2, 48), dtype=torch.int32, device=DEVICE)
+    monkeypatch.setattr(selection, "SHARE_ROOM", 16)
+    keys, _ = lay_out([(297, 2)], 16)
+    bits = torch.randint(-(2**31), 2**31, (2, 304), dtype=torch.int32, device=DEVICE)
     bits[1] = -1
     slots = ints([[-1] * 12] * 2)
-    selection.keep_best_triton(bits.view(torch.float32), keys, slots, ints([0, 0]) if in_shares else None)
+    selection.keep_best_triton(bits.view(torch.float32), keys, slots, in_shares)
     for chosen in slots.tolist():
         assert len(set(chosen)) == 12 and {slot // 16 for slot in chosen} <= set(keys.block_table[1].tolist())
 
