@@ -159,6 +159,18 @@ def test_so_is_a_selection_in_shares(monkeypatch, spans, top_k, kind):
     assert launches.call_count == 2
 
 
+@pytest.mark.parametrize(("kind", "is_taken"), [("normal", True), ("periodic", False)])
+def test_the_shares_shortlist_is_taken_unless_their_scores_are_unequal(monkeypatch, kind, is_taken):
+    """It shows in the order of the slots."""
+    monkeypatch.setattr(selection, "SHARE_ROOM", 128)
+    keys, _ = lay_out([(2100, 1)], 16)
+    scores = SCORES[kind]((1, keys.block_table.shape[1] * 16))
+    alone, in_shares = (ints([[-1] * 128]) for _ in range(2))
+    selection.keep_best_triton(scores, keys, alone)
+    selection.keep_best_triton(scores, keys, in_shares, in_shares=True)
+    assert in_shares.equal(alone) != is_taken
+
+
 def assert_selects_as_a_sort(spans, top_k, kind, *, in_shares):
     keys, _ = lay_out(spans, 16)
     scores = SCORES[kind]((len(keys.rows), keys.block_table.shape[1] * 16))

@@ -176,9 +176,9 @@ def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
 @pytest.mark.parametrize(
     ("name", "tp", "measured_ms"),
     [
-        ("v32-fp8", 16, (4.73, 6.66)),
-        pytest.param("glm-5.2-fp8", 16, (4.60, 5.27), marks=pytest.mark.full),
-        pytest.param("v4-flash", 4, (3.56, 3.82), marks=pytest.mark.full),
+        ("v32-fp8", 16, (4.78, 6.17)),
+        pytest.param("glm-5.2-fp8", 16, (4.62, 5.08), marks=pytest.mark.full),
+        pytest.param("v4-flash", 4, (3.41, 3.70), marks=pytest.mark.full),
     ],
 )
 def test_a_sparse_step_is_within_a_fifth_of_the_benchmark_at_2k_and_128k(tmp_path, name, tp, measured_ms):
