@@ -181,12 +181,12 @@ def assert_selects_as_a_sort(spans, top_k, kind, *, in_shares):
     assert torch.equal(actual.sort().values, expected.sort().values)
 
 
-@pytest.mark.parametrize("in_shares", [False, True])
-def test_scores_of_any_bits_select_distinct_slots_of_the_row(monkeypatch, in_shares):
+@pytest.mark.parametrize(("seq_len", "in_shares"), [(41, False), (297, False), (297, True)])
+def test_scores_of_any_bits_select_distinct_slots_of_the_row(monkeypatch, seq_len, in_shares):
     """The warm-up's scores are garbage."""
     monkeypatch.setattr(selection, "SHARE_ROOM", 16)
-    keys, _ = lay_out([(297, 2)], 16)
-    bits = torch.randint(-(2**31), 2**31, (2, 304), dtype=torch.int32, device=DEVICE)
+    keys, _ = lay_out([(seq_len, 2)], 16)
+    bits = torch.randint(-(2**31), 2**31, (2, keys.block_table.shape[1] * 16), dtype=torch.int32, device=DEVICE)
     bits[1] = -1
     slots = ints([[-1] * 12] * 2)
     selection.keep_best_triton(bits.view(torch.float32), keys, slots, in_shares)
