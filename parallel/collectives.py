@@ -139,6 +139,10 @@ class Collectives:
             parts = group.all_to_all(padded).unflatten(0, (group.size, -1))
         torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1, out=out)
 
+    def gather_samples(self, drawn: Tensor, vocab_size: int) -> Tensor:
+        """The replica's samples, from the share [rows, SAMPLE_FIELDS] that each rank has drawn."""
+        return self.groups[Scope.REPLICA].all_gather(drawn)
+
     def for_overlap(self) -> "Collectives":
         """The same collectives, to run beside arithmetic."""
         return self

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from latentserve.kernels.sampling import TOKEN
+
 from .all_to_all import AllToAll, held_experts
 from .collectives import Collectives, Scope
 from .communicator import ALONE, Communicator
@@ -119,6 +121,13 @@ class OneRankCollectives(Collectives):
         else:
             parts = _make_up(x, logits, x.new_empty(len(counts), *x.shape))
             torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)], out=out)
+
+    def gather_samples(self, drawn: Tensor, vocab_size: int) -> Tensor:
+        """Each row gets a token of its own, in this rank's shard. Other ids would embed as zeros, and route alike."""
+        samples = super().gather_samples(drawn, vocab_size)
+        rows = torch.arange(len(samples), dtype=samples.dtype, device=samples.device)
+        samples[:, TOKEN].add_(rows).remainder_(len(self.layout.vocabulary(vocab_size)))
+        return samples
 
     def new_all_to_all(self, live: Tensor, tokens: int, *, exact: bool) -> AllToAll:
         return _MirroredAllToAll(self.layout, self.world, live, tokens, exact=exact)

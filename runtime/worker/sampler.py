@@ -53,7 +53,7 @@ class Sampler:
         if count := len(rows[mine]):
             own_decodes = max(0, num_decodes - first // self._settings.queries)
             sample(logits[:count], rows[mine], positions[mine], self._state, drawn[:count], own_decodes)
-        out.copy_(self._group.all_gather(drawn)[: len(out)])
+        out.copy_(self._model.collectives.gather_samples(drawn, self._settings.vocab_size)[: len(out)])
 
     def top_logprobs(self, logits: Tensor, padded: int, samples: int, top: int) -> dict[str, Tensor]:
         """For the first `samples` of the `padded` ones whose `draw` filled `logits`."""

@@ -4,6 +4,7 @@ import json
 from contextlib import nullcontext
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -81,6 +82,26 @@ def test_one_rank_s_experts_get_their_share_of_all_replicas_tokens(tmp_path, opt
     load = engine.worker.eplb.load()[0][:, :8]
     assert load.mean() == pytest.approx(layout.dp * 259 * MANY_EXPERTS["num_experts_per_tok"] / 32, rel=0.15)
     assert_about_uniform(load)
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+def test_one_rank_s_decode_steps_read_as_many_experts_as_uniform_routing(tmp_path, tp):
+    rows, experts, picks = 48, 256, 2
+    config = MANY_EXPERTS | {"n_routed_experts": experts, "num_experts_per_tok": picks, "vocab_size": 8192}
+    engine = InProcess(config_only(tmp_path, config), tp=tp, max_running=rows)
+    run, busy = engine.worker.run, []
+
+    def counted(plan):
+        engine.worker.eplb.reset_load()
+        result = run(plan)
+        if plan.work.num_decodes == rows:
+            busy.append((engine.worker.eplb.load()[0][:, :experts] > 0).sum(1))
+        return result
+
+    with mock.patch.object(engine.worker, "run", counted):
+        answers = engine.generate([random_tokens(4, seed) for seed in range(rows)], 6)
+    assert all(token < 8192 // tp for tokens, _ in answers for token in tokens), "such a token would embed to zeros"
+    assert np.mean(busy) == pytest.approx(experts * (1 - (1 - picks / experts) ** rows), rel=0.1)
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8"])
