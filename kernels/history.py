@@ -34,8 +34,8 @@ class History(NamedTuple):
 
     @property
     def layout(self) -> tuple[int, ...]:
-        """A kernel's HISTORY."""
-        return self.values.stride(0), *self.ring.stride()[:2], self.ring.shape[1]
+        """A kernel's HISTORY: the strides of the values, the rings and their places; a ring's size; the width."""
+        return self.values.stride(0), *self.ring.stride()[:2], self.ring.shape[1], self.values.shape[1]
 
     def columns(self, part: slice) -> "History":
         return History(self.values[:, part], self.ring[..., part], self.tokens)
@@ -103,12 +103,12 @@ def remember_torch(history: History) -> None:
 
 @triton.jit
 def remember_block(
-    block: Value, values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
-    HISTORY: constexpr, WIDTH: constexpr, PDL: constexpr,
+    block: Value, values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer, HISTORY: constexpr, PDL: constexpr
 ) -> None:  # fmt: skip
     """All of a program's work, in a grid whose first axis is the tokens."""
     token = tl.program_id(0)
-    column = block * BLOCK + tl.arange(0, BLOCK if WIDTH > BLOCK else triton.next_power_of_2(WIDTH))
+    width: constexpr = HISTORY[4]
+    column = block * BLOCK + tl.arange(0, BLOCK if width > BLOCK else triton.next_power_of_2(width))
     row = tl.load(rows + token)
     successor = token + HISTORY[3]  # it has the same place
     is_kept = (row > 0) & (tl.load(rows + successor, successor < tl.num_programs(0), -1) != row)
@@ -116,21 +116,19 @@ def remember_block(
     start_next(PDL)
     await_inputs(PDL)
     if is_kept:
-        value = tl.load(values + token.to(tl.int64) * HISTORY[0] + column, column < WIDTH)
-        tl.store(place + column, value, column < WIDTH)
+        value = tl.load(values + token.to(tl.int64) * HISTORY[0] + column, column < width)
+        tl.store(place + column, value, column < width)
 
 
 @triton.jit
 def _remember(
-    values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer,
-    HISTORY: constexpr, WIDTH: constexpr, PDL: constexpr,
+    values: Pointer, ring: Pointer, rows: Pointer, positions: Pointer, HISTORY: constexpr, PDL: constexpr
 ) -> None:  # fmt: skip
-    remember_block(tl.program_id(1), values, ring, rows, positions, HISTORY, WIDTH, PDL)
+    remember_block(tl.program_id(1), values, ring, rows, positions, HISTORY, PDL)
 
 
 def remember_triton(history: History) -> None:
-    tokens, width = history.values.shape
-    launch(_remember, (tokens, history.blocks), **history.arguments(), WIDTH=width)
+    launch(_remember, (len(history.values), history.blocks), **history.arguments())
 
 
 remember = by_device(remember_triton, remember_torch)

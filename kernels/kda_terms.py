@@ -122,10 +122,10 @@ def _gated_norm(
     """A token's first programs take its heads. The next remember its inputs, and the last its terms."""
     block = tl.program_id(1) - tl.cdiv(HEADS, BLOCK_H)
     if block >= INPUT_BLOCKS:
-        remember_block(block - INPUT_BLOCKS, terms, term_ring, rows, positions, TERMS, HEADS * (4 * WIDTH + TAIL), PDL)
+        remember_block(block - INPUT_BLOCKS, terms, term_ring, rows, positions, TERMS, PDL)
         return
     if block >= 0:
-        remember_block(block, inputs, input_ring, rows, positions, INPUTS, 3 * HEADS * WIDTH, PDL)
+        remember_block(block, inputs, input_ring, rows, positions, INPUTS, PDL)
         return
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
