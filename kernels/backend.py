@@ -121,6 +121,15 @@ def start_next(PDL: constexpr) -> None:
         gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch(cells: Pointer, PDL: constexpr) -> None:
+    """Into L2, which is coherent: so ahead of `await_inputs` it may be anything. One cell in 64 bytes is enough."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }", "=r,l", [cells.to(tl.int64)], tl.int32, False, 1
+        )
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     constants["enable_fp_fusion"] = True  # Triton 3.10 turns FMA contraction off by default
     constants["PDL"] = is_hopper()

@@ -24,6 +24,7 @@ from .backend import (
     is_hopper,
     launch,
     multiprocessors,
+    prefetch,
 )
 from .fp8 import from_e4m3
 from .gemm_tiles import GemmTile, find_tile, most_tiles
@@ -142,19 +143,12 @@ def _k_step(
     """
     packed = _along_rows(words, row, step, WORDS, BLOCK_K // 8)
     stored = _along_rows(scales, row, step, GROUPS, BLOCK_K // GROUP)
-    values = decode_values(packed, a.dtype, ENCODING, NATIVE)
+    ptx: constexpr = NATIVE and (ENCODING != "int4" or a.shape[0] <= 16)  # with it, INT4's large tiles spill more
+    values = decode_values(packed, a.dtype, ENCODING, ptx)
     if zero_points is not None:
         values -= _spread(decode_zeros(_along_rows(zero_points, row, step, GROUPS, BLOCK_K // GROUP), a.dtype), BLOCK_K)
     values *= _spread(decode_scales(stored, a.dtype, ENCODING, NATIVE), BLOCK_K)
     return tl.dot(values, tl.trans(a), acc, input_precision="ieee")
-
-
-@triton.jit
-def _prefetch(cells: Pointer) -> None:
-    """Into L2."""
-    tl.inline_asm_elementwise(
-        "{ prefetch.global.L2 [$1]; mov.u32 $0, 0; }", "=r,l", [cells.to(tl.int64)], tl.int32, False, 1
-    )
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks"])
@@ -195,10 +189,10 @@ def _four_bit_gemm(
         zero_points += expert.to(tl.int64) * (rows * GROUPS)
     row = n // columns * N + tl.minimum(first_block * columns + n % columns, N - 1)
     if not GATED:
-        if PDL and K <= BLOCK_K:  # noqa: SIM102 (the first test is made at compile time)
+        if K <= BLOCK_K:  # noqa: SIM102 (the first test is made at compile time)
             if expert < EXPERTS:
-                _prefetch(words + row * WORDS)
-                _prefetch(scales + row * GROUPS)
+                prefetch(words + row * WORDS, PDL)
+                prefetch(scales + row * GROUPS, PDL)
         await_inputs(PDL)
     if expert >= EXPERTS:
         return
@@ -249,12 +243,13 @@ def _four_bit_gemm(
             tl.store(out + out_row[None, :] * OUT_STRIDE + column, finished, live[None, :] & (column < N))
 
 
-def choose_tile(tokens: float, *, fp32: bool, batch_invariant: bool) -> GemmTile:
+def choose_tile(tokens: float, k: int, *, gated: bool, fp32: bool, batch_invariant: bool) -> GemmTile:
     """`tokens` is about the most that a matrix meets."""
     if fp32 or not is_hopper():
         return GemmTile(m=16 if tokens <= 16 or batch_invariant else 64, n=64, k=32 if fp32 else 128, warps=4, stages=2)
     if tokens <= 16 and not batch_invariant:
-        return GemmTile(m=16, n=64, k=256, warps=4, stages=4)
+        # In one step, a program goes on through several blocks of rows. In two, it is twice as slow.
+        return GemmTile(m=16, n=64, k=512 if k <= 512 and not gated else 256, warps=4, stages=4)
     return GemmTile(m=32 if tokens <= 32 and not batch_invariant else 64, n=128, k=256, warps=4, stages=2)
 
 
@@ -271,10 +266,10 @@ def four_bit_gemm(
 ) -> None:
     """Dense, or grouped by `assignment`: then `tokens_per_matrix` is a mean, and a hint."""
     most = tokens_per_matrix * (2 if assignment else 1)
-    tile = choose_tile(most, fp32=x.dtype == torch.float32, batch_invariant=batch_invariant)
     stack, _, words = matrix.values.shape
     n = out.shape[-1]
     k = matrix.columns
+    tile = choose_tile(most, k, gated=gated, fp32=x.dtype == torch.float32, batch_invariant=batch_invariant)
     block_k = max(matrix.column_group, min(tile.k, block_for(k, 32)))
     steps = ceil_div(k, block_k)
     row_blocks = ceil_div(matrix.rows, tile.n)

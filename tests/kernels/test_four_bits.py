@@ -149,6 +149,14 @@ def test_experts_of_kimi_at_tp_8(kind, tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "width"), [("mxfp4", 512), ("mxfp4", 384), ("awq", 512)])
+def test_experts_of_v4_whose_down_gemm_is_one_long_step(grids, kind, width):
+    gate_up, down = random_four_bits(kind, 64, 2 * width, 4096), random_four_bits(kind, 64, 4096, width)
+    assert_near(*run_experts(gate_up, down, 48, 6, 64))
+    assert grids[-1][1] > 1
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "group", "hidden", "width"),
     [
