@@ -14,7 +14,7 @@ from ...cache import Cache
 from ...loading.weights import Weights
 from ..mlp import DenseMlp, SwigluMatrices
 from ..side_stream import beside
-from .dispatch import AllToAllDispatcher, Dispatched, Dispatcher, GatherDispatcher
+from .dispatch import AllToAllDispatcher, Dispatched, Dispatcher, GatherDispatcher, Shared
 from .experts import ExpertInput, Experts
 from .router import Router
 from .wire import choose_wire
@@ -48,19 +48,24 @@ class MixtureOfExperts:
         else:
             self.dispatcher = GatherDispatcher(layout, router, self.experts)
         self.scope = self.dispatcher.scope
-        self.act_quant = self.experts.act_quant
         self._shared = DenseMlp(weights, shared, self.scope, clamp=clamp) if shared and runs_apart else None
-        self.wire = choose_wire(router, {self.act_quant, (self._shared or self).act_quant}, weights.dtype)
+        shared_quant = (self._shared or self.experts).act_quant
+        self.act_quant = self.experts.act_quant or shared_quant
+        self.wire = choose_wire(router, {self.experts.act_quant, shared_quant}, weights.dtype)
 
     def __call__(self, x: Normed, batch: Batch) -> Tensor | Terms:
         if batch.micro_batches:
             return self._run_micro_batches(x, batch)
+        # The shared expert runs while the tokens travel, or else are routed: the routed experts leave it no room.
+        shared = None if batch.all_to_all else self._start_shared(x, batch)
         routing = self.router(x.values, self.dispatcher.targets(batch), batch)
         dispatched = self.dispatcher.dispatch(x, routing, batch)
-        # While the tokens travel, or the routed experts run.
-        shared = beside(partial(self._shared, x, batch), x.values, batch) if self._shared else None
+        shared = shared or self._start_shared(x, batch)
         received = self.dispatcher.receive(dispatched, batch)
         return self.dispatcher.combine(self.experts(received), received, dispatched, shared)
+
+    def _start_shared(self, x: Normed, batch: Batch) -> Shared:
+        return beside(partial(self._shared, x, batch), x.values, batch) if self._shared else None
 
     def _run_micro_batches(self, x: Normed, batch: Batch) -> Tensor:
         """With all-to-all. Around a gather it is the residual that splits the tokens."""
