@@ -102,6 +102,58 @@ def _parts(partials: Pointer, present: Value, FIRST: constexpr, COUNT: constexpr
     return tl.load(partials[:, None] + FIRST + tl.arange(0, COUNT)[None, :], present[:, None], 0.0)
 
 
+@triton.jit
+def _scalars(x: Value) -> Value:
+    """A tuple of the elements, which every thread then has."""
+    if x.shape[0] == 2:
+        return tl.split(x)
+    else:
+        first, second = tl.split(tl.trans(tl.reshape(x, [2, x.shape[0] // 2])))
+        return _scalars(first) + _scalars(second)
+
+
+@triton.jit
+def _reciprocal(x: Value, PTX: constexpr) -> Value:
+    if PTX:  # within an ulp. A division checks its range first, which doubles the latency
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return 1 / x
+
+
+@triton.jit
+def _next_divisors(
+    cells: Value, own: Value, others: Value, BY_ROW: constexpr, EPS: constexpr, PTX: constexpr
+) -> Value:  # fmt: skip
+    """Those of the rows or the columns, after each line of cells / own / others is divided by its sum + EPS."""
+    size: constexpr = len(own)
+    factors = ()
+    for other in tl.static_range(size):
+        factors += (_reciprocal(others[other], PTX),)  # type: ignore[assignment]
+    divisors = ()
+    for line in tl.static_range(size):
+        total = EPS * own[line]
+        for other in tl.static_range(size):
+            total += cells[line * size + other if BY_ROW else other * size + line] * factors[other]
+        divisors += (total,)  # type: ignore[assignment]
+    return divisors
+
+
+@triton.jit
+def _store_balanced(target: Pointer, matrix: Value, ITERATIONS: constexpr, EPS: constexpr, PTX: constexpr) -> None:
+    """Sinkhorn's iteration is a long chain, so each thread runs all of it rather than wait for shuffles."""
+    size: constexpr = matrix.shape[0]
+    cells = _scalars(tl.reshape(matrix, [size * size]))
+    rows = _scalars(tl.full([size], 1.0, tl.float32))
+    columns = _next_divisors(cells, rows, rows, False, EPS, PTX)
+    for _ in range(ITERATIONS - 1):
+        rows = _next_divisors(cells, rows, columns, True, EPS, PTX)
+        columns = _next_divisors(cells, columns, rows, False, EPS, PTX)
+    for row in tl.static_range(size):
+        for column in tl.static_range(size):
+            factor = _reciprocal(rows[row], PTX) * _reciprocal(columns[column], PTX)
+            tl.store(target + row * size + column, cells[row * size + column] * factor)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _collapse_streams(
     streams: Pointer, partials: Pointer, mixer_scale: Pointer, mixer_bias: Pointer, mix: Pointer, tokens: Value,
@@ -149,13 +201,9 @@ def _collapse_streams(
         matrix = tl.reshape(flat, [STREAMS, STREAMS])
         matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
         matrix = matrix / tl.sum(matrix, 1, keep_dims=True) + MIXER_EPS
-        matrix /= tl.sum(matrix, 0, keep_dims=True) + MIXER_EPS
-        for _ in range(ITERATIONS - 1):
-            matrix /= tl.sum(matrix, 1, keep_dims=True) + MIXER_EPS
-            matrix /= tl.sum(matrix, 0, keep_dims=True) + MIXER_EPS
         shares = mix + token * (1 + STREAMS) * STREAMS
         tl.store(shares + stream, 2 * tl.sigmoid(post))
-        tl.store(shares + (1 + stream[:, None]) * STREAMS + stream[None, :], matrix)
+        _store_balanced(shares + STREAMS, matrix, ITERATIONS, MIXER_EPS, PDL)
 
 
 def hyper_norm_triton(
@@ -187,7 +235,7 @@ def hyper_norm_triton(
     launch(
         _collapse_streams, (tokens, 1 if mix is None else 2), new, partials, mixer.scale, mixer.bias, mix, tokens,
         BLOCKS=blocks, MIXER_EPS=mixer.eps, ITERATIONS=mixer.iterations, BLOCK=block, BLOCK_B=block_for(blocks, 2),
-        num_warps=min(8, max(1, block // 512)), **sizes, **arguments,
+        num_warps=min(8, max(1, block // 1024)), **sizes, **arguments,
     )  # fmt: skip
     return normed, Streams(new, mix)
 
