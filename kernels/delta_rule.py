@@ -13,12 +13,12 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.language.target_info import is_hip
 
-from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch
+from .backend import Pointer, await_inputs, block_for, by_device, ceil_div, launch, prefetch
 from .history import History, either, ring_place
 from .kda_terms import TAIL
 from .states import FIRST, FIRST_BLOCK, ROW, RUN_FIELDS, SETTLES, SIZE, UNSETTLED, Run, Runs
 
-RECURRENT_VALUES = 16  # of one program
+RECURRENT_VALUES = 4  # of one program. It is one warp, so all its loads share a layout and go together
 SCAN_VALUES = 32
 
 
@@ -70,12 +70,16 @@ def _recur(
     size = tl.load(table + SIZE, is_own, 0)
     settles = tl.load(table + SETTLES, is_own, 0)
     start = tl.load(positions + first, row > 0, 0)
+    states += row.to(tl.int64) * STATE_ROW + head * WIDTH * WIDTH
+    part = tl.arange(0, 32)
+    prefetch(states + (tl.program_id(2) * 32 + part) * (BLOCK_V * WIDTH) // 32, PDL)
+    prefetch(ring_place(ring, row, start - 1, HISTORY) + (head * 32 + part) * (4 * WIDTH + TAIL) // 32, PDL)
     await_inputs(PDL)
     if row == 0:
         return
     unsettled = tl.minimum(tl.maximum(tl.load(table + UNSETTLED), 0), HISTORY[3])
     inside = (value < WIDTH)[:, None] & (key < WIDTH)[None, :]
-    states += row.to(tl.int64) * STATE_ROW + (head * WIDTH + value[:, None]) * WIDTH + key[None, :]
+    states += value[:, None] * WIDTH + key[None, :]
     state = tl.load(states, inside & (key < tl.where(start > 0, WIDTH, 0))[None, :], 0.0)
     for done in range(unsettled + size):
         index = done - unsettled
@@ -191,7 +195,8 @@ def delta_rule_triton(terms: History, states: Tensor, runs: Runs, exact: bool) -
     sizes = {"HEADS": heads, "WIDTH": width}
     launch(
         _recur, (len(table), heads, ceil_div(width, RECURRENT_VALUES)), table, states, out, **terms.arguments(),
-        STATE_ROW=states.stride(0), BLOCK_V=RECURRENT_VALUES, BLOCK_K=block_for(width), **sizes, num_stages=1,
+        STATE_ROW=states.stride(0), BLOCK_V=RECURRENT_VALUES, BLOCK_K=block_for(width), **sizes, num_warps=1,
+        num_stages=1,
     )  # fmt: skip
     if not len(blocks):
         return out

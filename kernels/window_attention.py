@@ -25,10 +25,11 @@ from .backend import (
     is_hopper,
     launch,
     multiprocessors,
+    prefetch,
     start_next,
 )
 from .cache import EntryShape, load_part, plain_entries
-from .history import History, look_back, look_back_torch
+from .history import History, look_back, look_back_torch, ring_place
 from .paged_attention import PagedQueries
 from .rope import last_angles, rotate_last_torch, rotate_pairs
 
@@ -108,6 +109,10 @@ def _attend_window(
     if cache is not None:
         count = tl.load(seq_lens + token, row > 0, 0)
         block_table += tl.load(table_rows + token, row > 0, 0).to(tl.int64) * TABLE_ROW
+    if partial is not None:
+        places = ring_place(ring, row, position - split * BLOCK_K - tl.arange(0, BLOCK_K), HISTORY)
+        prefetch(places[:, None] + tl.arange(0, 16)[None, :] * WIDTH // 16, PDL)
+        start_next(PDL)
     await_inputs(PDL)
     queries = tl.load(q + (token.to(tl.int64) * HEADS + head[:, None]) * WIDTH + column, inside, 0.0)
     seen = tl.where(row > 0, tl.minimum(position + 1, WINDOW), 0)
