@@ -1,5 +1,6 @@
 """The indexer of DeepSeek's sparse attention (DSA): it chooses the keys that each token's MLA heads attend to."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from ..loading.schemes import EightBit
 from ..loading.weights import Weights
 from .linear import Fp32Linear, Projection
 
+Select = Callable[[list[Tensor], Tensor], None]  # takes the projections `keys` and `queries`
 TopK = Annotated[int, msgspec.Meta(gt=0, le=8192)]  # the selection holds twice as many in registers
 
 
@@ -60,16 +62,19 @@ class Indexer:
         self._rule = replace(rule, gain=gain, bias=bias, cos_sin=cos_sin, interleaved=interleaved)
         self.caches: tuple[Cache, ...] = (index_cache(weights, width),)
 
-    def __call__(
-        self, x: Tensor, keys: list[Tensor], queries: Tensor, attention: AttentionMetadata, batch: Batch
+    def start(self, x: Tensor, attention: AttentionMetadata, batch: Batch) -> Select:
+        """Ahead of the attention's GEMMs, so that an indexer with much to do on x can do it beside them.
+
+        The call that this returns caches the tokens' keys, and writes their selection into `attention`, where it stays
+        for later layers.
+        """
+        return lambda keys, queries: self._select(keys[0], queries, self._head_weights(x), attention, batch)
+
+    def _select(
+        self, key: Tensor, queries: Tensor, head_weights: Tensor, attention: AttentionMetadata, batch: Batch
     ) -> None:
-        """Cache the tokens' keys, and write their selection into `attention`, where it stays for later layers."""
-        if attention.candidates is None:
-            return
-        assert attention.paged_queries
+        assert attention.candidates and attention.paged_queries
         cache, metadata = batch.paged_cache(*self.caches)
-        [key] = keys
-        head_weights = self._head_weights(x)
         queries = queries.unflatten(1, (-1, key.shape[1]))
         positions = batch.tokens.positions
         prepared = prepare_index(queries, key, head_weights, self._rule, positions, metadata.slot_mapping, cache)

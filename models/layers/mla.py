@@ -134,13 +134,15 @@ class LatentAttention:
         cache, metadata = batch.paged_cache(self._kv_cache)
         positions = batch.tokens.positions
         if self._q_up:
+            select = self._indexer.start(x.values, metadata, batch) if self._indexer and metadata.candidates else None
             normed = add_norm(self._down.for_norm(x), None, self._q_norm, act_quant=self._q_up.act_quant)
             assert normed.residual is not None
             _, *index_keys, kv = normed.residual.split(self._down.sizes, dim=1)
             q = self._q_up(normed)
             if self._indexer:
                 q, index_queries = q.split(self._q_up.sizes, dim=1)
-                self._indexer(x.values, index_keys, index_queries, metadata, batch)
+            if select:
+                select(index_keys, index_queries)
         else:
             q, kv = self._down(x).split(self._down.sizes, dim=1)
         if self._position_gains is not None:
