@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
+from .act_quant import ActQuant, QuantizedActs
 from .backend import (
     Pointer,
     Value,
@@ -22,7 +23,7 @@ from .backend import (
     multiprocessors,
 )
 from .gemm_tiles import GemmTile
-from .split_k import sum_splits
+from .split_k import can_quantize, sum_splits
 
 
 def matmul_torch(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool = False) -> Tensor:
@@ -162,3 +163,24 @@ def matmul_triton(x: Tensor, weight: Tensor, out: Tensor, batch_invariant: bool 
 
 
 matmul = by_device(matmul_triton, matmul_torch)
+
+
+def grouped_matmul(
+    x: Tensor, weight: Tensor, act_quant: ActQuant | None, batch_invariant: bool = False
+) -> Tensor | QuantizedActs:
+    """`matmul` per head for a few deep ones, as [tokens, groups x n]: quantised, where that takes no launch."""
+    groups, n, _ = weight.shape
+    out = x.new_empty(len(x), groups * n)
+    if x.is_cuda and is_skinny(len(x)) and not batch_invariant:
+        from .hopper.skinny import ROWS, skinny_matmul, suits_dense
+
+        inputs, matrix = x.flatten(1), weight.flatten(0, 1)
+        if n % ROWS.value == 0 and suits_dense(inputs, matrix):
+            if (partials := skinny_matmul(out, inputs, matrix)) is None:
+                return out
+            fused = act_quant if act_quant and can_quantize(act_quant) else None
+            result = fused.allocate(x, *out.shape) if fused else out
+            sum_splits(partials, result, act_quant=fused, dtype=x.dtype)
+            return result
+    matmul(x, weight, out.unflatten(1, (groups, n)), batch_invariant)
+    return out

@@ -18,6 +18,11 @@ def new_partials(like: Tensor, tokens: int, width: int, splits: int) -> Tensor:
     return like.new_empty(tokens, splits, width, dtype=torch.float32)
 
 
+def can_quantize(act_quant: ActQuant) -> bool:
+    """Whether a program of `sum_splits` has all that a scale depends on."""
+    return act_quant.static is None and bool(act_quant.group) and BLOCK % act_quant.group == 0
+
+
 @triton.jit(do_not_specialize=["splits"])
 def _sum_splits(
     partials: Pointer, out: Pointer, scales: Pointer, splits: Value,
@@ -59,7 +64,7 @@ def sum_splits(
 ) -> None:
     """`partials` is [tokens, splits, n], or [tokens, splits, gate | up] if `gated`. A row of garbage stays garbage.
 
-    With `act_quant`, whose groups divide BLOCK, the sum is cast to `dtype` and then quantised.
+    With an `act_quant` that it `can_quantize` with, the sum is cast to `dtype` and then quantised.
     """
     result, scales = values_and_scales(out)
     tokens, n = result.shape

@@ -86,11 +86,11 @@ def _skinny_gemm(
     x: Pointer, x_scales: Pointer, values: Pointer, scales: Pointer, out: Pointer, tokens: Value, x_rows: Value,
     topk_ids: Pointer, topk_weights: Pointer, counts: Pointer, members: Pointer,
     N: constexpr, K: constexpr, X_STRIDE: constexpr, OUT_STRIDE: constexpr, PICKS: constexpr, BLOCK_M: constexpr,
-    TURNS: constexpr, STAGES: constexpr, PDL: constexpr,
+    TURNS: constexpr, STAGES: constexpr, GROUP_ROWS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (picks, blocks of rows, splits), and `out` is [tokens or picks, splits, N].
 
-    PICKS picks share a row of x.
+    PICKS picks share a row of x. Each GROUP_ROWS rows of the matrix take their own K columns of it.
     """
     steps: constexpr = values.block_shape[0]
     block_k: constexpr = values.block_shape[2]
@@ -111,6 +111,7 @@ def _skinny_gemm(
 
     first_row = gl.program_id(1) * ROWS
     first_step = gl.program_id(2) * (TURNS * steps)
+    x += first_row // GROUP_ROWS * K
     # The down GEMM may read the routing early: the first GEMM has waited for that.
     if topk_ids is not None and topk_weights is None:
         await_inputs(PDL)
@@ -208,7 +209,8 @@ def _dense_schedule(values: Tensor, tokens: int) -> Schedule:
     if splits > 1:
         splits = max(splits, min(multiprocessors() // blocks, 4 * splits))
     together = min(ceil_div(blocks * splits, multiprocessors()), MOST_TOGETHER - 1)
-    return _schedule(values, tokens=block_for(tokens, 8), steps=4, splits=splits, together=together)
+    steps = 4 if tokens <= 32 else 2  # in FP8 each has an accumulator
+    return _schedule(values, tokens=block_for(tokens, 8), steps=steps, splits=splits, together=together)
 
 
 def _launch_gemm(
@@ -229,7 +231,8 @@ def _launch_gemm(
         a, a_scales, steps_of(values, schedule.steps), None if isinstance(matrix, Tensor) else matrix.scales, out,
         len(a if topk_ids is None else topk_ids), len(a), topk_ids, topk_weights if weighted else None, counts, members,
         N=n, K=k, X_STRIDE=a.stride(0), OUT_STRIDE=out.stride(0), PICKS=max(1, picks // len(a)),
-        BLOCK_M=schedule.tokens, TURNS=schedule.turns, STAGES=schedule.stages, num_warps=4,
+        BLOCK_M=schedule.tokens, TURNS=schedule.turns, STAGES=schedule.stages, GROUP_ROWS=n * k // a.shape[1],
+        num_warps=4,
     )  # fmt: skip
 
 

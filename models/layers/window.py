@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.history import History, remember
-from latentserve.kernels.matmul import matmul
+from latentserve.kernels.matmul import grouped_matmul
 from latentserve.kernels.norm import Norm, Normed, add_norm
 from latentserve.kernels.rope import norm_rotate
 from latentserve.kernels.window_attention import WindowRule, window_attention
@@ -107,11 +107,8 @@ class WindowAttention:
             window_attention(q, window, rule, cache, plan, mixed[:, self._own_heads])
         if not self._takes_blocks:
             remember(window)
-        groups, rank, _ = self._out_down.shape
-        low_rank = matmul(
-            mixed.view(len(q), groups, -1), self._out_down, q.new_empty(len(q), groups, rank), rule.batch_invariant
-        )
-        return self._out(low_rank.flatten(1))
+        grouped = mixed.view(len(q), len(self._out_down), -1)
+        return self._out(grouped_matmul(grouped, self._out_down, self._out.act_quant, rule.batch_invariant))
 
     def fill_window(self, x: Tensor, batch: Batch) -> None:
         remember(self._keys(self._down(x), batch))

@@ -5,6 +5,7 @@ import torch
 
 from latentserve.kernels import absorb, experts, matmul, norm, quantized_gemm, rope, routing, split_k
 from latentserve.kernels.act_quant import ActQuant, quantize_activations_torch
+from latentserve.kernels.backend import is_skinny
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal, poisoned
 from .test_quantized import FP8, assert_same_quantization, random_matrix
@@ -75,6 +76,22 @@ def test_values_are_absorbed_and_quantized_where_a_program_has_whole_groups(toke
     assert (quantized is not None) == (act_quant is FP8_GROUPS and value % 128 == 0)
     if quantized:
         assert_same_quantization(quantized, quantize_activations_torch(out.flatten(1), act_quant), act_quant)
+
+
+@pytest.mark.parametrize("act_quant", [None, FP8_GROUPS, ActQuant(FP8)], ids=["plain", "groups", "token"])
+@pytest.mark.parametrize(
+    ("tokens", "groups", "rows", "columns"),
+    [(2, 3, 40, 64), full_size(3, 4, 64, 512), full_size(1, 2, 1024, 4096), full_size(48, 2, 1024, 4096)],
+)
+def test_a_grouped_gemm_quantizes_as_it_sums_its_splits(tokens, groups, rows, columns, act_quant):
+    x, weight = normal(tokens, groups, columns, dtype=HALF), normal(groups, rows, columns, dtype=HALF)
+    plain = matmul.grouped_matmul(x, weight, None)
+    assert_near(plain, torch.einsum("tgk,gnk->tgn", x.float(), weight.float()).flatten(1), HALF)
+    result = matmul.grouped_matmul(x, weight, act_quant)
+    if act_quant is FP8_GROUPS and columns == 4096 and is_skinny(tokens):
+        assert_same_quantization(result, quantize_activations_torch(plain, act_quant), act_quant)
+    else:
+        assert torch.equal(result, plain)
 
 
 @pytest.mark.gpu
