@@ -71,7 +71,7 @@ class SchedulerLoop:
         self._await_workers()
 
     def run(self) -> None:
-        # A full collection walks the whole radix tree, and nothing here leaves cycles behind.
+        # A full collection walks every request and its pages, and nothing here leaves cycles behind.
         gc.set_threshold(50_000, 50, 1000)
         link = self._lifeline.fileno()
         while True:

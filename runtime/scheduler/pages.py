@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 
-class RadixNode(msgspec.Struct, eq=False):
+class RadixNode(msgspec.Struct, eq=False, gc=False):
     """A full page. The path from the root spells its tokens and all that came before them.
 
-    A discarded node has no parent, and lives only as long as requests hold it.
+    A discarded node has no parent, and lives only as long as requests hold it. There are too many nodes for the
+    garbage collector to walk, so the pool breaks their cycles.
     """
 
     parent: "RadixNode | None"
@@ -35,6 +36,13 @@ class PagePool:
         self._root = RadixNode(None, b"", 0)
         # Nodes that no request holds, in LRU order. A node always comes after its children, so the first is a leaf.
         self._evictable: OrderedDict[RadixNode, None] = OrderedDict()
+
+    def __del__(self) -> None:
+        nodes = [self._root]
+        for node in nodes:
+            nodes += node.children.values()
+            node.parent = None
+            node.children.clear()
 
     @property
     def available(self) -> int:

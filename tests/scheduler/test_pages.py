@@ -1,5 +1,7 @@
 """The page pool and its radix tree."""
 
+import sys
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -79,6 +81,15 @@ def test_a_discarded_path_takes_its_branches_along_and_is_freed_by_its_last_user
     assert (pool.available, pool.cached) == (6, 1)
     pool.release(neighbour, [])
     assert (pool.available, pool.cached) == (8, 1)
+
+
+def test_a_pool_takes_its_tree_along_however_deep():
+    pool, path, key = PagePool(200_000), [], bytes(8)
+    references = sys.getrefcount(key)
+    while pool.available:
+        pool.insert(path, key, pool.allocate())
+    del path, pool
+    assert sys.getrefcount(key) == references
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
