@@ -4,15 +4,16 @@ Pages and rows are reused at once, even with a step in flight that still touches
 steps in order, so the old step is done with them before the new one starts.
 """
 
-from array import array
 from collections import Counter
 from typing import TypeVar
 
 import numpy as np
 
 from .pages import PagePool, RadixNode
+from .recent import RecentSamples
 from .request import Request, Running
 
+FEW_STOP_TOKENS = 8  # a search of a step's samples for each is quicker than a look at each row
 Key = TypeVar("Key")
 
 
@@ -23,7 +24,7 @@ def _count_down(counts: Counter[Key], key: Key) -> None:
 
 
 class RunningBatch:
-    def __init__(self, rows: int, page_size: int, pool: PagePool) -> None:
+    def __init__(self, rows: int, page_size: int, queries: int, pool: PagePool) -> None:
         self._page_size = page_size
         self._pool = pool
         self.free_rows = list(range(rows, 0, -1))  # row 0 is null
@@ -42,12 +43,11 @@ class RunningBatch:
         self.max_seq_lens = np.zeros(1 + rows, np.int64)  # KV after its last step: all but its last token
 
         # By row, for committing decode steps.
-        self.tokens = [array("i")] * (1 + rows)  # the request's own
+        self.recent = RecentSamples(rows, page_size, queries)
         self.reported = np.zeros((2, 1 + rows), np.int64)  # its id, and its cached tokens
         # Samples that need only be appended, unless one is a stop token. It is -1 until a request's first is confirmed,
         # which is after all steps of the row's last holder.
         self.quick_room = np.full(1 + rows, -1)
-        self.page_room = np.zeros(1 + rows, np.int64)  # with more samples, a page may be ready for the prefix cache
 
     def add(self, request: Request, path: list[RadixNode], new_pages: int, computed: int) -> Running:
         """It holds `path` already. Its first `computed` tokens need no chunk."""
@@ -62,7 +62,6 @@ class RunningBatch:
             self._block_table_changes[row, index] = page
         self.allocated_lens[row] = len(block_table) * self._page_size
         self.seq_lens[row] = computed
-        self.tokens[row] = request.tokens
         self.reported[:, row] = request.id, request.cached_tokens
         self.max_seq_lens[row] = request.final_length - 1
         top = max(request.params.logprobs or 0, request.params.prompt_logprobs or 0)
@@ -75,7 +74,6 @@ class RunningBatch:
         request.running = None
         row = running.row
         self.quick_room[row] = -1
-        self.tokens[row] = self.tokens[0]
         del self.running[row]
         _count_down(self.client_rows, request.client)
         _count_down(self.priority_rows, request.params.priority)
@@ -92,12 +90,18 @@ class RunningBatch:
         """After samples that were not simply appended."""
         request = running.request
         if not request.params.logprobs:
-            self.quick_room[running.row] = request.final_length - 1 - len(request.tokens)
-            self.page_room[running.row] = -len(request.tokens) % self._page_size
+            end = request.final_length
+            if request.is_promoted:  # which reads `tokens`
+                end = min(end, request.promoted_until)
+            self.quick_room[running.row] = end - 1 - len(request.tokens)
+            self.recent.start(running)
 
-    def may_stop_at(self, tokens: list[int]) -> bool:
+    def may_stop_at(self, tokens: np.ndarray) -> bool:
         """False only if none of them stops a running request. Most often all have the same stop tokens."""
-        return len(self._stop_token_rows) != 1 or not next(iter(self._stop_token_rows)).isdisjoint(tokens)
+        if len(self._stop_token_rows) != 1:
+            return True
+        [stop_tokens] = self._stop_token_rows
+        return len(stop_tokens) > FEW_STOP_TOKENS or any(token in tokens for token in stop_tokens)
 
     def decodes(self) -> np.ndarray:
         """By row: whether the next step can decode it."""

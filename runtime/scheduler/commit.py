@@ -10,7 +10,6 @@ import numpy as np
 
 from latentserve.protocol import TopLogprobs
 from latentserve.runtime.messages import Chunk, Progress, Result, Scores
-from latentserve.runtime.settings import Settings
 
 from .replica import Replica
 from .request import Running
@@ -43,10 +42,9 @@ def _unless_empty(update: Progress) -> list[Progress]:
 class Committer:
     """Applies one replica's results, in the order of its steps."""
 
-    def __init__(self, replica: Replica, settings: Settings) -> None:
+    def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._totals = replica.totals
-        self._page_size = settings.page_size
 
     def commit(self, step: InFlightStep, result: Result) -> list[Progress]:
         if routing := self._replica.routed_experts:
@@ -65,7 +63,8 @@ class Committer:
         """Each decode row has a *run* of samples: one, and its accepted drafts."""
         batch = self._replica.batch
         queries = step.queries
-        [kept] = (tokens[: len(step.rows) * queries] >= 0).nonzero()
+        samples = tokens[: len(step.rows) * queries]
+        [kept] = (samples >= 0).nonzero()
         counts = np.bincount(kept // queries, minlength=len(step.rows))
         bounds = [0, *counts.cumsum().tolist()]
         kept_tokens = tokens[kept].tolist()
@@ -75,12 +74,16 @@ class Committer:
         is_quick = counts <= batch.quick_room[step.rows]
         if not np.isfinite(logprobs).all():
             is_quick[:] = False
-        elif batch.may_stop_at(kept_tokens):
+        elif batch.may_stop_at(samples):
             is_quick &= list(map(frozenset.isdisjoint, (each.request.stop_tokens for each in step.decoding), runs))
-        updates = self._append_runs(step.rows[is_quick], list(compress(runs, is_quick.tolist())), counts[is_quick])
+        [quick] = is_quick.nonzero()
+        rows = step.rows[quick]
+        self._append_runs(rows, samples.reshape(-1, queries).take(quick, axis=0), counts[quick])
+        ids, cached_tokens = batch.reported[:, rows].tolist()
+        updates = list(map(Progress, ids, compress(runs, is_quick.tolist()), repeat(NO_LOGPROBS), cached_tokens))
         if batch.top_logprobs:
             kept_logprobs = logprobs.tolist()
-            for index, update in zip(is_quick.nonzero()[0].tolist(), updates, strict=True):
+            for index, update in zip(quick.tolist(), updates, strict=True):
                 if step.decoding[index].request.wants_logprobs:
                     update.logprobs = kept_logprobs[bounds[index] : bounds[index + 1]]
 
@@ -102,21 +105,15 @@ class Committer:
         self._totals.decode_steps += len(updates)
         return updates
 
-    def _append_runs(self, rows: np.ndarray, runs: list[list[int]], counts: np.ndarray) -> list[Progress]:
+    def _append_runs(self, rows: np.ndarray, runs: np.ndarray, counts: np.ndarray) -> None:
         """Runs that end no request. They are most of the work, so this reads tables by row, and no `Request`."""
         batch = self._replica.batch
-        for row, run in zip(rows.tolist(), runs, strict=True):
-            batch.tokens[row].fromlist(run)
         batch.quick_room[rows] -= counts
-        page_room = batch.page_room[rows] - counts
-        batch.page_room[rows] = page_room % self._page_size
-        for row in rows[page_room < 0].tolist():
-            self._replica.prefix_cache.insert(batch.running[row], len(batch.tokens[row]) - 1)
+        for row in batch.recent.add(rows, runs, counts):
+            self._replica.prefix_cache.catch_up(batch.running[row])
         total = int(counts.sum())
         self._totals.generated_tokens += total
         self._totals.decoded_tokens += total
-        ids, cached_tokens = batch.reported[:, rows].tolist()
-        return list(map(Progress, ids, runs, repeat(NO_LOGPROBS), cached_tokens))
 
     def _commit_chunks(
         self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader, scored: _ScoreReader
@@ -182,6 +179,7 @@ class Committer:
     def _confirm(self, running: Running, run: list[int], sampled: _ScoreReader, first: int) -> Progress:
         """Any run of samples, up to the request's end. `first` is the index of its first in the step."""
         request = running.request
+        self._replica.prefix_cache.catch_up(running)
         tokens = []
         finish_reason = None
         for index, token in enumerate(run, first):

@@ -107,6 +107,7 @@ class Replica:
         if running is None:
             self._waiting.remove(request)
             return
+        self.prefix_cache.catch_up(running)
         if running in self._chunked:
             self._chunked.remove(running)
         if self._snapshots:
@@ -135,8 +136,9 @@ class Replica:
         self._has_state = bool(states)
         self._snapshots = Snapshots(self._settings, states) if states and self._settings.prefix_cache else None
         self._pool = PagePool(pages, self._snapshots.forget) if self._snapshots else PagePool(pages)
-        self.batch = RunningBatch(states.rows if states else self._settings.max_running, self._page_size, self._pool)
-        self.prefix_cache = PrefixCache(self._settings, self._pool, self.batch.replace_page, has_state=self._has_state)
+        rows = states.rows if states else self._settings.max_running
+        self.batch = RunningBatch(rows, self._page_size, self._settings.queries, self._pool)
+        self.prefix_cache = PrefixCache(self._settings, self._pool, self.batch, has_state=self._has_state)
         self.masks = GrammarMasks(self.batch, self._waiting)
         self._admission = AdmissionPolicy(self._settings, self._waiting, self.batch, self._pool, self.prefix_cache)
         shape = self._settings.routed_experts
@@ -164,7 +166,7 @@ class Replica:
         if self._snapshots:
             doubt = (STEPS_IN_FLIGHT - 1) * self._drafts
             least = self.batch.seq_lens[step.rows] - 1
-            self._snapshots.save_decodes(step.decoding, step.rows, least, doubt, queries, work)
+            self._snapshots.save_decodes(step, least, doubt, self.prefix_cache.catch_up)
         if self.masks.rows:
             self.masks.attach(step)
         work.decode_rows = step.rows.astype(np.int32).tobytes()
@@ -213,7 +215,7 @@ class Replica:
         while len(short := (decodes & (reach > batch.allocated_lens)).nonzero()[0]):
             if len(short) <= self._pool.available:
                 batch.extend_by_a_page(short)
-            else:
+            elif not self.prefix_cache.catch_up_rows():  # which frees the pages that the tree has equals of
                 victim = least_deserving(batch.running.values(), batch.client_rows)
                 self._give_way(victim)
                 decodes[victim.row] = False

@@ -4,7 +4,7 @@ import functools
 import secrets
 import time
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from latentserve.protocol import FinishReason, PromptEmbeds, TopLogprobs
@@ -38,7 +38,8 @@ class Request:
         self.params = params
         self.wants_logprobs = params.logprobs is not None
         self.client = submit.client
-        self.tokens = prompt  # then also confirmed samples. Its siblings share it until its first admission
+        # Then also confirmed samples, less the `RecentSamples`. Its siblings share it until its first admission.
+        self.tokens = prompt
         self.prompt_length = len(prompt)
         self.embedded = submit.embedded
         self.final_length = self.prompt_length + params.max_tokens
@@ -80,9 +81,6 @@ class Request:
         if self.embedded and index < len(self.embedded.digests):
             key += self.embedded.digests[index]
         return key if index else key + (self.params.cache_salt or "").encode()
-
-    def page_keys(self, page_size: int, lookahead: int, pages: int) -> Iterator[bytes]:
-        return (self.page_key(page_size, lookahead, index) for index in range(pages))
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""

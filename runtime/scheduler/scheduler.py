@@ -28,7 +28,7 @@ class Scheduler:
         self._capacity = pages * settings.page_size  # a replica's KV tokens
         self._states: StateSlots | None = None
         self._replicas = [Replica(settings, pages) for _ in range(settings.replicas)]
-        self._committers = [Committer(replica, settings) for replica in self._replicas]
+        self._committers = [Committer(replica) for replica in self._replicas]
         self._gate = PrefillGate()
         totals = [replica.totals for replica in self._replicas]
         self._draft_policy = DraftPolicy(settings, totals) if settings.draft_tokens else None
@@ -85,8 +85,10 @@ class Scheduler:
         """The workers are gone, with the steps in flight. Returns the failure of a request that is to blame."""
         parts = [part for step in self._in_flight.values() for part in step.values()]
         involved = [running for part in parts for running in part.decoding + part.prefilling]
+        requests = dict.fromkeys(running.request for running in involved if running.is_current)
+        self.forget_kv()  # first, so that their `tokens` are complete
         failures = []
-        for request in dict.fromkeys(running.request for running in involved if running.is_current):
+        for request in requests:
             request.crashes += 1
             if request is self._alone:
                 self.cancel(request.id)
@@ -100,7 +102,6 @@ class Scheduler:
         if self._draft_policy:
             self._draft_policy.drop_steps_in_flight()
         self._unmasked = []
-        self.forget_kv()
         return failures
 
     def forget_kv(self) -> None:
@@ -179,6 +180,8 @@ class Scheduler:
         """Set who runs alone, if anyone does. False while the last one's steps are still in flight."""
         while self._suspects:
             request, length = next(iter(self._suspects.items()))
+            if request.running:
+                self._requests[request.id][1].prefix_cache.catch_up(request.running)
             if request.id in self._requests and len(request.tokens) < length:
                 self._alone = request
                 return True

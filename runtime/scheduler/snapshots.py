@@ -8,6 +8,7 @@ The workers restore before a step and save after it. Like pages, slots are reuse
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from latentserve.runtime.settings import Settings, StateSlots
 
 from .pages import RadixNode
 from .request import Running
+from .step import InFlightStep
 
 NEVER = np.iinfo(np.int64).max
 
@@ -87,24 +89,25 @@ class Snapshots:
             self._file(saver, node, slot, rolling=not is_cut)
 
     def save_decodes(
-        self, decoding: list[Running], rows: np.ndarray, least: np.ndarray, doubt: int, queries: int, work: Work
+        self, step: InFlightStep, least: np.ndarray, doubt: int, catch_up: Callable[[Running], None]
     ) -> None:
         """Each row starts this step between `least` and `doubt` tokens further, as the drafts in flight fare.
 
         So every step that may cross the position saves, and the device skips those that start past it. The last that
         it does not skip has accepted all tokens before the position.
         """
-        for index in (least + doubt + queries > self._save_at[rows]).nonzero()[0].tolist():
-            running = decoding[index]
+        for index in (least + doubt + step.queries > self._save_at[step.rows]).nonzero()[0].tolist():
+            running = step.decoding[index]
+            catch_up(running)
             saver = self._savers[running.row]
             start = int(least[index])
             if self._is_past(running):
                 self._file_decoded(running, saver)
                 self._save_at[running.row] = start + doubt + -(start + doubt) % self._page_size
             position = int(self._save_at[running.row])
-            if start <= position < start + doubt + queries:
+            if start <= position < start + doubt + step.queries:
                 saver.slot = saver.slot or self._take_slot()
-                work.state_saves[saver.slot] = running.row, position
+                step.work.state_saves[saver.slot] = running.row, position
 
     def _is_past(self, running: Running) -> bool:
         """Whether a step that started past its snapshot's position is sure to come next, or has come."""
