@@ -59,6 +59,7 @@ class PagePool:
         node, _ = self._evictable.popitem(last=False)
         assert node.parent is not None and not node.children
         del node.parent.children[node.key]
+        node.parent = None  # or whoever drops it last would free its evicted ancestors by recursion
         if node.snapshot:
             self._forget_snapshot(node)
         return node.page

@@ -92,6 +92,20 @@ def test_a_pool_takes_its_tree_along_however_deep():
     assert sys.getrefcount(key) == references
 
 
+def test_an_evicted_node_keeps_no_ancestor_alive():
+    pool, path, key = PagePool(3), [], bytes(8)
+    references = sys.getrefcount(key)
+    while pool.available:
+        pool.insert(path, key, pool.allocate())
+    pool.release(path, [])
+    leaf = path.pop()
+    del path
+    while pool.available:
+        pool.allocate()
+    assert sys.getrefcount(key) == references + 1
+    assert leaf.key is key
+
+
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text("ab", min_size=1, max_size=4) | st.tuples(st.integers(0, 9), st.booleans()), min_size=10))
 def test_a_match_gives_pages_that_hold_its_prefix_and_no_held_page_is_given_away(actions):
