@@ -32,7 +32,7 @@ from .matrices import QuantizedMatrix
 from .routing import Assignment
 from .split_k import new_partials, sum_splits
 
-PROGRAMS_PER_SM = 3  # that are resident with the small tiles
+PROGRAMS_PER_SM = 3  # that are resident with the small tile; two if it is 512 deep
 MOST_SPLITS = 8  # of K
 LEAST_STEPS = 2  # in a split
 MOST_BLOCKS = 8  # of rows, for one program of a shallow GEMM

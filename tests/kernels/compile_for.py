@@ -93,6 +93,8 @@ def compile_formats(fp8_type):
         gate_up, down = random_four_bits(kind, 2, 512, 1024), random_four_bits(kind, 2, 1024, 256)
         for tokens_per_expert in (0.1, 1000) if kind == "awq" else (0.1,):
             experts.run_experts(x.repeat(1, 4), None, gate_up, down, assignment, tokens_per_expert)
+    gate_up, down = random_four_bits("mxfp4", 2, 1024, 256), random_four_bits("mxfp4", 2, 256, 512)
+    experts.run_experts(x, None, gate_up, down, assignment, 1)  # the deepest step of the small tile
     long = on_this_gpu(random_matrix("int8-channel-token", 1, 256, 1024))
     quantized_gemm.quantized_matmul(x, x.repeat(1, 4), long)
     q, lse, tiles = x.new_zeros(8, 2, 192), torch.zeros(8, 2), counts.new_zeros(1, 4)
