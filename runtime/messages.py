@@ -1,5 +1,6 @@
 """Messages between the processes of one engine. They are private, and change freely."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,7 +88,7 @@ class Command(_Message):
 
 class Progress(_Message):
     id: int
-    tokens: Sequence[int]
+    token_bytes: bytes  # int32, so that the scheduler makes no object for each token
     logprobs: Sequence[float]  # of `tokens`, if the request asks for them
     cached_tokens: int
     finish_reason: FinishReason | None = None
@@ -97,6 +98,10 @@ class Progress(_Message):
     failure: str | None = None  # for the client; the sample has then finished with "abort"
     queue_seconds: float = 0.0  # in a sample's first: from its arrival to its first admission
     routed_experts: bytes = b""  # of the token before each of `tokens`; in a sample's first, from the prompt's start
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return array("i", self.token_bytes)
 
 
 class LoadReport(_Message):

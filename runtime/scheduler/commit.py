@@ -4,7 +4,8 @@ A part of a result counts only if its request has been neither aborted nor preem
 """
 
 import math
-from itertools import compress, pairwise, repeat
+from array import array
+from itertools import repeat
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class _ScoreReader:
 
 
 def _unless_empty(update: Progress) -> list[Progress]:
-    return [update] if update.tokens or update.finish_reason else []
+    return [update] if update.token_bytes or update.finish_reason else []
 
 
 class Committer:
@@ -64,33 +65,28 @@ class Committer:
         batch = self._replica.batch
         queries = step.queries
         samples = tokens[: len(step.rows) * queries]
+        runs = samples.reshape(-1, queries)  # each padded with -1
         [kept] = (samples >= 0).nonzero()
         counts = np.bincount(kept // queries, minlength=len(step.rows))
-        bounds = [0, *counts.cumsum().tolist()]
-        kept_tokens = tokens[kept].tolist()
-        runs = [kept_tokens[start:end] for start, end in pairwise(bounds)]
-        logprobs = sampled.logprobs[kept]
 
         is_quick = counts <= batch.quick_room[step.rows]
-        if not np.isfinite(logprobs).all():
+        if not np.isfinite(sampled.logprobs[kept]).all():
             is_quick[:] = False
         elif batch.may_stop_at(samples):
-            is_quick &= list(map(frozenset.isdisjoint, (each.request.stop_tokens for each in step.decoding), runs))
+            stop_tokens = (each.request.stop_tokens for each in step.decoding)
+            is_quick &= list(map(frozenset.isdisjoint, stop_tokens, runs.tolist()))
         [quick] = is_quick.nonzero()
-        rows = step.rows[quick]
-        self._append_runs(rows, samples.reshape(-1, queries).take(quick, axis=0), counts[quick])
-        ids, cached_tokens = batch.reported[:, rows].tolist()
-        updates = list(map(Progress, ids, compress(runs, is_quick.tolist()), repeat(NO_LOGPROBS), cached_tokens))
+        updates = self._append_runs(step.rows[quick], runs.take(quick, axis=0), counts[quick])
         if batch.top_logprobs:
-            kept_logprobs = logprobs.tolist()
-            for index, update in zip(quick.tolist(), updates, strict=True):
+            logprobs = sampled.logprobs[: len(samples)].tolist()
+            for index, count, update in zip(quick.tolist(), counts[quick].tolist(), updates, strict=True):
                 if step.decoding[index].request.wants_logprobs:
-                    update.logprobs = kept_logprobs[bounds[index] : bounds[index + 1]]
+                    update.logprobs = logprobs[index * queries : index * queries + count]
 
         for index in (~is_quick).nonzero()[0].tolist():
             running = step.decoding[index]
             if running.is_current:
-                update = self._confirm(running, runs[index], sampled, index * queries)
+                update = self._confirm(running, runs[index, : counts[index]].tolist(), sampled, index * queries)
                 updates += _unless_empty(update)
                 self._totals.decoded_tokens += len(update.tokens)
             if not running.is_current:  # its row may be another's by now
@@ -105,7 +101,7 @@ class Committer:
         self._totals.decode_steps += len(updates)
         return updates
 
-    def _append_runs(self, rows: np.ndarray, runs: np.ndarray, counts: np.ndarray) -> None:
+    def _append_runs(self, rows: np.ndarray, runs: np.ndarray, counts: np.ndarray) -> list[Progress]:
         """Runs that end no request. They are most of the work, so this reads tables by row, and no `Request`."""
         batch = self._replica.batch
         batch.quick_room[rows] -= counts
@@ -114,6 +110,11 @@ class Committer:
         total = int(counts.sum())
         self._totals.generated_tokens += total
         self._totals.decoded_tokens += total
+        data = runs.tobytes()
+        starts = np.arange(0, runs.nbytes, runs.itemsize * runs.shape[1])
+        spans = zip(starts.tolist(), (starts + runs.itemsize * counts).tolist(), strict=True)
+        ids, cached_tokens = batch.reported[:, rows].tolist()
+        return list(map(Progress, ids, [data[start:end] for start, end in spans], repeat(NO_LOGPROBS), cached_tokens))
 
     def _commit_chunks(
         self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader, scored: _ScoreReader
@@ -158,14 +159,14 @@ class Committer:
     ) -> Progress:
         request = running.request
         if not math.isfinite(sum(running.prompt_logprobs)):
-            return self._fail_on_nan(running, Progress(request.id, [], [], request.cached_tokens))
+            return self._fail_on_nan(running, Progress(request.id, b"", [], request.cached_tokens))
         is_first = len(request.tokens) == request.prompt_length
         if chunk.sample:
             update = self._confirm(running, [int(tokens[index])], sampled, index)
             if not _unless_empty(update):  # it met a NaN, and runs again
                 return update
         else:  # max_tokens is 0
-            update = Progress(request.id, [], [], cached_tokens=request.cached_tokens, finish_reason="length")
+            update = Progress(request.id, b"", [], cached_tokens=request.cached_tokens, finish_reason="length")
             self._replica.remove(request)
         if is_first:
             self._totals.cached_tokens += request.cached_tokens if chunk.fork_of is None else request.prompt_length
@@ -180,7 +181,7 @@ class Committer:
         """Any run of samples, up to the request's end. `first` is the index of its first in the step."""
         request = running.request
         self._replica.prefix_cache.catch_up(running)
-        tokens = []
+        tokens = array("i")
         finish_reason = None
         for index, token in enumerate(run, first):
             if finish_reason or not math.isfinite(sampled.logprobs[index]):
@@ -190,7 +191,7 @@ class Committer:
         self._totals.generated_tokens += len(tokens)
         indices = range(first, first + len(tokens))
         logprobs = sampled.logprobs[indices.start : indices.stop].tolist() if request.wants_logprobs else []
-        update = Progress(request.id, tokens, logprobs, request.cached_tokens, finish_reason)
+        update = Progress(request.id, tokens.tobytes(), logprobs, request.cached_tokens, finish_reason)
         if top := request.params.logprobs:
             update.top_logprobs = [sampled.top(index, top) for index in indices]
         if len(tokens) < len(run) and not finish_reason:

@@ -102,7 +102,7 @@ class Request:
         return "length" if len(self.tokens) == self.final_length else None
 
     def failure(self, reason: str) -> Progress:
-        return Progress(self.id, [], [], cached_tokens=self.cached_tokens, finish_reason="abort", failure=reason)
+        return Progress(self.id, b"", [], cached_tokens=self.cached_tokens, finish_reason="abort", failure=reason)
 
 
 @dataclass(eq=False, slots=True)

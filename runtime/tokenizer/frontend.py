@@ -261,7 +261,7 @@ class Frontend:
     def _advance(self, update: Progress, sample: Sample, entry: OpenRequest) -> None:
         if update.failure:
             raise error_from_engine(update.failure, "failed")
-        if not sample.generated and update.tokens:
+        if not sample.generated and update.token_bytes:
             waited = time.monotonic() - entry.arrived
             self._first_tokens += 1
             self._first_token_seconds += waited

@@ -78,13 +78,14 @@ class Sample:
             delta.queue_seconds = progress.queue_seconds
             delta.prompt_logprobs = progress.prompt_logprobs
             delta.prompt_top_logprobs = progress.prompt_top_logprobs
-        if weight_version != self._weight_version and progress.tokens:
+        tokens = progress.tokens
+        if weight_version != self._weight_version and tokens:
             self._weight_version = weight_version
             delta.weight_versions.append((self.generated, weight_version))
         if self._reading.routing:
             self._routed_experts.append(progress.routed_experts)
         phases = self._phases
-        for index, token in enumerate(progress.tokens):
+        for index, token in enumerate(tokens):
             self.generated += 1
             delta.token_ids.append(token)
             if delta.logprobs is not None:
@@ -92,7 +93,7 @@ class Sample:
             if delta.top_logprobs is not None and progress.top_logprobs:
                 delta.top_logprobs.append(progress.top_logprobs[index].copy())  # or it would hold the whole frame
             is_own_stop = token in self._reading.stop_ids and self._may_stop()
-            if is_own_stop or (progress.finish_reason == "stop" and index == len(progress.tokens) - 1):
+            if is_own_stop or (progress.finish_reason == "stop" and index == len(tokens) - 1):
                 delta.stop_reason = token if is_own_stop else None
                 keeps_text = self._params.include_stop_str_in_output
                 if not self._take(self._text_of(token) if keeps_text else ""):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from array import array
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -65,7 +66,7 @@ def deltas_of(ids, per_step, **reading):
     sample = Sample(Reading(params=SamplingParams(), takes_apart=True, **reading), 0)
     deltas = []
     for start in range(0, len(ids), per_step):
-        sample.add(Progress(0, ids[start : start + per_step], [], 0, None))
+        sample.add(Progress(0, array("i", ids[start : start + per_step]).tobytes(), [], 0, None))
         deltas.append(sample.take_delta())
         if deltas[-1].finish_reason:
             return deltas

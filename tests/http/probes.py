@@ -2,6 +2,7 @@
 
 import json
 import time
+from array import array
 from pathlib import Path
 
 DICTATED_SEED, FAILING_SEED = 424242, 131313
@@ -17,7 +18,7 @@ def dictate(script):
         if self._params.seed != DICTATED_SEED:
             return add(self, progress, *rest)
         left = json.loads(Path(script).read_text())[self.generated :]
-        progress.tokens = left[: 5 * len(progress.tokens)]
+        progress.token_bytes = array("i", left[: 5 * len(progress.tokens)]).tobytes()
         add(self, progress, *rest)
         if len(left) == len(progress.tokens) and not self.finished:
             self.finish("stop")
@@ -33,7 +34,7 @@ def fail_masks():
 
     def advance_wrongly(self, update, sample, entry):
         if sample._params.seed == FAILING_SEED and sample.generated == 2:
-            update.tokens = [0]
+            update.token_bytes = bytes(4)
         advance(self, update, sample, entry)
 
     Frontend._advance = advance_wrongly

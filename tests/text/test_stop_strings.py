@@ -1,6 +1,7 @@
 """Stop strings, against a search in the one-shot decode."""
 
 import random
+from array import array
 
 import pytest
 
@@ -22,7 +23,8 @@ def deltas(tokenizer, ids, stops, per_step=1, **params):
     sample = Sample(reading, 0)
     for start in range(0, len(ids), per_step):
         tokens = ids[start : start + per_step]
-        sample.add(Progress(0, tokens, [0.0] * len(tokens), 0, "length" if start + per_step >= len(ids) else None))
+        finish_reason = "length" if start + per_step >= len(ids) else None
+        sample.add(Progress(0, array("i", tokens).tobytes(), [0.0] * len(tokens), 0, finish_reason))
         yield (delta := sample.take_delta())
         if delta.finish_reason:
             return
