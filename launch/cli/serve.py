@@ -1,6 +1,7 @@
 """The command `serve`."""
 
 import signal
+import time
 from argparse import Namespace
 from types import FrameType
 from typing import Any
@@ -15,6 +16,7 @@ from latentserve.protocol import DEFAULT_ENDPOINT
 from .main import Terminated
 
 USUAL_HTTP_PORT = 8000
+SIGNAL_SECONDS = 0.1  # that a signal may wait for its handler
 HTTP_OPTIONS = {"http_host", "api_key", "served_model_name"}
 
 
@@ -44,7 +46,9 @@ def serve(args: Namespace, options: dict[str, Any]) -> None:
         supervisor.start(args.model)
         try:
             sigterm.release()
-            supervisor.stopped.wait()
+            # A signal that another thread takes does not wake this one, which alone runs its handler.
+            while not supervisor.stopped.is_set():
+                time.sleep(SIGNAL_SECONDS)
         except Terminated:
             supervisor.drain()
             supervisor.stop()  # waits for a stop that has begun, whose reason stands

@@ -141,6 +141,16 @@ def test_a_signal_ends_everything(serve, victim, cause, phase):
         )
 
 
+def test_a_sigterm_that_another_thread_takes_ends_everything(serve):
+    """Linux gives it to any thread while the main one starts a thread, and to the one whose id it is sent to."""
+    server = serve(free_endpoint())
+    with Client(server.endpoint) as client:
+        client.generate(PROMPT, GREEDY)
+    threads = {thread.id for thread in psutil.Process(server.process.pid).threads()}
+    os.kill(max(threads - {server.process.pid}), signal.SIGTERM)
+    server.assert_gone()
+
+
 @pytest.fixture
 def faults(tmp_path_factory):
     return Faults(tmp_path_factory.mktemp("faults"))
