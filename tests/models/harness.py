@@ -113,7 +113,9 @@ class Rig:
         """Nothing is planned within the block. After it the workers go on, or run `then` steps and wait."""
         self.resume()
         self.result(self.submit([0], sampled(1)))  # earlier steps are over once this one is
-        last = self._log(0)[-1]["number"]
+        last = max(step["number"] for rank in range(self.tp * self.dp) for step in self._log(rank)[-1:])
+        # Other replicas may still be in that step. After a restart, steps that were lost have numbers too.
+        wait_until(lambda: (stats := self.stats()).steps >= last or stats.restarts)
         _allow_steps(self._probe_folder, last)
         blocker = self.submit([0], sampled(2))  # takes both places for steps in flight
         self.stats()
