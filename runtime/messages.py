@@ -1,7 +1,7 @@
 """Messages between the processes of one engine. They are private, and change freely."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -28,6 +28,18 @@ def lossless_socket(context: Any, kind: int) -> Any:
     socket.setsockopt(zmq.SNDHWM, 0)
     socket.setsockopt(zmq.RCVHWM, 0)
     return socket
+
+
+def reusing_encoder() -> Callable[[object], bytearray]:
+    """Each frame overwrites the last. A new buffer for a large step's updates would take page faults every time."""
+    encoder = msgspec.msgpack.Encoder()
+    frame = bytearray()
+
+    def encode(message: object) -> bytearray:
+        encoder.encode_into(message, frame)
+        return frame
+
+    return encode
 
 
 def readable(socket: Any) -> bool:
@@ -88,7 +100,7 @@ class Command(_Message):
 
 class Progress(_Message):
     id: int
-    token_bytes: bytes  # int32, so that the scheduler makes no object for each token
+    token_bytes: bytes  # int32, perhaps padded with -1, so that the scheduler does no work for each token
     logprobs: Sequence[float]  # of `tokens`, if the request asks for them
     cached_tokens: int
     finish_reason: FinishReason | None = None
@@ -101,7 +113,8 @@ class Progress(_Message):
 
     @property
     def tokens(self) -> Sequence[int]:
-        return array("i", self.token_bytes)
+        tokens = array("i", self.token_bytes)
+        return tokens[: tokens.index(-1)] if -1 in tokens else tokens
 
 
 class LoadReport(_Message):

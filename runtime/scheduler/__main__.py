@@ -31,6 +31,7 @@ from latentserve.runtime.messages import (
     Submit,
     lossless_socket,
     readable,
+    reusing_encoder,
 )
 from latentserve.runtime.settings import StateSlots
 from latentserve.runtime.throughput import ThroughputLog
@@ -64,6 +65,7 @@ class SchedulerLoop:
         self._poller.register(self._tokenizer, zmq.POLLIN)
         self._poller.register(lifeline.fileno(), zmq.POLLIN)
         self._encode = msgspec.msgpack.Encoder().encode
+        self._encode_updates = reusing_encoder()
         self._decode_request = msgspec.msgpack.Decoder(Submit | Allow | Cancel | AskLoad | Command).decode
         self._decode_answer = msgspec.msgpack.Decoder(Result | Outcome | Hello).decode
         self._updates: list[Progress | LoadReport | Outcome] = []
@@ -82,7 +84,7 @@ class SchedulerLoop:
                 return
             self._from_tokenizer()
             if self._updates:
-                self._tokenizer.send(self._encode(self._updates))
+                self._tokenizer.send(self._encode_updates(self._updates))
                 self._updates.clear()
             while by_replica := self._scheduler.masks() or self._scheduler.plan():
                 frames = [None if message is None else self._encode(message) for message in by_replica]

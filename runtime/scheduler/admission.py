@@ -87,7 +87,7 @@ class AdmissionPolicy:
         missing = new_pages + evictable_hits + len(self._batch.running) - self._pool.available
         if missing <= 0 and self._batch.free_rows:
             return Newcomer(request, match, new_pages, [])
-        if self._cache.catch_up_rows():  # which frees the pages that the tree has equals of
+        if missing > 0 and self._cache.catch_up_rows():  # which frees the pages that the tree has equals of
             return self._find_room(request, match, step, may_preempt=may_preempt)
         displaced = self._displace(request, missing, match.path, step) if may_preempt else []
         return Newcomer(request, match, new_pages, displaced) if displaced else None

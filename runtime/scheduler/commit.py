@@ -3,6 +3,7 @@
 A part of a result counts only if its request has been neither aborted nor preempted since the step was planned.
 """
 
+import functools
 import math
 from array import array
 from itertools import repeat
@@ -36,6 +37,11 @@ class _ScoreReader:
         return dict(zip(self._top_ids[part].tolist(), logprobs, strict=False))
 
 
+@functools.cache
+def _ones(length: int) -> np.ndarray:
+    return np.ones(length, np.int64)
+
+
 def _unless_empty(update: Progress) -> list[Progress]:
     return [update] if update.token_bytes or update.finish_reason else []
 
@@ -66,11 +72,10 @@ class Committer:
         queries = step.queries
         samples = tokens[: len(step.rows) * queries]
         runs = samples.reshape(-1, queries)  # each padded with -1
-        [kept] = (samples >= 0).nonzero()
-        counts = np.bincount(kept // queries, minlength=len(step.rows))
+        counts = (runs >= 0) @ _ones(queries)  # quicker than a sum over so short an axis
 
         is_quick = counts <= batch.quick_room[step.rows]
-        if not np.isfinite(sampled.logprobs[kept]).all():
+        if not np.isfinite(sampled.logprobs[: len(samples)]).all():  # one of a rejected draft only costs time
             is_quick[:] = False
         elif batch.may_stop_at(samples):
             stop_tokens = (each.request.stop_tokens for each in step.decoding)
@@ -110,11 +115,9 @@ class Committer:
         total = int(counts.sum())
         self._totals.generated_tokens += total
         self._totals.decoded_tokens += total
-        data = runs.tobytes()
-        starts = np.arange(0, runs.nbytes, runs.itemsize * runs.shape[1])
-        spans = zip(starts.tolist(), (starts + runs.itemsize * counts).tolist(), strict=True)
+        padded = np.frombuffer(runs, f"V{runs.itemsize * runs.shape[1]}").tolist()
         ids, cached_tokens = batch.reported[:, rows].tolist()
-        return list(map(Progress, ids, [data[start:end] for start, end in spans], repeat(NO_LOGPROBS), cached_tokens))
+        return list(map(Progress, ids, padded, repeat(NO_LOGPROBS), cached_tokens))
 
     def _commit_chunks(
         self, step: InFlightStep, tokens: np.ndarray, sampled: _ScoreReader, scored: _ScoreReader

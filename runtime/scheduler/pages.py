@@ -19,11 +19,50 @@ class RadixNode(msgspec.Struct, eq=False, gc=False):
     parent: "RadixNode | None"
     key: bytes
     page: int
-    children: "dict[bytes, RadixNode]" = {}
     ref_count: int = 0  # the running requests that hold it
     snapshot: int = 0  # the slot with the per-request state at its end, if any
+    # Most nodes have one child, and a dict for it would be over a third of their memory.
+    first_child: "RadixNode | None" = None
+    other_children: "dict[bytes, RadixNode] | None" = None
 
     __repr__ = object.__repr__  # not the whole tree
+
+    @property
+    def children(self) -> "list[RadixNode]":
+        others = list(self.other_children.values()) if self.other_children else []
+        return [self.first_child, *others] if self.first_child else others
+
+    def child(self, key: bytes) -> "RadixNode | None":
+        if self.first_child and self.first_child.key == key:
+            return self.first_child
+        return self.other_children.get(key) if self.other_children else None
+
+    def add_child(self, key: bytes, page: int) -> "RadixNode":
+        node = RadixNode(self, key, page)
+        if not self.first_child:
+            self.first_child = node
+        elif self.other_children:
+            self.other_children[key] = node
+        else:
+            self.other_children = {key: node}
+        return node
+
+    def detach(self) -> None:
+        assert self.parent
+        if self.parent.first_child is self:
+            self.parent.first_child = None
+        else:
+            assert self.parent.other_children
+            del self.parent.other_children[self.key]
+        self.parent = None  # or whoever drops it last would free its evicted ancestors by recursion
+
+    def dissolve(self) -> "list[RadixNode]":
+        """Cut every link of the subtree that it is the root of. Returns those nodes."""
+        nodes = [self]
+        for node in nodes:
+            nodes += node.children
+            node.parent = node.first_child = node.other_children = None
+        return nodes
 
 
 class PagePool:
@@ -38,11 +77,7 @@ class PagePool:
         self._evictable: OrderedDict[RadixNode, None] = OrderedDict()
 
     def __del__(self) -> None:
-        nodes = [self._root]
-        for node in nodes:
-            nodes += node.children.values()
-            node.parent = None
-            node.children.clear()
+        self._root.dissolve()
 
     @property
     def available(self) -> int:
@@ -57,9 +92,8 @@ class PagePool:
         if self._free:
             return self._free.pop()
         node, _ = self._evictable.popitem(last=False)
-        assert node.parent is not None and not node.children
-        del node.parent.children[node.key]
-        node.parent = None  # or whoever drops it last would free its evicted ancestors by recursion
+        assert not node.first_child and not node.other_children
+        node.detach()
         if node.snapshot:
             self._forget_snapshot(node)
         return node.page
@@ -69,10 +103,10 @@ class PagePool:
         path = []
         node = after or self._root
         for key in keys:
-            if key not in node.children:
+            if not (child := node.child(key)):
                 break
-            node = node.children[key]
-            path.append(node)
+            path.append(child)
+            node = child
         return path
 
     def hold(self, path: Iterable[RadixNode]) -> None:
@@ -81,7 +115,7 @@ class PagePool:
             self._evictable.pop(node, None)
 
     def has_child(self, path: Sequence[RadixNode], key: bytes) -> bool:
-        return key in (path[-1] if path else self._root).children
+        return (path[-1] if path else self._root).child(key) is not None
 
     def insert(self, path: list[RadixNode], key: bytes, page: int) -> int:
         """Extend a held path by a request's own full page, and return the page to use from now on.
@@ -89,11 +123,11 @@ class PagePool:
         If the tree has those tokens already, that is the tree's page, and the request's own is freed.
         """
         parent = path[-1] if path else self._root
-        node = parent.children.get(key)
+        node = parent.child(key)
         if path and parent.parent is None:
             node = RadixNode(None, key, page)
         elif node is None:
-            node = parent.children[key] = RadixNode(parent, key, page)
+            node = parent.add_child(key, page)
         else:
             self._free.append(page)
             self._evictable.pop(node, None)
@@ -114,11 +148,8 @@ class PagePool:
         """Take a held path out of the tree, with all that was computed from any of its pages."""
         if not path or path[0].parent is None:
             return
-        nodes = [self._root.children.pop(path[0].key)]
-        for node in nodes:
-            nodes += node.children.values()
-            node.parent = None
-            node.children = {}
+        path[0].detach()
+        for node in path[0].dissolve():
             if node.snapshot:
                 self._forget_snapshot(node)
             if not node.ref_count:

@@ -43,9 +43,9 @@ class RecentSamples:
     def move(self, running: Running) -> bool:
         """To its `tokens`. False if it has none."""
         row = running.row
-        samples = self._samples[self._firsts[row] : self._ends[row]].tobytes()
+        samples = self._samples[self._firsts[row] : self._ends[row]].data
         if samples:
-            running.request.tokens.frombytes(samples)
+            running.request.extend(samples)
             self._ends[row] = self._firsts[row]
             self.start(running)
         return bool(samples)

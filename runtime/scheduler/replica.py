@@ -241,7 +241,6 @@ class Replica:
         for victim in newcomer.displaced:
             self._give_way(victim)
         if not request.preempted:
-            request.tokens = request.tokens[:]
             request.queue_seconds = time.monotonic() - request.arrived
         cached = min(len(match.path), request.reusable_pages(self._page_size)) * self._page_size  # the same if it forks
         if len(request.tokens) == request.prompt_length:  # a longer match after a preemption may be its own work

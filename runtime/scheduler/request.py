@@ -7,12 +7,15 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from latentserve.protocol import FinishReason, PromptEmbeds, TopLogprobs
 from latentserve.runtime.messages import Progress, Submit
 
 from .pages import RadixNode
 
 SAMPLE_SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that a request's n samples get distinct seeds
+RESERVED_TOKENS = 1 << 15  # for samples to come, so that a long sequence is seldom copied; not resident until used
 
 
 @functools.lru_cache(16)
@@ -28,18 +31,18 @@ class Request:
         *("running", "tokens", "final_length", "stop_tokens", "id", "cached_tokens", "wants_logprobs"),
         *("params", "client", "prompt_length", "seed", "preempted", "crashes", "unscored", "uses_cache"),
         *("priority", "promoted_until", "uncached_tokens", "arrived", "queue_seconds"),
-        *("mask", "masked", "mask_is_last", "mask_was_late", "embedded"),
+        *("mask", "masked", "mask_is_last", "mask_was_late", "embedded", "_buffer"),
     )
 
-    def __init__(self, submit: Submit, index: int, prompt: "array[int]", stop_tokens: frozenset[int]) -> None:
+    def __init__(self, submit: Submit, index: int, prompt: memoryview, stop_tokens: frozenset[int]) -> None:
         params = submit.params
         assert params.max_tokens is not None
         self.id = submit.id + index
         self.params = params
         self.wants_logprobs = params.logprobs is not None
         self.client = submit.client
-        # Then also confirmed samples, less the `RecentSamples`. Its siblings share it until its first admission.
-        self.tokens = prompt
+        self.tokens = prompt  # int32; then also confirmed samples, less the `RecentSamples`
+        self._buffer = prompt  # `tokens` and room for more. Its siblings share the first, which has no room.
         self.prompt_length = len(prompt)
         self.embedded = submit.embedded
         self.final_length = self.prompt_length + params.max_tokens
@@ -64,7 +67,7 @@ class Request:
 
     @classmethod
     def samples_of(cls, submit: Submit) -> list["Request"]:
-        prompt = array("i", submit.prompt)
+        prompt = memoryview(array("i", submit.prompt))
         stop_tokens = _shared_set(tuple(submit.params.stop_token_ids or ()))
         return [cls(submit, index, prompt, stop_tokens) for index in range(submit.params.n)]
 
@@ -95,8 +98,17 @@ class Request:
         end = min(end, self.prompt_length)
         return self.embedded.embeds.rows(start, end) if self.embedded and start < end else None
 
+    def extend(self, samples: memoryview) -> None:
+        start = len(self.tokens)
+        end = start + len(samples)
+        if end > len(self._buffer):
+            self._buffer = np.empty(min(end + RESERVED_TOKENS, self.final_length), np.int32).data
+            self._buffer[:start] = self.tokens
+        self._buffer[start:end] = samples
+        self.tokens = self._buffer[:end]
+
     def append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
+        self.extend(memoryview(array("i", [token])))
         if token in self.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) == self.final_length else None

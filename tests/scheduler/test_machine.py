@@ -32,9 +32,9 @@ requests = st.fixed_dictionaries(
 def census(replica):
     """Every place that a page is in: the free list, a node, or a request's own."""
     pool, batch = replica._pool, replica.batch.running.values()
-    tree = list(pool._root.children.values())
+    tree = pool._root.children
     for node in tree:
-        tree += node.children.values()
+        tree += node.children
     ref_count = Counter(node for running in batch for node in running.radix_path)
     nodes = {*tree, *ref_count}
     assert all(node.ref_count == ref_count[node] for node in nodes) and set(pool._evictable) == nodes - set(ref_count)
@@ -48,9 +48,9 @@ def census(replica):
 
 def snapshot_census(replica):
     """Every place that a snapshot's slot is in: the free list, a node of the tree, or a request that is saving."""
-    tree = list(replica._pool._root.children.values())
+    tree = replica._pool._root.children
     for node in tree:
-        tree += node.children.values()
+        tree += node.children
     snapshots = replica._snapshots
     assert {node for node in tree if node.snapshot} == set(snapshots._held)
     assert snapshots._savers.keys() <= replica.batch.running.keys()

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,6 +37,16 @@ def test_a_page_matches_only_after_the_same_prefix():
     pool = PagePool(5)
     store(pool, "abc")
     assert [cached(pool, text) for text in ("abcd", "abx", "axc", "bc", "")] == [3, 2, 1, 0, 0]
+
+
+@pytest.mark.parametrize("evicted", "bcd")
+def test_a_branch_outlives_its_siblings_whichever_came_first(evicted):
+    pool = PagePool(5)
+    paths = {leaf: store(pool, "a" + leaf) for leaf in "bcd"}
+    pool.release(paths.pop(evicted), [])
+    paths["x"] = store(pool, "axy")[:2]
+    assert cached(pool, "a" + evicted) == 1
+    assert {leaf: pool.match_prefix(keys("a" + leaf)) for leaf in paths} == paths
 
 
 def test_a_duplicate_is_freed_for_the_page_in_the_tree():

@@ -17,7 +17,18 @@ from latentserve.launch.child import Child, Role
 from latentserve.params import SamplingParams
 from latentserve.protocol import Delta, Generate, Reply
 from latentserve.runtime.lifeline import Event, Fatal, Listening, Ready
-from latentserve.runtime.messages import Allow, Header, Hello, Plan, Progress, Result, Scores, Submit, lossless_socket
+from latentserve.runtime.messages import (
+    Allow,
+    Header,
+    Hello,
+    Plan,
+    Progress,
+    Result,
+    Scores,
+    Submit,
+    lossless_socket,
+    reusing_encoder,
+)
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings
 
@@ -69,6 +80,7 @@ class BusyScheduler:
         self._planned: list[Header] = []  # since the last `headers`
         self.stalls = 0  # steps after which the workers had no forward pass to run until a mask was made
         self._encode = msgspec.msgpack.Encoder().encode
+        self._encode_updates = reusing_encoder()
         self._decode = msgspec.msgpack.Decoder(Result).decode
         for _ in range(prefixes):
             self._submit(PREFIX_TOKENS, 1)
@@ -99,7 +111,7 @@ class BusyScheduler:
         start = time.thread_time()
         for frame in frames:
             updates += self.scheduler.commit(self._decode(frame))
-        self._encode(updates)
+        self._encode_updates(updates)
         if self._traffic.grammars:
             self.stalls += bool(frames) and not self._results
             for update in updates:
