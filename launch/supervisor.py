@@ -39,6 +39,7 @@ from .child import Child, EventSource, Role
 from .console import Console
 from .options import Options
 from .preflight import check_weights, fetch, resolve_settings
+from .signals import wait_interruptibly
 from .watchdog import TICK_SECONDS, Watchdog, report_stall
 
 T = TypeVar("T", Listening, Ready)
@@ -136,7 +137,7 @@ class Supervisor:
         """Refuse new requests, and wait for the open ones until --drain-timeout."""
         self._tokenizer.send(Drain())
         self._console.warn(f"draining for up to {self._options.drain_timeout:g} s; a second signal stops at once")
-        self._drained.wait(self._options.drain_timeout)
+        wait_interruptibly(self._drained, self._options.drain_timeout)
 
     def stop(self, reason: str = SHUT_DOWN) -> None:
         """Tell the clients why, and end every process. The first reason stands."""

@@ -1,7 +1,6 @@
 """The command `serve`."""
 
 import signal
-import time
 from argparse import Namespace
 from types import FrameType
 from typing import Any
@@ -10,13 +9,13 @@ from latentserve.errors import EngineError
 from latentserve.launch.nodes.launchers import launcher_for
 from latentserve.launch.nodes.member import member_of_job, member_of_nodes, started_by_torchrun
 from latentserve.launch.options import Options, checked_options
+from latentserve.launch.signals import wait_interruptibly
 from latentserve.launch.supervisor import Supervisor
 from latentserve.protocol import DEFAULT_ENDPOINT
 
 from .main import Terminated
 
 USUAL_HTTP_PORT = 8000
-SIGNAL_SECONDS = 0.1  # that a signal may wait for its handler
 HTTP_OPTIONS = {"http_host", "api_key", "served_model_name"}
 
 
@@ -46,9 +45,7 @@ def serve(args: Namespace, options: dict[str, Any]) -> None:
         supervisor.start(args.model)
         try:
             sigterm.release()
-            # A signal that another thread takes does not wake this one, which alone runs its handler.
-            while not supervisor.stopped.is_set():
-                time.sleep(SIGNAL_SECONDS)
+            wait_interruptibly(supervisor.stopped)
         except Terminated:
             supervisor.drain()
             supervisor.stop()  # waits for a stop that has begun, whose reason stands

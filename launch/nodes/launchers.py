@@ -23,6 +23,7 @@ from latentserve.errors import EngineError
 from latentserve.launch.child import Child, EventSource
 from latentserve.launch.options import Options
 from latentserve.launch.preflight import check_weights, resolve_settings
+from latentserve.launch.signals import wait_interruptibly
 from latentserve.launch.supervisor import GOT_SIGTERM, Supervisor
 from latentserve.launch.watchdog import STACK_SECONDS, Finding, describe_stall, examine
 from latentserve.models.loading.files import read_json
@@ -239,7 +240,7 @@ class Follower(Launcher):
     def drain(self) -> None:
         """The engine cannot go on without these workers, so all of it drains."""
         self._tell(Drain())
-        self.stopped.wait(self._options.drain_timeout + VERDICT_SECONDS)
+        wait_interruptibly(self.stopped, self._options.drain_timeout + VERDICT_SECONDS)
 
     def _start(self, model: str) -> str:
         member = self._member

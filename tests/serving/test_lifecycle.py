@@ -141,13 +141,16 @@ def test_a_signal_ends_everything(serve, victim, cause, phase):
         )
 
 
-def test_a_sigterm_that_another_thread_takes_ends_everything(serve):
+def signal_another_thread(process, number):
     """Linux gives it to any thread while the main one starts a thread, and to the one whose id it is sent to."""
+    os.kill(max({thread.id for thread in psutil.Process(process.pid).threads()} - {process.pid}), number)
+
+
+def test_a_sigterm_that_another_thread_takes_ends_everything(serve):
     server = serve(free_endpoint())
     with Client(server.endpoint) as client:
         client.generate(PROMPT, GREEDY)
-    threads = {thread.id for thread in psutil.Process(server.process.pid).threads()}
-    os.kill(max(threads - {server.process.pid}), signal.SIGTERM)
+    signal_another_thread(server.process, signal.SIGTERM)
     server.assert_gone()
 
 
@@ -181,7 +184,7 @@ def test_sigterm_drains_until_the_requests_or_the_time_are_over_or_a_second_sign
                 client.generate(PROMPT, GREEDY)
             assert refusal.value.code == "unavailable"
         if end.startswith("SIG"):
-            server.process.send_signal(signal.Signals[end])
+            signal_another_thread(server.process, signal.Signals[end])
         if end == "done":
             faults.clear()
             assert joined(wire.result(request), "text") == ANSWER
