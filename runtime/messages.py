@@ -16,6 +16,7 @@ from .settings import StateSlots
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on enums takes a microsecond
 EMBEDDED = -1  # the id of a token that is given as its embedding; no rank's table has it
 ANY_POSITION = 2**31 - 1
+MOST_REUSED_BYTES = 1 << 20
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -36,8 +37,12 @@ def reusing_encoder() -> Callable[[object], bytearray]:
     frame = bytearray()
 
     def encode(message: object) -> bytearray:
+        nonlocal frame
         encoder.encode_into(message, frame)
-        return frame
+        encoded = frame
+        if len(frame) > MOST_REUSED_BYTES:  # or the process would keep its largest frame's memory
+            frame = bytearray()
+        return encoded
 
     return encode
 
@@ -100,7 +105,7 @@ class Command(_Message):
 
 class Progress(_Message):
     id: int
-    token_bytes: bytes  # int32, perhaps padded with -1, so that the scheduler does no work for each token
+    token_bytes: bytes  # int32; -1 may pad it after the first. So the scheduler does no work for each token
     logprobs: Sequence[float]  # of `tokens`, if the request asks for them
     cached_tokens: int
     finish_reason: FinishReason | None = None

@@ -75,7 +75,7 @@ class Committer:
         counts = (runs >= 0) @ _ones(queries)  # quicker than a sum over so short an axis
 
         is_quick = counts <= batch.quick_room[step.rows]
-        if not np.isfinite(sampled.logprobs[: len(samples)]).all():  # one of a rejected draft only costs time
+        if not np.isfinite(sampled.logprobs[: len(samples)]).all():  # rare, so all rows take the slow path
             is_quick[:] = False
         elif batch.may_stop_at(samples):
             stop_tokens = (each.request.stop_tokens for each in step.decoding)

@@ -57,6 +57,31 @@ def test_equal_answers_share_their_pages_before_a_prompt_waits_for_room():
     sim.finish()
 
 
+def test_a_prompt_that_lacks_only_a_row_has_nobody_catch_up():
+    sim = Simulation(max_running=2)
+    first = sim.submit([1, 2], 40, priority=1)
+    sim.submit([3, 4], 40, priority=2)
+    for _ in range(12):
+        sim.step()
+    sim.submit([5, 6], 1)
+    sim.step()
+    state, _ = sim.scheduler._requests[first]
+    assert sim.scheduler.load()[0].preemptions == 1 and len(state.tokens) < len(answer_so_far(sim, first))
+    sim.finish()
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_samples_outgrow_their_buffers_and_leave_the_shared_prompt_alone(drafts, monkeypatch):
+    monkeypatch.setattr("latentserve.runtime.scheduler.request.RESERVED_TOKENS", 2)
+    monkeypatch.setattr(recent, "TURN_STEPS", 3)
+    sim = Simulation(draft_tokens=drafts)
+    first = sim.submit([1, 2], 40, n=2)
+    states = {sample: sim.scheduler._requests[sample][0] for sample in (first, first + 1)}
+    sim.finish()
+    for sample, state in states.items():
+        assert state.tokens.tolist() == [1, 2, *answer_so_far(sim, sample)] and len(state.tokens) == 42
+
+
 def test_a_decoded_page_is_not_traded_for_one_that_a_chunk_has_yet_to_write():
     sim = Simulation()
     first = sim.submit([1, 2], 40)
