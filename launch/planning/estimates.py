@@ -62,7 +62,7 @@ class Estimate(NamedTuple):
     sent_bytes: int  # and to other ranks
     collectives: int
     launches: int
-    compute_seconds: float  # the step without its collectives
+    compute_seconds: float  # an average rank's step without its collectives, in which it waits for the busiest
     step_seconds: float
 
 
@@ -90,14 +90,14 @@ def _state_slots(model: ModelSizes, sizes: RankSizes, room: int) -> StateSlots |
     )
 
 
-def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -> float:
-    """The share of its routed experts that the busiest group reads, if routing is uniform."""
+def _experts_read(sizes: RankSizes, layout: Layout, experts: int, tokens: int) -> tuple[float, float]:
+    """The share of its routed experts that a group reads, if routing is uniform: on average, and the busiest."""
     if not experts:
-        return 0.0
+        return 0.0, 0.0
     chance = sizes.expert_chance * experts / (experts + layout.redundant_experts)  # copies share an expert's tokens
     chosen = 1 - (1 - chance) ** tokens
     spread = math.sqrt(chosen * (1 - chosen) / len(layout.experts(experts)))
-    return min(1.0, chosen + spread * math.sqrt(2 * math.log(layout.ep)))
+    return chosen, min(1.0, chosen + spread * math.sqrt(2 * math.log(layout.ep)))
 
 
 def _selection_seconds(sizes: RankSizes, context: int) -> float:
@@ -144,14 +144,14 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
     slots = _state_slots(model, sizes, room)
     most_rows = slots.rows if slots else GPU_MAX_RUNNING
     kv_tokens = max(0, room - (slots.bytes if slots else 0)) // max(1, sizes.kv_per_token)
-    share = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
-    read = sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts
+    shares = _experts_read(sizes, layout, model.config.routed_experts, workload.requests)
+    read, busiest_read = (sizes.weights - sizes.embedding - (1 - share) * sizes.routed_experts for share in shares)
     kv_read = rows * sizes.kv_read(workload.context)
     flops = rows * sizes.attention_flops * min(workload.context, sizes.top_k or workload.context)
     rate = MEMORY_SHARE * cluster.memory_rate
     compute = read / rate + max(kv_read / rate, flops / ATTENTION_RATE) + sizes.launches * LAUNCH_SECONDS
     compute += _selection_seconds(sizes, workload.context)
-    seconds = compute
+    seconds = compute + (busiest_read - read) / rate
     traffic = _traffic(model, sizes, layout, rows)
     for ranks, collectives, sent in traffic:
         one_node = layout.world <= cluster.gpus_per_node or cluster.gpus_per_node % ranks == 0
@@ -165,7 +165,7 @@ def estimate(model: ModelSizes, layout: Layout, cluster: Cluster, workload: Work
         kv_tokens=kv_tokens,
         fits=kv_tokens >= workload.context and most_rows > 0,
         holds_workload=kv_tokens >= rows * workload.context and most_rows >= min(rows, GPU_MAX_RUNNING),
-        read_bytes=int(read + kv_read),
+        read_bytes=int(busiest_read + kv_read),
         sent_bytes=round(sum(each.sent_bytes for each in traffic)),
         collectives=sum(each.collectives for each in traffic),
         launches=sizes.launches,
