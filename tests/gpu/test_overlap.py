@@ -59,7 +59,7 @@ def test_the_fp8_gather_with_drafts_and_grammars(tmp_path, collectives):
     written = write_demo(tmp_path / "model", "fp8-at-load")
     with start(written.folder, tmp_path, collectives=collectives, draft_tokens=1, **written.options) as engine:
         assert_spells_numbers(engine, 5)
-        run_crowd(engine, 2)
+        run_crowd(engine, 3)
     assert_nothing_was_compiled(tmp_path)
 
 

@@ -13,7 +13,7 @@ from tests.distributed import scenarios
 from tests.formats.harness import assert_spells_numbers, write_demo
 from tests.injection import injected
 from tests.serving.harness import ENDLESS, PROMPT, pid_of, replace, stream_through_signal
-from tests.structured.scenario import run_crowd
+from tests.structured.scenario import check_logprobs_through_a_kill, run_crowd
 
 from . import probes
 
@@ -91,6 +91,13 @@ def test_a_deterministic_engine_s_grammars_and_bits_outlive_a_killed_worker(layo
     assert [logprob for delta in deltas for logprob in delta.logprobs] == expected.logprobs
 
 
+@pytest.mark.parametrize("layout", [{"tp": 2, "ep": 2, "moe_dispatch": "all-to-all"}, *LAYOUTS[1:]], ids="-".join)
+def test_grammars_with_drafts_and_overlap_match_transformers_through_a_kill(layout):
+    options = SIZES | RESTARTING | {"deterministic": False, "two_batch_overlap": True, "overlap_min_tokens": 4}
+    with Engine("demo", device="cuda", share_gpu=True, dtype="float32", draft_tokens=1, **layout, **options) as engine:
+        check_logprobs_through_a_kill(engine)
+
+
 def bench(tmp_path, *flags):
     command = [sys.executable, "-m", "latentserve", "bench", "collectives", "--json", tmp_path / "out.json", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -106,4 +113,5 @@ def test_bench_checks_and_times_both_kinds(tmp_path):
 
 
 def test_bench_times_ranks_that_are_streams(tmp_path):
-    assert bench(tmp_path, "--tp", "8", "--streams")[1]["results"]["all_reduce_1_streams"] > 0
+    results = bench(tmp_path, "--tp", "8", "--streams")[1]["results"]
+    assert results["all_reduce_1_streams"] > 0 and results["all_reduce_1_kernels"] == 1

@@ -1,11 +1,18 @@
 """Requests with grammars among plain ones, for the demo model in any layout and on any device."""
 
 import json
+import os
 import random
 import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from tokenizers import Tokenizer
 
 from latentserve import SamplingParams
-from latentserve.demo import draw_number, in_words
+from latentserve.demo import CHECKPOINT, draw_number, in_words
+from tests.models.harness import assert_matches_reference
+from tests.serving.harness import pid_of, wait_for
 
 PATTERN = r"[A-Z]{2}-[0-9]{3}( (red|green|語)){3,9}"
 SCHEMA = {
@@ -48,3 +55,22 @@ def run_crowd(engine, count):
         else:
             assert output.text == in_words(number), (index, number)
     return outputs
+
+
+def check_logprobs_through_a_kill(engine):
+    """Two grammars that the model's own answers do not fit, and a plain request. Rank 1 dies while they run."""
+    tokenizer = Tokenizer.from_file(str(CHECKPOINT / "tokenizer.json"))
+    prompts = [tokenizer.encode(number).ids for number in ("1234", "987654", "50")]
+    fields = [{"regex": PATTERN}, {"regex": "[0-9]{12}"}, {"ignore_eos": True, "max_tokens": 24}]
+    params = [SamplingParams(**{"max_tokens": 120, "seed": 1, "logprobs": 2} | each) for each in fields]
+    with ThreadPoolExecutor(1) as pool:
+        victim = pid_of(engine, rank=1)
+        running = pool.submit(engine.generate_batch, prompts, params)
+        wait_for(lambda: engine.stats().generated_tokens > 3)
+        os.kill(victim, signal.SIGKILL)
+        outputs = running.result()
+    assert engine.stats().restarts == 1, "the answers ended before the kill"
+    for prompt, each, output in zip(prompts, params, outputs, strict=True):
+        assert_matches_reference(CHECKPOINT, prompt, each, output)
+        if each.regex:
+            assert_fits(each, output)

@@ -16,7 +16,7 @@ from tests.injection import injected
 from tests.serving.harness import ANSWER, DEADLINE, GREEDY, PROMPT, is_idle, pid_of, replace, start_engine, wait_for
 
 from .probes import delay_masks
-from .scenario import PATTERN, SCHEMA, assert_fits, run_crowd
+from .scenario import PATTERN, SCHEMA, assert_fits, check_logprobs_through_a_kill, run_crowd
 
 SMALL = {"kv_tokens": 256, "page_size": 4, "max_step_tokens": 48}
 LONG = SamplingParams(regex="[a-z]{5}( [0-9]{2}){30}", temperature=2, seed=3, max_tokens=150)
@@ -118,6 +118,14 @@ def test_every_layout_gives_the_same_tokens_also_across_a_restart(engine, layout
         os.kill(victim, signal.SIGKILL)
         assert [token for delta in (*deltas, *stream) for token in delta.token_ids] == whole.token_ids
         assert other.stats().restarts == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", [{"tp": 2, "ep": 2, "moe_dispatch": "all-to-all"}, {"dp": 2}], ids=str)
+def test_logprobs_match_transformers_with_drafts_and_overlap_through_a_kill(layout):
+    overlap = {"two_batch_overlap": True, "overlap_min_tokens": 4}
+    with start_engine(dtype="float32", draft_tokens=1, max_restarts=1, **SMALL, **overlap, **layout) as engine:
+        check_logprobs_through_a_kill(engine)
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from importlib.metadata import version
@@ -35,6 +36,7 @@ from .stream_ranks import Recording, StreamRanks
 DTYPE = torch.bfloat16
 DEADLINE = 300.0  # seconds, for a node whose NCCL hangs
 STREAM_CALLS = 200
+STREAMS_TARGET = 9  # microseconds
 
 
 class RankJob(msgspec.Struct):
@@ -154,7 +156,16 @@ def _time_streams(count: int, width: int, report: Report) -> None:
     if not all(total is not None and torch.equal(total, x.sum(0)) for total in recording.results):
         raise EngineError("the sums are wrong")
     report.note(f"{count} streams of one {torch.cuda.get_device_name()}, with no link between them")
-    report.record("all_reduce_1_streams", [each], "microseconds for one token: sum, residual, norm and quantisation")
+    report.note("The sum over ranks, residual, norm and quantisation of one token:")
+    report.record("all_reduce_1_streams", [each], f"microseconds; the target for 8 is {STREAMS_TARGET} or less")
+    report.record("all_reduce_1_kernels", [round(_kernels_in(recording.replay) / (count * STREAM_CALLS))], "kernels")
+
+
+def _kernels_in(work: Callable[[], object]) -> int:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return sum(event.device_type.name == "CUDA" for event in profile.events())
 
 
 if __name__ == "__main__":
