@@ -62,7 +62,7 @@ class Estimate(NamedTuple):
     sent_bytes: int  # and to other ranks
     collectives: int
     launches: int
-    compute_seconds: float  # an average rank's step without its collectives, in which it waits for the busiest
+    compute_seconds: float  # an average rank's step, without the collectives and the wait for the busiest rank
     step_seconds: float
 
 
