@@ -189,8 +189,9 @@ class Committer:
         for index, token in enumerate(run, first):
             if finish_reason or not math.isfinite(sampled.logprobs[index]):
                 break
-            finish_reason = request.append(token)
             tokens.append(token)
+            finish_reason = request.finish_reason_after(tokens)
+        request.extend(memoryview(tokens))
         self._totals.generated_tokens += len(tokens)
         indices = range(first, first + len(tokens))
         logprobs = sampled.logprobs[indices.start : indices.stop].tolist() if request.wants_logprobs else []

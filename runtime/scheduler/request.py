@@ -4,7 +4,7 @@ import functools
 import secrets
 import time
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -107,11 +107,11 @@ class Request:
         self._buffer[start:end] = samples
         self.tokens = self._buffer[:end]
 
-    def append(self, token: int) -> FinishReason | None:
-        self.extend(memoryview(array("i", [token])))
-        if token in self.stop_tokens:
+    def finish_reason_after(self, samples: Sequence[int]) -> FinishReason | None:
+        """Whether the last of these ends it. They follow its `tokens`."""
+        if samples[-1] in self.stop_tokens:
             return "stop"
-        return "length" if len(self.tokens) == self.final_length else None
+        return "length" if len(self.tokens) + len(samples) == self.final_length else None
 
     def failure(self, reason: str) -> Progress:
         return Progress(self.id, b"", [], cached_tokens=self.cached_tokens, finish_reason="abort", failure=reason)
