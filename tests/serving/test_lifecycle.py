@@ -169,7 +169,7 @@ def serve_faulty(serve, faults):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("end", ["done", "deadline", "SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("end", ["done", "deadline", "SIGTERM", "SIGINT", "another thread"])
 def test_sigterm_drains_until_the_requests_or_the_time_are_over_or_a_second_signal(serve_faulty, faults, end):
     server = serve_faulty("--drain-timeout", "2" if end == "deadline" else "1000")
     with WireClient(server.endpoint) as wire, Client(server.endpoint) as client:
@@ -184,7 +184,9 @@ def test_sigterm_drains_until_the_requests_or_the_time_are_over_or_a_second_sign
                 client.generate(PROMPT, GREEDY)
             assert refusal.value.code == "unavailable"
         if end.startswith("SIG"):
-            signal_another_thread(server.process, signal.Signals[end])
+            server.process.send_signal(signal.Signals[end])
+        if end == "another thread":
+            signal_another_thread(server.process, signal.SIGTERM)
         if end == "done":
             faults.clear()
             assert joined(wire.result(request), "text") == ANSWER
