@@ -52,7 +52,7 @@ class RunningBatch:
     def add(self, request: Request, path: list[RadixNode], new_pages: int, computed: int) -> Running:
         """It holds `path` already. Its first `computed` tokens need no chunk."""
         row = self.free_rows.pop()
-        block_table = [node.page for node in path] + [self._pool.allocate() for _ in range(new_pages)]
+        block_table = [node.page for node in path] + self._pool.allocate_many(new_pages)
         running = Running(request=request, row=row, block_table=block_table, radix_path=path)
         request.running = self.running[row] = running
         self.client_rows[request.client] += 1
@@ -116,9 +116,9 @@ class RunningBatch:
         self.seq_lens[rows] += accepted
 
     def extend_by_a_page(self, rows: np.ndarray) -> None:
-        for row in rows.tolist():
+        for row, page in zip(rows.tolist(), self._pool.allocate_many(len(rows)), strict=True):
             block_table = self.running[row].block_table
-            page = self._block_table_changes[row, len(block_table)] = self._pool.allocate()
+            self._block_table_changes[row, len(block_table)] = page
             block_table.append(page)
         self.allocated_lens[rows] += self._page_size
 

@@ -98,6 +98,13 @@ class PagePool:
             self._forget_snapshot(node)
         return node.page
 
+    def allocate_many(self, count: int) -> list[int]:
+        pages = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - len(pages) :]
+        while len(pages) < count:
+            pages.append(self.allocate())
+        return pages
+
     def match_prefix(self, keys: Iterable[bytes], after: RadixNode | None = None) -> list[RadixNode]:
         """The longest cached path, from the root or `after` a node. It can be evicted until it is held."""
         path = []
@@ -134,6 +141,13 @@ class PagePool:
         node.ref_count += 1
         path.append(node)
         return node.page
+
+    def grow(self, path: list[RadixNode], keys: Iterable[bytes], pages: Iterable[int]) -> None:
+        """`insert` for each, where the path ends in a leaf of the tree."""
+        node = path[-1]
+        for key, page in zip(keys, pages, strict=True):
+            child = node.first_child = RadixNode(node, key, page, 1)
+            path.append(node := child)
 
     def release(self, path: Sequence[RadixNode], own_pages: Iterable[int]) -> None:
         self._free.extend(own_pages)

@@ -67,7 +67,7 @@ class PrefixCache:
     def _extend(self, path: list[RadixNode], request: Request, pages: int) -> list[RadixNode]:
         """By the request's next pages that the tree has or is owed, to `pages` at most."""
         while True:
-            keys = (request.page_key(self._page_size, self._lookahead, index) for index in range(len(path), pages))
+            keys = request.page_keys(self._page_size, self._lookahead, range(len(path), pages))
             path = path + self._pool.match_prefix(keys, after=path[-1] if path else None)
             if len(path) == pages or not self._is_enabled or not self.catch_up_rows(len(path)):
                 return path
@@ -96,13 +96,15 @@ class PrefixCache:
         end = min(computed, len(request.tokens) - self._lookahead) // self._page_size
         if planned and len(path) < end:  # or a decode row might trade for it in the very step that writes it
             self.catch_up_rows(len(path))
-        while (index := len(path)) < end:
-            key = request.page_key(self._page_size, self._lookahead, index)
+        keys = request.page_keys(self._page_size, self._lookahead, range(len(path), end))
+        for index, key in enumerate(keys, len(path)):
             if planned and self._pool.has_child(path, key):
                 return
             page = self._pool.insert(path, key, running.block_table[index])
             if page != running.block_table[index]:
                 self._batch.replace_page(running, index, page)
+            elif path[-1].parent:
+                self._pool.grow(path, keys, running.block_table[index + 1 : end])
 
     def discard(self, running: Running) -> None:
         self._pool.discard(running.radix_path)

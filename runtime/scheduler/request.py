@@ -4,7 +4,7 @@ import functools
 import secrets
 import time
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -75,15 +75,16 @@ class Request:
     def is_promoted(self) -> bool:
         return len(self.tokens) < self.promoted_until
 
-    def page_key(self, page_size: int, lookahead: int, index: int) -> bytes:
+    def page_keys(self, page_size: int, lookahead: int, pages: range) -> Iterator[bytes]:
         """What a page's KV depends on, given the pages before it: its tokens, `lookahead` more, and any embeddings.
 
         The first also has the salt, so that each salt has a tree of its own.
         """
-        key = self.tokens[index * page_size : (index + 1) * page_size + lookahead].tobytes()
-        if self.embedded and index < len(self.embedded.digests):
-            key += self.embedded.digests[index]
-        return key if index else key + (self.params.cache_salt or "").encode()
+        for index in pages:
+            key = self.tokens[index * page_size : (index + 1) * page_size + lookahead].tobytes()
+            if self.embedded and index < len(self.embedded.digests):
+                key += self.embedded.digests[index]
+            yield key if index else key + (self.params.cache_salt or "").encode()
 
     def reusable_pages(self, page_size: int) -> int:
         """The last token must run to give logits, and all of them to be scored."""

@@ -142,3 +142,14 @@ def test_a_match_gives_pages_that_hold_its_prefix_and_no_held_page_is_given_away
     for _, path in held:
         pool.release(path, [])
     assert sorted(pool.allocate() for _ in range(8)) == list(range(1, 9))
+
+
+def test_many_pages_come_from_the_free_list_and_then_from_the_cache():
+    pool, path = PagePool(5), []
+    pool.insert(path, b"a", pool.allocate())
+    pool.grow(path, [b"b", b"c"], pool.allocate_many(2))
+    assert pool.match_prefix([b"a", b"b", b"c"]) == path and pool.available == 2
+    pool.release(path, [])
+    assert pool.allocate_many(0) == []
+    assert pool.allocate_many(3) == [4, 5, 3]
+    assert pool.match_prefix([b"a", b"b", b"c"]) == path[:2]
