@@ -10,7 +10,7 @@ from latentserve.kernels.backend import ceil_div
 
 from ..weights import Copy, Index, Weights, span
 
-BAND_ELEMENTS = 1 << 24
+BAND_ELEMENTS = 1 << 22
 BAND_UNIT = 128  # rows; every block size divides it
 
 
