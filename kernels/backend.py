@@ -104,7 +104,8 @@ def await_inputs(PDL: constexpr) -> None:
     """Programmatic dependent launch (PDL): wait for the previous kernel's results, then let the next one start.
 
     Every program of every kernel calls this before it stores anything or returns. Ahead of the call
-    it may load only weights and the step's metadata, which no neighbouring kernel writes.
+    it may load only weights and the step's metadata, which no neighbouring kernel writes. The one exception is
+    the down GEMM of `hopper/experts.py`, which asks the first GEMM's counters, and calls this before it returns.
     """
     if PDL:
         gdc_wait()
@@ -113,7 +114,7 @@ def await_inputs(PDL: constexpr) -> None:
 
 @triton.jit
 def start_next(PDL: constexpr) -> None:
-    """Ahead of `await_inputs` in a short kernel: the next one may load its weights beside the previous one as well.
+    """Ahead of `await_inputs`: the next kernel may load its weights beside the previous one as well.
 
     So the previous one must write nothing that the next one reads ahead of its wait: routing, or the step's metadata.
     """

@@ -20,11 +20,10 @@ from .routing import IDENTITY, Assignment
 
 # Above this many tokens for an expert, `hopper/experts.py` beats the general kernels. In FP8 it also saves a launch.
 # Warm-up runs sizes that double, so each kernel must serve a range of at least twofold.
-PIPELINE_TOKENS = 32
-QUANTIZED_PIPELINE_TOKENS = 2
+PIPELINE_TOKENS = 1
 # Up to these, the skinny GEMMs beat both, where they suit.
 SKINNY_TOKENS = 0.25
-FP8_SKINNY_TOKENS = 4
+FP8_SKINNY_TOKENS = 1
 FOUR_BIT_SKINNY_TOKENS = 0.5
 
 
@@ -183,7 +182,7 @@ def _run_skinny(
     most = SKINNY_TOKENS if isinstance(down, Tensor) else FP8_SKINNY_TOKENS
     suits = tokens_per_expert <= most and skinny.suits_experts(x, gate_up, down, out)
     if suits:
-        skinny.skinny_experts(x, gate_up, down, assignment, tokens_per_expert, out, clamp)
+        skinny.skinny_experts(x, gate_up, down, assignment, out, clamp)
     return suits
 
 
@@ -209,10 +208,7 @@ def run_experts_triton(
     may_be_skinny = runs_gluon() and not batch_invariant
     if may_be_skinny and _run_skinny(source, gate_up, down, assignment, tokens_per_expert, out, clamp):
         return out
-    if (
-        tokens_per_expert > (PIPELINE_TOKENS if isinstance(down, Tensor) else QUANTIZED_PIPELINE_TOKENS)
-        and runs_gluon()
-    ):
+    if tokens_per_expert > PIPELINE_TOKENS and runs_gluon():
         from .hopper.experts import pipelined_experts, suits
 
         if suits(x, gate_up, down):

@@ -39,6 +39,7 @@ from .backend import (
     is_skinny,
     launch,
     multiprocessors,
+    runs_gluon,
     triton_dtype,
 )
 from .four_bit_gemm import four_bit_gemm
@@ -50,7 +51,7 @@ from .routing import Assignment
 from .split_k import new_partials, sum_splits
 
 K_STEP = 128  # FP8 tensor cores accumulate in too few bits to add up many more columns
-CUBLAS_TOKENS = 132  # from here on, cuBLAS's block-scaled GEMM is the faster
+CUBLAS_TOKENS = 132  # from here on, cuBLAS's block-scaled GEMM beats the general kernel
 
 
 def gemm_torch(x: Tensor, matrix: QuantizedMatrix, index: int = 0) -> Tensor:
@@ -323,14 +324,17 @@ def _multiply(out: Tensor, x: Tensor | QuantizedActs, matrix: QuantizedMatrix, b
         return None
     if matrix.act_quant and isinstance(x, Tensor):
         x = quantize_activations_triton(x, matrix.act_quant)
+    if runs_gluon() and out.element_size() == 2 and not batch_invariant:  # FP8 WGMMA adds too coarsely for fp32
+        from .hopper import one_wave, skinny
+
+        if is_skinny(tokens):
+            if skinny.suits_dense(x, matrix):
+                return skinny.skinny_matmul(out, x, matrix)
+        elif isinstance(x, QuantizedActs) and one_wave.suits(x, matrix):
+            return one_wave.one_wave_matmul(out, x, matrix)
     if isinstance(x, QuantizedActs) and not batch_invariant and _suits_cublas(matrix, out):
         torch._scaled_mm(x.values, matrix.values[0].T, x.scales.T, matrix.scales[0].T, out_dtype=out.dtype, out=out)
         return None
-    if is_skinny(tokens) and out.element_size() == 2 and not batch_invariant:  # FP8 WGMMA adds too coarsely for fp32
-        from .hopper.skinny import skinny_matmul, suits_dense
-
-        if suits_dense(x, matrix):
-            return skinny_matmul(out, x, matrix)
     tile = choose_tile(tokens, matrix, gemms=1, fp32=out.dtype == torch.float32, batch_invariant=batch_invariant)
     split_k = 1 if batch_invariant else _choose_split_k(tokens, matrix, tile)
     partials = new_partials(out, tokens, n, split_k) if split_k > 1 else None

@@ -3,7 +3,8 @@
 The bits are those of the general kernels. A tile is 128 tokens by two blocks of weight rows: smaller ones are
 bound by the L2 cache. One producer warpgroup loads weights with TMA and gathers tokens with cp.async; two consumers
 run the WGMMAs. The kernel is persistent, and programs draw tiles from one counter, so that tiles which share weights
-run at the same time.
+run at the same time. The down GEMM does not wait for all of the first: it starts on each SM that falls free, with
+the experts that are finished.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,17 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ..act_quant import LIMITS, QuantizedActs, divide, scale_for, to_eight_bits, values_and_scales
 from ..activation import silu_and_mul
-from ..backend import Pointer, Value, await_inputs, block_for, launch, multiprocessors, triton_dtype
+from ..backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    launch,
+    multiprocessors,
+    prefetch,
+    start_next,
+    triton_dtype,
+)
 from ..matrices import Matrices, is_block_fp8
 from ..quantized_gemm import scale_and_add
 from ..routing import Assignment
@@ -62,6 +73,15 @@ class ConsumerTensors(NamedTuple):
     weight_scales: Pointer
     members: Pointer
     topk_weights: Pointer
+    finished: Pointer  # [experts] the halves of tiles that the first GEMM has stored
+
+
+class ProducerTensors(NamedTuple):
+    counts: Pointer
+    members: Pointer
+    matrices: Pointer  # what the TMA descriptor describes
+    tickets: Pointer
+    finished: Pointer
 
 
 @gluon.jit
@@ -70,11 +90,21 @@ def _add(a: Value, b: Value) -> Value:
 
 
 @gluon.jit
+def _prefetch_step(first: Pointer, APART: constexpr, K: constexpr, BLOCK_K: constexpr, PDL: constexpr) -> None:
+    """A tile's weights for one K step, from the `first` of them on."""
+    thread = gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [4], [0]))
+    cells = first + (thread // 2 * K + thread % 2 * (BLOCK_K // 2))
+    for part in gl.static_range(4):
+        prefetch(cells + (part // 2 * APART + part % 2 * HALF) * K, PDL)
+
+
+@gluon.jit
 def _producer(
-    ring: Ring, x: Pointer, x_scales: Pointer, values: Pointer, routing: Pointer, tokens: Value,
+    ring: Ring, x: Pointer, x_scales: Pointer, values: Pointer, tensors: ProducerTensors, tokens: Value,
     EXPERTS: constexpr, BLOCK_E: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, GATED: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
-    counts, members, counter = routing
+    counts, members, matrices, tickets, finished = tensors
     blocks: constexpr = N // BLOCK if GATED else N // (2 * BLOCK)
     block_k: constexpr = ring.inputs.shape[2]
     by_row: constexpr = gl.BlockedLayout([1, block_k // 8], [4, 8], [4, 1], [1, 0])
@@ -85,6 +115,7 @@ def _producer(
     every = gl.arange(0, BLOCK_E, gl.BlockedLayout([1], [32], [4], [0]))
     ends = gl.associative_scan(gl.cdiv(gl.load(counts + every, every < EXPERTS, 0), BLOCK) * blocks, 0, _add)
     turn = 0
+    overlaps = turn == 0  # the first GEMM may still be running
     total = gl.max(ends, 0)
     drawn = gl.program_id(0)
     while drawn < total:
@@ -111,6 +142,12 @@ def _producer(
         else:
             rows = first_row + m
             scale_rows = first_row + one_each
+            if overlaps:
+                # Asking takes time, so it ends after the steps of one tile of the first GEMM.
+                stored = gl.atomic_add(finished + expert, 0, sem="acquire")
+                overlaps = (stored == gl.cdiv(count, HALF) * (K // BLOCK)) & (turn < N // block_k)
+                if not overlaps:
+                    await_inputs(PDL)
         source = x + rows.to(gl.int64)[:, None] * K + k[None, :]
         matrix, matrix_row = (2 * expert, block * BLOCK) if GATED else (weight_row // BLOCK, 0)
         note = gl.where(field < 2, gl.where(field == 0, left, first_row), gl.where(field == 2, member, weight_row))
@@ -119,6 +156,10 @@ def _producer(
         for column in range(0, K, block_k):
             stage = await_empty(ring.empty, turn)
             landed = ring.full.index(stage)
+            # Where memory is the limit, it is 4% faster if it is asked for two steps of a long row at once.
+            if (column % (2 * block_k) == 0) & (column + block_k < K) & (count <= BLOCK) & (K > 2 * block_k):
+                following = matrices + weight_row.to(gl.int64) * K + column + block_k
+                _prefetch_step(following, N if GATED else BLOCK, K, block_k, PDL)
             mbarrier.expect(landed, values.block_type.nbytes)
             tma_load(values, [matrix, matrix_row, column], landed, ring.weights.index(stage))
             cp_async(ring.inputs.index(stage), source + column, (m < left)[:, None])
@@ -127,7 +168,7 @@ def _producer(
                 scale_rows += tokens if GATED else tokens * PICKS
             async_copy.mbarrier_arrive(landed, increment_count=False)
             turn += 1
-        drawn = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        drawn = gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed")
     stage = await_empty(ring.empty, turn)  # a note of no tokens ends the consumers
     ring.notes.index(stage).store(0 * field)
     async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
@@ -185,7 +226,7 @@ def _consumer(
     GATED: constexpr, CLAMP: constexpr, POWER_OF_TWO: constexpr, DTYPE: constexpr,
 ) -> None:  # fmt: skip
     """Takes each tile's HALF tokens after the first SKIP."""
-    out, out_scales, weight_scales, members, topk_weights = tensors
+    out, out_scales, weight_scales, members, topk_weights, finished = tensors
     steps: constexpr = K // ring.inputs.shape[2]
     layout: constexpr = mma_layout(BLOCK, ring.inputs.shape[2] // 4)
     stored: constexpr = gl.BlockedLayout([1, 128 // out.dtype.element_ty.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
@@ -219,6 +260,8 @@ def _consumer(
                     inner = to_eight_bits(divide(inner.to(gl.float32), scale[:, None]), gl.float8e4nv, LIMIT)
                 target = out + (first_row + row).to(gl.int64)[:, None] * N + column + n[None, :]
                 gl.store(target, gl.convert_layout(inner, stored), live)
+                sync_warps()
+                gl.atomic_add(finished + weight_row // (2 * N), 1, sem="release")
             else:
                 pick = gl.load(members + member + row, row < count, 0)
                 target = out + pick.to(gl.int64)[:, None] * N + column + n[None, :]
@@ -230,8 +273,8 @@ def _consumer(
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _pipelined_expert_gemm(
-    x: Pointer, x_scales: Pointer, values: Pointer, scales: Pointer, out: Pointer, out_scales: Pointer,
-    counts: Pointer, members: Pointer, topk_weights: Pointer, counter: Pointer, tokens: Value,
+    x: Pointer, x_scales: Pointer, values: Pointer, matrices: Pointer, scales: Pointer, out: Pointer,
+    out_scales: Pointer, counts: Pointer, members: Pointer, topk_weights: Pointer, counters: Pointer, tokens: Value,
     EXPERTS: constexpr, PICKS: constexpr, N: constexpr, K: constexpr, GATED: constexpr, POWER_OF_TWO: constexpr,
     CLAMP: constexpr, DTYPE: constexpr, BLOCK_E: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -246,23 +289,39 @@ def _pipelined_expert_gemm(
         full=new_barriers(STAGES, 128 + 1),  # each producer thread's cp.async, and the TMA load
         empty=new_barriers(STAGES, 2),
     )
-    tensors = ConsumerTensors(
+    finished = counters + 2
+    consumed = ConsumerTensors(
         out=out,
         out_scales=out if out_scales is None else out_scales,
         weight_scales=out if scales is None else scales,
         members=members,
         topk_weights=topk_weights,
+        finished=finished,
     )
-    routing = counts, members, counter
-    await_inputs(PDL)
+    produced = ProducerTensors(counts, members, matrices, tickets=counters + GATED, finished=finished)
+    if GATED:
+        await_inputs(PDL)
+    else:  # the first GEMM has waited for the routing, and for the last reader of the memory of `out`
+        start_next(PDL)
     gl.warp_specialize(
         [
-            (_consumer, (ring, tensors, tokens, 0, PICKS, N, K, GATED, CLAMP, POWER_OF_TWO, DTYPE)),
-            (_consumer, (ring, tensors, tokens, HALF, PICKS, N, K, GATED, CLAMP, POWER_OF_TWO, DTYPE)),
-            (_producer, (ring, x, x_scales, values, routing, tokens, EXPERTS, BLOCK_E, PICKS, N, K, GATED)),
+            (_consumer, (ring, consumed, tokens, 0, PICKS, N, K, GATED, CLAMP, POWER_OF_TWO, DTYPE)),
+            (_consumer, (ring, consumed, tokens, HALF, PICKS, N, K, GATED, CLAMP, POWER_OF_TWO, DTYPE)),
+            (_producer, (ring, x, x_scales, values, produced, tokens, EXPERTS, BLOCK_E, PICKS, N, K, GATED, PDL)),
         ],
         [4, 4], [224, 56],
     )  # fmt: skip
+    if not GATED:
+        await_inputs(PDL)
+
+
+@gluon.jit
+def _clear(counters: Pointer, COUNT: constexpr, BLOCK_E: constexpr, PDL: constexpr) -> None:
+    """torch's own kernel would break the chain of dependent launches."""
+    every = gl.arange(0, BLOCK_E, gl.BlockedLayout([1], [32], [4], [0]))
+    start_next(PDL)
+    await_inputs(PDL)
+    gl.store(counters + every, 0, every < COUNT)
 
 
 def suits(x: Tensor, gate_up: Matrices, down: Matrices) -> bool:
@@ -278,7 +337,7 @@ def _launch_gemm(
     matrix: Matrices,
     out: Tensor | QuantizedActs,
     assignment: Assignment,
-    counter: Tensor,
+    counters: Tensor,
     **constants: Any,
 ) -> None:
     values, scales = (matrix, None) if isinstance(matrix, Tensor) else (matrix.values, matrix.scales)
@@ -290,8 +349,8 @@ def _launch_gemm(
     block = [2, BLOCK.value, STEP_BYTES // values.element_size()]
     weights = tma_descriptor(values, [experts * rows // apart, apart, k], [apart * k, k, 1], block)
     launch(
-        _pipelined_expert_gemm, (multiprocessors(),), *values_and_scales(x), weights, scales, result, out_scales,
-        assignment.counts, assignment.members, assignment.topk_weights, counter, tokens,
+        _pipelined_expert_gemm, (multiprocessors(),), *values_and_scales(x), weights, values, scales, result,
+        out_scales, assignment.counts, assignment.members, assignment.topk_weights, counters, tokens,
         EXPERTS=experts, PICKS=picks, N=n, K=k, BLOCK_E=block_for(experts, 128), num_warps=4, maxnreg=168, **constants,
     )  # fmt: skip
 
@@ -304,11 +363,12 @@ def pipelined_experts(
     act_quant = None if isinstance(down, Tensor) else down.act_quant
     width = down.shape[2] if isinstance(down, Tensor) else down.columns
     inner = act_quant.allocate(out, rows, width) if act_quant else out.new_empty(rows, width)
-    counters = assignment.counts.new_zeros(2, 4)  # each on 16 bytes
+    counters = assignment.counts.new_empty(2 + len(assignment.counts))  # each GEMM's tickets, then `finished`
+    launch(_clear, (1,), counters, COUNT=len(counters), BLOCK_E=block_for(len(counters), 128))
     constants = {
         "POWER_OF_TWO": bool(act_quant and act_quant.power_of_two),
         "DTYPE": triton_dtype(out.dtype),
     }
-    _launch_gemm(x, gate_up, inner, assignment, counters[0], GATED=True, CLAMP=clamp, **constants)
-    _launch_gemm(inner, down, out, assignment, counters[1], GATED=False, CLAMP=0.0, **constants)
+    _launch_gemm(x, gate_up, inner, assignment, counters, GATED=True, CLAMP=clamp, **constants)
+    _launch_gemm(inner, down, out, assignment, counters, GATED=False, CLAMP=0.0, **constants)
     return out

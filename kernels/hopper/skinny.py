@@ -173,7 +173,7 @@ def _values(matrix: Matrices) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.values
 
 
-def _suits(x: Tensor, matrix: Matrices) -> bool:
+def suits(x: Tensor, matrix: Matrices) -> bool:
     values = _values(matrix)
     return (
         (
@@ -239,7 +239,7 @@ def _launch_gemm(
 def suits_dense(x: Tensor | QuantizedActs, matrix: Matrices) -> bool:
     a, scales = values_and_scales(x)
     streams = scales is not None and len(a) <= 16  # here alone it beats the general kernels at any size
-    return (streams or _values(matrix).nbytes <= MOST_DENSE_BYTES) and _suits(a, matrix)
+    return (streams or _values(matrix).nbytes <= MOST_DENSE_BYTES) and suits(a, matrix)
 
 
 def skinny_matmul(out: Tensor, x: Tensor | QuantizedActs, matrix: Matrices) -> Tensor | None:
@@ -255,8 +255,8 @@ def suits_experts(x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, 
     row_bytes = inner.shape[2] * inner.element_size()
     return (
         out.element_size() == 2
-        and _suits(values_and_scales(x)[0], gate_up)
-        and _suits(inner[0], down)
+        and suits(values_and_scales(x)[0], gate_up)
+        and suits(inner[0], down)
         and len(out) <= MOST_TOKENS
         and (inner.dtype == out.dtype or not isinstance(down, Tensor))
         and EXPERT_TOKENS.value * row_bytes <= MOST_INPUT_BYTES
@@ -264,21 +264,14 @@ def suits_experts(x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, 
 
 
 def skinny_experts(
-    x: Tensor | QuantizedActs,
-    gate_up: Matrices,
-    down: Matrices,
-    assignment: Assignment,
-    tokens_per_expert: float,
-    out: Tensor,
-    clamp: float,
+    x: Tensor | QuantizedActs, gate_up: Matrices, down: Matrices, assignment: Assignment, out: Tensor, clamp: float
 ) -> Tensor:
     """Fill and return `out`, [tokens, picks, hidden]."""
     picks = assignment.topk_ids.numel()
     hidden, width = _values(down).shape[1:]
     schedule_for = partial(_schedule, tokens=EXPERT_TOKENS.value, steps=2)
-    columns = SPLIT_COLUMNS if tokens_per_expert <= 1 else 2 * SPLIT_COLUMNS  # the partial sums grow with the tokens
     # Few stages leave room for the down GEMM's programs, which start as soon as they can.
-    schedule = schedule_for(_values(gate_up), splits=ceil_div(hidden, columns), together=MOST_TOGETHER)
+    schedule = schedule_for(_values(gate_up), splits=ceil_div(hidden, SPLIT_COLUMNS), together=MOST_TOGETHER)
     partials = new_partials(out, picks, 2 * width, schedule.splits)
     _launch_gemm(x, gate_up, partials, schedule, assignment)
     act_quant = None if isinstance(down, Tensor) else down.act_quant

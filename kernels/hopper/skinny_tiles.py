@@ -19,12 +19,12 @@ EXPERT_TOKENS = gl.constexpr(8)  # of a tile
 MOST_TOKENS = 32 * EXPERT_TOKENS.value  # with routing: a warp looks at all of an expert's tiles at once
 
 
-def steps_of(values: Tensor, steps: int) -> TensorDescriptor:
-    """A matrix or a stack as [K steps, all rows, a step's columns], to load `steps` at a time."""
+def steps_of(values: Tensor, steps: int, rows: int = ROWS.value) -> TensorDescriptor:
+    """A matrix or a stack as [K steps, all rows, a step's columns], to load `steps` of `rows` at a time."""
     k = values.shape[-1]
     block_k = STEP_BYTES // values.element_size()
     shape = [k // block_k, values.numel() // k, block_k]
-    return tma_descriptor(values, shape, [block_k, k, 1], [steps, ROWS.value, block_k])
+    return tma_descriptor(values, shape, [block_k, values.stride(-2), 1], [steps, rows, block_k])
 
 
 @gluon.jit

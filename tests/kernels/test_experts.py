@@ -4,6 +4,7 @@ import torch
 
 from latentserve.kernels import experts, routing
 from latentserve.kernels.routing import LocalExperts, RoutingRule
+from latentserve.kernels.timing import recorded
 from latentserve.parallel.eplb import logical_to_physical
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal
@@ -177,6 +178,31 @@ def test_every_kind_of_expert_gemm_clamps(kind, hidden, tokens_per_expert):
         < 0.02 * expected.norm()
         < 0.05 * (experts.run_experts_torch(*arguments) - expected).norm()
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [None, "fp8-block-group"])
+@pytest.mark.parametrize(("count", "width", "tokens"), [(3, 256, 99), (70, 256, 99), (3, 2048, 600), (20, 384, 1500)])
+def test_the_down_gemm_starts_early_but_reads_only_finished_experts(kind, count, width, tokens, monkeypatch):
+    """Most SMs have no last tile of the first GEMM. In a graph they go on at once, to the last call's rows."""
+    gate_up, down = (
+        random_matrix(kind, count, rows, k) if kind else normal(count, rows, k, dtype=HALF, deviation=k**-0.5)
+        for rows, k in ((2 * width, 7168), (7168, width))
+    )
+    local = LocalExperts(range(count))
+    assignment = assign(routing.route_torch, normal(tokens, count), None, RoutingRule(2), local, [tokens])
+    inputs, outputs = normal(4, tokens, 7168, dtype=HALF), []
+
+    def run(turn):
+        return experts.run_experts_triton(inputs[turn], None, gate_up, down, assignment, 100, batch_invariant=True)
+
+    run(0)
+    replay = recorded(lambda turn: outputs.append(run(turn)), len(inputs))
+    monkeypatch.setattr(experts, "runs_gluon", lambda: False)
+    expected = torch.stack([run(turn) for turn in range(len(inputs))])
+    for _ in range(200):
+        replay()
+        assert torch.equal(torch.stack(outputs), expected)
 
 
 @pytest.mark.gpu

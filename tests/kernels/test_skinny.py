@@ -95,8 +95,8 @@ def test_a_grouped_gemm_quantizes_as_it_sums_its_splits(tokens, groups, rows, co
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 7, 13, 64])
-@pytest.mark.parametrize(("rows", "columns"), [(2112, 7168), (7168, 2048), (200, 128), (12288, 1408)])
+@pytest.mark.parametrize("tokens", [1, 7, 13, 64, 65, 128, 201, 300])
+@pytest.mark.parametrize(("rows", "columns"), [(2112, 7168), (7168, 2048), (200, 128), (3072, 1408), (12288, 1408)])
 def test_dense_gemms(tokens, rows, columns):
     matrix, x = random_matrix("fp8-block-group", 1, rows, columns), normal(tokens, columns + 8, dtype=HALF)[:, 8:]
     expected = quantized_gemm.gemm_torch(x, matrix)
