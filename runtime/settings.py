@@ -165,10 +165,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return -(-tokens // self.page_size)
 
     def padded(self, tokens: int) -> int:
-        """A micro-batch's tokens divide by tp where each lives on one rank; many by 4, for cuBLAS's FP8 product."""
+        """A micro-batch's tokens divide by tp where each lives on one rank.
+
+        Many divide by 4, for cuBLAS's FP8 product, and so does a rank's large share of them.
+        """
         ranks = self.layout.tp if self.layout.sequence_parallel else 1
         parts = 2 if 0 < self.overlap_tokens <= tokens else 1
-        return tokens + -tokens % (parts * math.lcm(ranks, 4 if tokens > 128 else 1))
+        unit = 4 * ranks if tokens > 128 * ranks else math.lcm(ranks, 4 if tokens > 128 else 1)
+        return tokens + -tokens % (parts * unit)
 
     def micro_batches(self, tokens: int) -> int:
         """Of a step in which each replica has `tokens`, padding included."""

@@ -170,6 +170,14 @@ def test_every_large_step_is_padded_so_that_it_splits(tmp_path):
     assert {settings.micro_batches(settings.padded(tokens)) for tokens in range(1, 128)} == {1}
 
 
+def test_a_rank_s_large_share_of_the_tokens_suits_cublas(tmp_path):
+    """Any other count would take a kernel that warm-up has not compiled."""
+    settings = InProcess(config_only(tmp_path, CONFIGS["v3"]), tp=2, dense_tp=1).settings
+    sizes = {settings.padded(tokens) for tokens in range(1, 600)}
+    assert {size // 2 % 4 for size in sizes if size // 2 > 128} == {size % 4 for size in sizes if size > 128} == {0}
+    assert all(settings.padded(size) == size for size in sizes)
+
+
 @pytest.mark.parametrize("flag", ["--two-batch-overlap", "--enable-two-batch-overlap", "--enable-dbo"])
 def test_sglang_s_and_vllm_s_spellings(flag):
     assert engine_options(parse(["serve", "demo", flag]))["two_batch_overlap"]
