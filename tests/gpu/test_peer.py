@@ -109,6 +109,7 @@ def bench(tmp_path, *flags):
 def test_bench_checks_and_times_both_kinds(tmp_path):
     printed, report = bench(tmp_path, "--tp", "2", "--share-gpu", "--max-tokens", "1")
     assert printed.count("the peer kernel equals NCCL") == 4 and report["nccl"]
+    assert float(report["driver"].split(".")[0]) > 500 and "GPU0" in report["topology"]
     assert len(report["results"]) == 8 and min(report["results"].values()) > 0
 
 

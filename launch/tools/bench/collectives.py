@@ -82,6 +82,14 @@ def _await(children: list[subprocess.Popen[bytes]]) -> None:
         time.sleep(0.1)
 
 
+def _nvidia_smi(*arguments: str) -> str:
+    """What it prints, or why it cannot: a broken node must still get its report."""
+    try:
+        return subprocess.check_output(["nvidia-smi", *arguments], text=True, timeout=20).rstrip()
+    except (OSError, subprocess.SubprocessError) as error:
+        return f"unknown: {error}"
+
+
 def _facts(job: RankJob) -> dict[str, object]:
     return {
         "ranks": job.ranks,
@@ -89,6 +97,7 @@ def _facts(job: RankJob) -> dict[str, object]:
         "gpus": [torch.cuda.get_device_name(index) for index in range(min(job.ranks, torch.cuda.device_count()))],
         "latentserve": own_version(),
         **{package: version(package) for package in ("torch", "triton")},
+        "driver": _nvidia_smi("--query-gpu=driver_version", "--format=csv,noheader", "-i", "0"),
         "cuda": torch.version.cuda,
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
         "environment": {
@@ -96,6 +105,7 @@ def _facts(job: RankJob) -> dict[str, object]:
             for name, value in os.environ.items()
             if name.startswith(("NCCL_", "CUDA_VISIBLE", "TORCH_SYMM"))
         },
+        "topology": "\n" + _nvidia_smi("topo", "-m"),
     }
 
 
@@ -111,7 +121,7 @@ def _run_rank(job: RankJob) -> None:
     if job.rank:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     torch.cuda.set_device(device := torch.device("cuda", job.rank % torch.cuda.device_count()))
-    facts = _facts(job)
+    facts = {} if job.rank else _facts(job)
     report = Report(None if job.rank else job.json)
     report.note("\n".join(f"{name}: {value}" for name, value in facts.items()), **facts)
     tp = Collectives.connect(Layout(tp=job.ranks, rank=job.rank), device, job.rendezvous, batch_invariant=False)
