@@ -1,7 +1,7 @@
-"""The benchmark's two generated checkpoints in bf16. Each needs an 80 GB GPU to itself.
+"""The benchmark's three generated checkpoints in bf16. Each needs an 80 GB GPU to itself.
 
 The bar is twice the mean logprob error of the reference's own bf16 against its fp32, on the same tokens.
-Set LATENTSERVE_CHECKPOINTS to a folder to keep the checkpoints (31 and 39 GB) between runs.
+Set LATENTSERVE_CHECKPOINTS to a folder to keep the checkpoints (31, 39 and 42 GB) between runs.
 """
 
 import json
@@ -31,18 +31,19 @@ RUNS = {
     "v2-lite": {"batch 1": (1, 1024, 256), "batch 128": (128, 200, 24), "long context": (1, 20_000, 256)} | FAULTS,
     "v3-slice-fp8": {"batch 1": (1, 1024, 256), "batch 128": (128, 60, 12), "long context": (1, 10_000, 256)} | FAULTS,
 }
+RUNS["v3-tp8-rank"] = RUNS["v3-slice-fp8"]
 
 
-def memory_under_the_heaviest_load(engine, reserved):
+def memory_under_the_heaviest_load(engine, vocabulary, reserved):
     """The bytes that the worker holds after a full batch beside a long scored prompt."""
     rng, heavy = random.Random(1), SamplingParams(max_tokens=8, top_p=0.9, presence_penalty=1, logprobs=128)
-    prompts = [rng.choices(range(10, 100_000), k=size) for size in (*[20] * 511, 25_000)]
+    prompts = [rng.choices(vocabulary, k=size) for size in (*[20] * 511, 25_000)]
     engine.generate_batch(prompts, [heavy] * 511 + [SamplingParams(max_tokens=2, prompt_logprobs=4)])
     engine.flush_cache()
     return int(reserved.read_text())
 
 
-def serve(folder, runs, scratch, table):
+def serve(folder, runs, vocabulary, scratch, table):
     """For each run: token ids [batch, length], and the engine's logprobs [batch, length - 1]."""
     rng, switch, results = random.Random(0), scratch / "fault", []
     with (
@@ -57,12 +58,12 @@ def serve(folder, runs, scratch, table):
         at_start = int((scratch / "reserved").read_text())
         for name, (batch, prompt_tokens, new_tokens) in runs.items():
             switch.write_text(name)
-            prompts = [rng.choices(range(10, 100_000), k=prompt_tokens) for _ in range(batch)]
+            prompts = [rng.choices(vocabulary, k=prompt_tokens) for _ in range(batch)]
             params = SamplingParams(max_tokens=new_tokens, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
             outputs = engine.generate_batch(prompts, params)
             ids = [prompt + out.token_ids for prompt, out in zip(prompts, outputs, strict=True)]
             results.append((torch.tensor(ids), torch.tensor([out.prompt_logprobs + out.logprobs for out in outputs])))
-        table["growth"] = memory_under_the_heaviest_load(engine, scratch / "reserved") - at_start
+        table["growth"] = memory_under_the_heaviest_load(engine, vocabulary, scratch / "reserved") - at_start
     return zip(*results, strict=True)
 
 
@@ -100,8 +101,9 @@ def measured(request, tmp_path_factory):
     model, scratch = request.param, tmp_path_factory.mktemp("full-size")
     folder = Path(os.environ.get("LATENTSERVE_CHECKPOINTS", scratch)) / model
     write_checkpoint(CONFIGS[model], folder)
-    table = {"folder": folder}
-    batches, served = serve(folder, RUNS[model], scratch, table)
+    table = {"folder": folder, "stored bytes": sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))}
+    vocabulary = range(10, min(100_000, CONFIGS[model]["vocab_size"]))
+    batches, served = serve(folder, RUNS[model], vocabulary, scratch, table)
     references = (by_transformers if model == "v2-lite" else layer_by_layer)(folder, batches)
     table["weight bytes"] = int((scratch / "bytes").read_text())
     print(f"{model}: {table['weight bytes'] / 1e9:.2f} GB on the GPU before the cache")
@@ -129,7 +131,7 @@ def test_a_planted_fault_fails_the_bar(measured, run, phase):
 
 
 def test_weights_are_not_held_twice_or_widened(measured):
-    assert measured["weight bytes"] < 42e9
+    assert measured["weight bytes"] < 1.05 * measured["stored bytes"]
 
 
 def test_plan_knows_the_bytes(measured, capsys):
