@@ -157,7 +157,7 @@ def _producer(
             stage = await_empty(ring.empty, turn)
             landed = ring.full.index(stage)
             # Where memory is the limit, it is 4% faster if it is asked for two steps of a long row at once.
-            if (column % (2 * block_k) == 0) & (column + block_k < K) & (count <= BLOCK) & (K > 2 * block_k):
+            if (column % (2 * block_k) == 0) & (column + block_k < K) & (count <= BLOCK) & (2 * block_k < K):
                 following = matrices + weight_row.to(gl.int64) * K + column + block_k
                 _prefetch_step(following, N if GATED else BLOCK, K, block_k, PDL)
             mbarrier.expect(landed, values.block_type.nbytes)

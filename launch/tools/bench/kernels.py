@@ -34,6 +34,7 @@ PAGE = 64
 BLOCK = 128
 FP8 = torch.float8_e4m3fn
 INT4_GROUP = 32
+V3_TP4 = CONFIGS["v3-tp8-rank"] | {"num_attention_heads": 32, "moe_intermediate_size": 512, "vocab_size": 32320}
 # What one of eight tensor-parallel ranks holds of Kimi-K2.5's INT4 experts.
 KIMI_TP8 = {"hidden_size": 7168, "moe_intermediate_size": 256, "n_routed_experts": 384, "num_experts_per_tok": 8}
 
@@ -44,6 +45,10 @@ class Case(NamedTuple):
     moved: float  # bytes
     operations: float = 0
     fp8: bool = False
+
+
+def _tokens(count: int) -> str:
+    return f"{count} token{'s' if count > 1 else ''}"
 
 
 def _normal(*shape: int) -> Tensor:
@@ -101,7 +106,7 @@ def expert_cases(config: dict[str, Any], kind: Literal["bf16", "fp8", "int4"]) -
         ]
         busy = statistics.mean(int(route.counts.count_nonzero()) for route in routes)
         return Case(
-            f"experts, {tokens} token{'s' if tokens > 1 else ''}",
+            f"experts, {_tokens(tokens)}",
             lambda turn: experts.run_experts(x, quantized, gate_up, down, routes[turn], tokens * rule.top_k / count),
             busy * 3 * width * hidden * weight_bytes,
             tokens * rule.top_k * 6 * width * hidden,
@@ -146,16 +151,17 @@ def _prefill_attention_case(heads: int, length: int) -> Case:
     )
 
 
-def _projection_case(rows: int, columns: int, fp8: bool) -> Case:
-    x = _normal(1, columns)
-    out = _normal(1, rows)
+def _projection_case(tokens: int, rows: int, columns: int, fp8: bool) -> Case:
+    x = _normal(tokens, columns)
+    out = _normal(tokens, rows)
     stacks = [_stack(1, rows, columns, fp8) for _ in range(TURNS)]
 
     def run(turn: int) -> object:
         stack = stacks[turn]
         return matmul(x, stack[0], out) if isinstance(stack, Tensor) else quantized_gemm.quantized_matmul(out, x, stack)
 
-    return Case("attention output, 1 token", run, rows * columns * (1 if fp8 else 2))
+    size = rows * columns
+    return Case(f"attention output, {_tokens(tokens)}", run, size * (1 if fp8 else 2), 2 * tokens * size, fp8)
 
 
 def _norm_case(hidden: int, picks: int) -> Case:
@@ -208,7 +214,7 @@ def cases_of(config: dict[str, Any]) -> list[Case]:
         _decode_attention_case(heads, 128, 1024),
         _decode_attention_case(heads, 16, 16384),
         _prefill_attention_case(heads, 4096),
-        _projection_case(hidden, heads * config["v_head_dim"], fp8),
+        *(_projection_case(tokens, hidden, heads * config["v_head_dim"], fp8) for tokens in (1, 128)),
         _norm_case(hidden, config["num_experts_per_tok"] + config["n_shared_experts"]),
         *(_sampling_case(config["vocab_size"], greedy) for greedy in (True, False)),
     ]
@@ -250,11 +256,12 @@ def bench_kernels(args: Namespace) -> None:
         results = []
         gemms = ", ".join(f"{rates[kind] / 1e12:,.0f} TFLOP/s in {kind}" for kind in ("bf16", "fp8") if kind in rates)
         print(f"{torch.cuda.get_device_name()}: {rates['bytes'] / 1e12:.2f} TB/s, {gemms}")
+        configs = CONFIGS | {"v3-tp4-rank": V3_TP4}
         models: dict[str, Callable[[], Iterable[Case]]] = {
-            model: partial(cases_of, config) for model, config in CONFIGS.items()
+            model: partial(cases_of, config) for model, config in configs.items()
         }
         for model, make_cases in (models | {"kimi-k2.5-tp8-rank": partial(expert_cases, KIMI_TP8, "int4")}).items():
-            if "quantization_config" in CONFIGS.get(model, {}) and "fp8" not in rates:
+            if "quantization_config" in configs.get(model, {}) and "fp8" not in rates:
                 print(f"\n{model}: skipped, since this GPU has no FP8 arithmetic")
                 continue
             cases = list(make_cases())
