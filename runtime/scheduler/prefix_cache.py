@@ -103,8 +103,9 @@ class PrefixCache:
             page = self._pool.insert(path, key, running.block_table[index])
             if page != running.block_table[index]:
                 self._batch.replace_page(running, index, page)
-            elif path[-1].parent:
+            elif path[-1].parent:  # a new leaf, so the tree has none of the remaining keys
                 self._pool.grow(path, keys, running.block_table[index + 1 : end])
+                return
 
     def discard(self, running: Running) -> None:
         self._pool.discard(running.radix_path)
