@@ -97,8 +97,8 @@ def compile_formats(fp8_type):
     experts.run_experts(x, None, gate_up, down, assignment, 1)  # the deepest step of the small tile
     long = on_this_gpu(random_matrix("int8-channel-token", 1, 256, 1024))
     quantized_gemm.quantized_matmul(x, x.repeat(1, 4), long)
+    wide = on_this_gpu(random_matrix("fp8-block-group", 1, 128, 2048))
     for tokens in (100, 500):
-        wide = on_this_gpu(random_matrix("fp8-block-group", 1, 128, 2048))
         quantized_gemm.quantized_matmul(x.new_zeros(tokens, 128), x.new_zeros(tokens, 2048), wide)
     q, lse, tiles = x.new_zeros(8, 2, 192), torch.zeros(8, 2), counts.new_zeros(1, 4)
     keys = prefill_attention.Keys(q[..., :128], q[:, 0, 128:], q[..., :128])

@@ -9,7 +9,7 @@ from latentserve.parallel.eplb import logical_to_physical
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal
 from .test_four_bits import random_four_bits
-from .test_quantized import random_matrix
+from .test_quantized import random_experts, random_matrix
 
 RULES = {
     "greedy": (64, RoutingRule(6)),
@@ -185,10 +185,7 @@ def test_every_kind_of_expert_gemm_clamps(kind, hidden, tokens_per_expert):
 @pytest.mark.parametrize(("count", "width", "tokens"), [(3, 256, 99), (70, 256, 99), (3, 2048, 600), (20, 384, 1500)])
 def test_the_down_gemm_starts_early_but_reads_only_finished_experts(kind, count, width, tokens, monkeypatch):
     """Most SMs have no last tile of the first GEMM. In a graph they go on at once, to the last call's rows."""
-    gate_up, down = (
-        random_matrix(kind, count, rows, k) if kind else normal(count, rows, k, dtype=HALF, deviation=k**-0.5)
-        for rows, k in ((2 * width, 7168), (7168, width))
-    )
+    gate_up, down = random_experts(kind, count, 7168, width)
     local = LocalExperts(range(count))
     assignment = assign(routing.route_torch, normal(tokens, count), None, RoutingRule(2), local, [tokens])
     inputs, outputs = normal(4, tokens, 7168, dtype=HALF), []

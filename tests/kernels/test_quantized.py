@@ -115,6 +115,14 @@ def random_matrix(kind, stack, rows, columns):
     )
 
 
+def random_experts(kind, count, hidden, width):
+    """(gate_up, down); in 16 bits without a `kind`."""
+    return tuple(
+        random_matrix(kind, count, rows, k) if kind else normal(count, rows, k, dtype=HALF, deviation=k**-0.5)
+        for rows, k in ((2 * width, hidden), (hidden, width))
+    )
+
+
 KINDS = [
     *("fp8-block-group", "fp8-fine-group", "fp8-channel-token", "fp8-channel-static", "fp8-block-plain"),
     *("int8-block-group", "int8-channel-token", "int8-channel-static", "int8-channel-plain"),

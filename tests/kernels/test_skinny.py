@@ -8,7 +8,7 @@ from latentserve.kernels.act_quant import ActQuant, quantize_activations_torch
 from latentserve.kernels.backend import is_skinny
 
 from .support import DEVICE, HALF, assert_near, full_size, ints, normal, poisoned
-from .test_quantized import FP8, assert_same_quantization, random_matrix
+from .test_quantized import FP8, assert_same_quantization, random_experts, random_matrix
 
 FP8_GROUPS = ActQuant(FP8, 128)
 
@@ -118,10 +118,7 @@ def test_dense_gemms(tokens, rows, columns):
     [("fp8-block-group", 7168, 256), ("fp8-block-ue8m0", 2176, 2048), (None, 2048, 1408), (None, 192, 64)],
 )
 def test_experts_pick_by_pick(kind, hidden, width, tokens):
-    gate_up, down = (
-        random_matrix(kind, 6, rows, k) if kind else normal(6, rows, k, dtype=HALF, deviation=k**-0.5)
-        for rows, k in ((2 * width, hidden), (hidden, width))
-    )
+    gate_up, down = random_experts(kind, 6, hidden, width)
     x, local = normal(tokens, hidden, dtype=HALF), routing.LocalExperts(range(1, 6), shared=1)
     live = ints([max(1, tokens - 1)])
     assignment = routing.route_torch(normal(tokens, 8), None, routing.RoutingRule(4), local, live, ints([0] * 6))
