@@ -160,9 +160,9 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
 @pytest.mark.parametrize(
     ("name", "measured_ms"),
     [
-        ("v3-tp8-rank", (1.78, 7.35, 10.19, 18.42)),
-        ("v2-lite", (2.17, 9.07, 11.63, 13.48)),
-        ("v3-slice-fp8", (1.55, 5.79, 6.51)),
+        ("v3-tp8-rank", (1.77, 7.19, 9.93, 17.20)),
+        ("v2-lite", (2.14, 9.05, 11.50, 12.95)),
+        ("v3-slice-fp8", (1.52, 5.66, 6.34)),
     ],
 )
 def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
