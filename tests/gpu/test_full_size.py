@@ -1,6 +1,6 @@
 """The benchmark's three generated checkpoints in bf16. Each needs an 80 GB GPU to itself.
 
-The bar is twice the mean logprob error of the reference's own bf16 against its fp32, on the same tokens.
+The bar is a multiple of the mean logprob error of the reference's own bf16 against its fp32, on the same tokens.
 Set LATENTSERVE_CHECKPOINTS to a folder to keep the checkpoints (31, 39 and 42 GB) between runs.
 """
 
@@ -31,7 +31,15 @@ RUNS = {
     "v2-lite": {"batch 1": (1, 1024, 256), "batch 128": (128, 200, 24), "long context": (1, 20_000, 256)} | FAULTS,
     "v3-slice-fp8": {"batch 1": (1, 1024, 256), "batch 128": (128, 60, 12), "long context": (1, 10_000, 256)} | FAULTS,
 }
-RUNS["v3-tp8-rank"] = RUNS["v3-slice-fp8"]
+# Thirty random FP8 layers are chaotic: the reference's own error is ten times the slice's, and hides a fault under a
+# bar of 2. So the bar is low, and the runs have enough tokens for a ratio that is steady to about 3%.
+RUNS["v3-tp8-rank"] = RUNS["v3-slice-fp8"] | {
+    "batch 1": (1, 1024, 1024),
+    "long context": (1, 10_000, 1024),
+    "no yarn": (1, 4096, 1024),
+}
+BARS = {"v2-lite": 2, "v3-slice-fp8": 2, "v3-tp8-rank": 1.12}
+ENGINES = [*((model, "auto") for model in RUNS), ("v3-slice-fp8", "fp8")]  # with their KV types
 
 
 def memory_under_the_heaviest_load(engine, vocabulary, reserved):
@@ -43,7 +51,7 @@ def memory_under_the_heaviest_load(engine, vocabulary, reserved):
     return int(reserved.read_text())
 
 
-def serve(folder, runs, vocabulary, scratch, table):
+def serve(folder, kv_dtype, runs, vocabulary, scratch, table):
     """For each run: token ids [batch, length], and the engine's logprobs [batch, length - 1]."""
     rng, switch, results = random.Random(0), scratch / "fault", []
     with (
@@ -51,7 +59,7 @@ def serve(folder, runs, vocabulary, scratch, table):
         injected(probes.log_weight_bytes, path=scratch / "bytes"),
         injected(probes.log_reserved_memory, path=scratch / "reserved"),
     ):
-        start, engine = time.perf_counter(), Engine(folder, device="cuda", quiet=True)
+        start, engine = time.perf_counter(), Engine(folder, device="cuda", kv_dtype=kv_dtype, quiet=True)
     with engine:
         print(f"\nready after {time.perf_counter() - start:.1f} s, with {engine.stats().kv_tokens:,} KV tokens")
         engine.flush_cache()
@@ -95,15 +103,16 @@ def layer_by_layer(folder, batches):
     return [Reference(folder, dtype).logprobs(batches) for dtype in (torch.bfloat16, torch.float32)]
 
 
-@pytest.fixture(scope="module", params=RUNS)
+@pytest.fixture(scope="module", params=ENGINES, ids="-kv-".join)
 def measured(request, tmp_path_factory):
     """(run, phase): the mean error of the engine over that of the reference's bf16; and the weights' size."""
-    model, scratch = request.param, tmp_path_factory.mktemp("full-size")
+    (model, kv_dtype), scratch = request.param, tmp_path_factory.mktemp("full-size")
     folder = Path(os.environ.get("LATENTSERVE_CHECKPOINTS", scratch)) / model
     write_checkpoint(CONFIGS[model], folder)
     table = {"folder": folder, "stored bytes": sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))}
+    table["bar"] = BARS[model]
     vocabulary = range(10, min(100_000, CONFIGS[model]["vocab_size"]))
-    batches, served = serve(folder, RUNS[model], vocabulary, scratch, table)
+    batches, served = serve(folder, kv_dtype, RUNS[model], vocabulary, scratch, table)
     references = (by_transformers if model == "v2-lite" else layer_by_layer)(folder, batches)
     table["weight bytes"] = int((scratch / "bytes").read_text())
     print(f"{model}: {table['weight bytes'] / 1e9:.2f} GB on the GPU before the cache")
@@ -121,13 +130,13 @@ def measured(request, tmp_path_factory):
 
 @pytest.mark.parametrize("run", ["batch 1", "batch 128", "long context"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_error_is_at_most_twice_the_reference_s_own(measured, run, phase):
-    assert measured[run, phase] <= 2
+def test_error_is_near_the_reference_s_own(measured, run, phase):
+    assert measured[run, phase] <= measured["bar"]
 
 
 @pytest.mark.parametrize(("run", "phase"), [("dropped page", "decode"), ("no yarn", "prefill"), ("no yarn", "decode")])
 def test_a_planted_fault_fails_the_bar(measured, run, phase):
-    assert measured[run, phase] > 2
+    assert measured[run, phase] > measured["bar"]
 
 
 def test_weights_are_not_held_twice_or_widened(measured):
