@@ -367,11 +367,16 @@ def paged_attention_triton(
         SCALE=softmax_scale * math.log2(math.e),
     )  # fmt: skip
     suits_hopper = (width, tail, q.element_size()) == (512, 64, 2) and plan.page_size % WIDE.keys == 0 and runs_gluon()
-    if q_rope is not None and suits_hopper and tile is not WIDE and not fixed_splits:
+    fp8 = cache.dtype == torch.uint8
+    if q_rope is not None and suits_hopper and fp8 and q.dtype == torch.bfloat16 and not fixed_splits:
+        from .hopper.fp8_decode import attend_fp8_splits
+
+        attend_fp8_splits(programs, q, q_rope, cache, *tensors, **constants, QUERIES=tile.queries)
+    elif q_rope is not None and suits_hopper and not fp8 and tile is not WIDE and not fixed_splits:
         from .hopper.narrow_decode import attend_narrow_splits
 
         attend_narrow_splits(programs, q, q_rope, cache, *tensors, **constants, QUERIES=tile.queries)
-    elif q_rope is not None and suits_hopper and tile is WIDE and cache.dtype == q.dtype:
+    elif q_rope is not None and suits_hopper and not fp8 and tile is WIDE:
         from .hopper.decode import attend_wide_splits
 
         attend_wide_splits(programs, q, q_rope, cache, *tensors, **constants, FIXED_SPLITS=fixed_splits)

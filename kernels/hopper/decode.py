@@ -5,7 +5,7 @@ scores and the softmax, and hands the probs over; the second is also the TMA pro
 keys fill the shared memory.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton.experimental.gluon.language as gl
 from torch import Tensor
@@ -17,14 +17,18 @@ from ..attention_common import keys_in_split, softmax_step
 from ..backend import Pointer, Value, await_inputs, launch
 from .latent_keys import (
     BLOCK,
+    HALF,
     LATENT,
     ROPE,
+    Handover,
     KeyRing,
     Split,
-    key_windows,
+    Targets,
+    key_window,
     load_keys,
     load_queries,
     new_key_ring,
+    planned_split,
     slot_of,
 )
 from .rings import (
@@ -38,28 +42,6 @@ from .rings import (
     swizzled,
     sync_warps,
 )
-
-HALF = gl.constexpr(256)  # a warpgroup's columns of the latent
-
-
-class Handover(NamedTuple):
-    """A ring of one stage, from the first warpgroup to the second."""
-
-    probs: Shared
-    factors: Shared  # each block's rescale, and at the end 1 / row_sum
-    full: Shared
-    empty: Shared
-
-
-class Targets(NamedTuple):
-    """Where the program's results go. The pointers are at its first query."""
-
-    out: Pointer
-    partial: Pointer
-    partial_lse: Pointer
-    first_query: Value
-    live: Value  # how many queries are real
-    alone: Value  # the group has no other split, so the result goes straight to `out`
 
 
 @gluon.jit
@@ -171,20 +153,16 @@ def _attend_wide_split(
         first_token = gl.load(splits + number // FIXED_SPLITS)
         stripe = number % FIXED_SPLITS
         size = gl.load(splits + number // FIXED_SPLITS + 1) - first_token
-        start = 0 * size
         alone = False
         end = keys_in_split(gl.load(seq_lens + first_token + size - 1, size > 0, 0), stripe, FIXED_SPLITS)
         index = ((first_token + skipped // HEADS).to(gl.int64) * FIXED_SPLITS + stripe) * HEADS + skipped % HEADS
+        pages = block_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW
+        split = Split(pages=pages, start=0 * size, end=end, stripe=stripe)
     else:
-        first_token = gl.load(splits + 4 * number) * GROUP_SIZE
-        start = gl.load(splits + 4 * number + 1)
-        end = gl.load(splits + 4 * number + 2)
-        alone = gl.load(splits + 4 * number + 3) == 1
+        split, first_token, alone = planned_split(splits, number, rows, block_table, GROUP_SIZE, TABLE_ROW)
         size = GROUP_SIZE
-        stripe = number  # not read
         index = number.to(gl.int64) * GROUP_SIZE * HEADS + skipped
-    pages = block_table + gl.load(rows + first_token, end > 0, 0) * TABLE_ROW
-    split = Split(pages=pages, start=start, end=end, stripe=stripe)
+    start, end = split.start, split.end
     first_slot = slot_of(split, start, PAGE, FIXED_SPLITS)
     second_slot = slot_of(split, start + BLOCK, PAGE, FIXED_SPLITS)
     first_query = first_token * HEADS + skipped
@@ -234,4 +212,5 @@ def _attend_wide_split(
 def attend_wide_splits(
     programs: int, q: Tensor, q_rope: Tensor, cache: Tensor, *tensors: Tensor, **constants: Any
 ) -> None:
-    launch(_attend_wide_split, (programs,), q, q_rope, *key_windows(cache), *tensors, num_warps=4, **constants)
+    windows = key_window(cache, LATENT.value), key_window(cache, ROPE.value)
+    launch(_attend_wide_split, (programs,), q, q_rope, *windows, *tensors, num_warps=4, **constants)

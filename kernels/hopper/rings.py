@@ -20,15 +20,16 @@ Shared: TypeAlias = gl.shared_memory_descriptor  # a buffer in shared memory, or
 # Triton renamed these after 3.6.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
-def swizzled(bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
-    """How WGMMA wants an operand in shared memory."""
-    return gl.NVMMASharedLayout(128, bits, rank)
+def swizzled(bits: int, rank: int = 2, row_bytes: int = 128) -> gl.NVMMASharedLayout:
+    """How WGMMA wants an operand in shared memory. Rows of 16 bytes are not swizzled."""
+    return gl.NVMMASharedLayout(min(row_bytes, 128) if row_bytes > 16 else 0, bits, rank)
 
 
 @gluon.constexpr_function
@@ -38,7 +39,8 @@ def mma_layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
 
 
 def tma_descriptor(base: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor(base, shape, strides, block, swizzled(8 * base.element_size(), len(shape)))
+    size = base.element_size()
+    return TensorDescriptor(base, shape, strides, block, swizzled(8 * size, len(shape), block[-1] * size))
 
 
 @gluon.jit

@@ -10,6 +10,8 @@ from latentserve.kernels.prefill_attention import Keys, Segment, tile_segments
 
 from .support import DEVICE, HALF, assert_near, each_dtype, full_size, ints, normal, poisoned
 
+either_cache = pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
+
 
 def scattered_cache(lengths, page_size, shape, dtype, fp8):
     """Shuffled pages, with NaN in every slot that no row owns."""
@@ -65,8 +67,9 @@ def test_paged_attention_merges_more_splits_than_one_block():
     ("heads", "queries", "page_size"), [(16, 1, 64), (16, 1, 16), (16, 2, 64), (20, 1, 64), (128, 1, 64), (40, 3, 16)]
 )
 @pytest.mark.parametrize("lengths", [[20_000], [5, 0, 4000, 17, 900] * 8], ids=["long", "ragged"])
-def test_paged_attention_at_deepseek_width(heads, queries, page_size, lengths):
-    check_paged(lengths, heads, 1, 512, 64, page_size, queries, 264, HALF)
+@either_cache
+def test_paged_attention_at_deepseek_width(heads, queries, page_size, lengths, fp8):
+    check_paged(lengths, heads, 1, 512, 64, page_size, queries, 264, HALF, fp8)
 
 
 @pytest.mark.gpu
@@ -74,9 +77,50 @@ def test_paged_attention_at_deepseek_width(heads, queries, page_size, lengths):
     ("heads", "queries", "dtype"),
     [(40, 3, HALF), (16, 4, HALF), (64, 9, torch.float16), (8, 3, HALF), (5, 2, torch.float16)],
 )
-def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype):
+@either_cache
+def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype, fp8):
     """Contexts that end at a block's edge, and just past it, where the first queries see none of the last block."""
-    check_paged([9, 64, 65, 0, 128, 130, 1500], heads, 1, 512, 64, 128, queries, 20, dtype)
+    check_paged([9, 64, 65, 0, 128, 130, 1500], heads, 1, 512, 64, 128, queries, 20, dtype, fp8)
+
+
+def uneven_attention(heads, size, outlier):
+    """A function that attends with any queries over either cache; and q. Each vector has a size of its own."""
+
+    def uneven(rows, columns, largest):
+        x = normal(*rows, columns) * largest * 0.03 ** torch.rand(*rows, 1, device=DEVICE)
+        x[..., 3] *= outlier
+        return x.bfloat16()
+
+    slots = ints(range(64 * 17))
+    parts = [uneven([len(slots), 1], columns, size) for columns in (512, 64)]
+    q, q_rope = (uneven([1, heads], columns, 1 / size) for columns in (512, 64))
+    plan = paged.plan_splits_triton(ints([0]), ints([1000]), ints([list(range(1, 17))]), 64, 1, 2)
+
+    def attend(run, q, fp8=True):
+        cache = EntryShape(1, 512, 64).allocate(len(slots), q.dtype, q.device, fp8)
+        write_entries_torch(cache, slots, *parts)
+        return run(q, q_rope, cache, plan, 0.1, poisoned(*q.shape, dtype=q.dtype))[0].double() / size
+
+    return attend, q
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("size", [1e-6, 1.0, 1e4])
+def test_an_fp8_cache_s_keys_and_the_queries_differ_in_size(heads, size):
+    attend, q = uneven_attention(heads, size, outlier=1)
+    assert_near(attend(paged.paged_attention_triton, q), attend(paged.paged_attention_torch, q), q.dtype)
+
+
+@pytest.mark.gpu
+def test_with_large_scores_the_kernel_loses_under_half_of_what_an_fp8_cache_does():
+    """Hopper's sums of FP8 products keep 14 bits, which shows in scores of tens. Queries in plain e4m3 would fail."""
+    attend, q = uneven_attention(128, 1.0, outlier=10)
+    expected = attend(paged.paged_attention_torch, q)
+    bar = (attend(paged.paged_attention_torch, q, fp8=False) - expected).norm() / 2
+    in_four_bits = (q.view(torch.int16) + 8 & ~15).view(q.dtype)
+    assert (attend(paged.paged_attention_triton, q) - expected).norm() < bar
+    assert (attend(paged.paged_attention_torch, in_four_bits) - expected).norm() > bar
 
 
 @pytest.mark.gpu

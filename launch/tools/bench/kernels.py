@@ -21,7 +21,7 @@ from latentserve.errors import EngineError
 from latentserve.kernels import experts, norm, paged_attention, prefill_attention, quantized_gemm, routing, sampling
 from latentserve.kernels.act_quant import ActQuant, quantize_activations_torch
 from latentserve.kernels.backend import compiling, has_e4m3
-from latentserve.kernels.cache import EntryShape
+from latentserve.kernels.cache import EntryShape, write_entries_torch
 from latentserve.kernels.matmul import matmul
 from latentserve.kernels.matrices import Encoding, Matrices, QuantizedMatrix
 from latentserve.kernels.timing import recorded, replay_seconds
@@ -116,10 +116,12 @@ def expert_cases(config: dict[str, Any], kind: Literal["bf16", "fp8", "int4"]) -
     return map(case, (1, 16, 128, 8192))
 
 
-def _decode_attention_case(heads: int, rows: int, length: int) -> Case:
+def _decode_attention_case(heads: int, rows: int, length: int, fp8: bool = False) -> Case:
     shape = EntryShape(1, 512, 64)
     pages = rows * length // PAGE
-    cache = _normal(pages * PAGE, 1, 576)
+    latents = _normal(pages * PAGE, 1, 512)
+    cache = shape.allocate(len(latents), latents.dtype, latents.device, fp8)
+    write_entries_torch(cache, torch.arange(len(cache)), latents, _normal(len(cache), 1, 64))
     table = torch.randperm(pages).int().view(rows, -1)
     q = _normal(rows, heads, 512)
     q_rope = _normal(rows, heads, 64)
@@ -128,7 +130,7 @@ def _decode_attention_case(heads: int, rows: int, length: int) -> Case:
     budget = paged_attention.split_budget(heads, shape, q.dtype)
     plan = paged_attention.plan_splits(*queries, table, PAGE, 1, budget)
     return Case(
-        f"decode attention, {rows} x {length // 1024}k",
+        f"decode attention, {rows} x {length // 1024}k" + ", FP8" * fp8,
         lambda _: paged_attention.paged_attention(q, q_rope, cache, plan, 0.05, out),
         cache.nbytes,
         2 * rows * length * heads * (576 + 512),
@@ -213,6 +215,7 @@ def cases_of(config: dict[str, Any]) -> list[Case]:
         *expert_cases(config, "fp8" if fp8 else "bf16"),
         _decode_attention_case(heads, 128, 1024),
         _decode_attention_case(heads, 16, 16384),
+        _decode_attention_case(heads, 16, 16384, fp8=True),
         _prefill_attention_case(heads, 4096),
         *(_projection_case(tokens, hidden, heads * config["v_head_dim"], fp8) for tokens in (1, 128)),
         _norm_case(hidden, config["num_experts_per_tok"] + config["n_shared_experts"]),
