@@ -83,6 +83,13 @@ def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype, fp8):
     check_paged([9, 64, 65, 0, 128, 130, 1500], heads, 1, 512, 64, 128, queries, 20, dtype, fp8)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "queries"), [(8, 2), (16, 2), (16, 9), (128, 4)])
+@either_cache
+def test_a_group_s_first_queries_see_none_of_its_last_split(heads, queries, fp8):
+    check_paged([65, 129], heads, 1, 512, 64, 64, queries, 8, HALF, fp8)
+
+
 def uneven_attention(heads, size, outlier):
     """A function that attends with any queries over either cache; and q. Each vector has a size of its own."""
 
