@@ -24,12 +24,13 @@ from .latent_keys import (
     KeyRing,
     Split,
     Targets,
-    key_window,
+    key_windows,
     load_keys,
     load_queries,
     new_key_ring,
     planned_split,
     slot_of,
+    targets_at,
 )
 from .rings import (
     PLAIN,
@@ -189,14 +190,7 @@ def _attend_wide_split(
         load_keys(keys, windows, second_slot, end - start - BLOCK, 1)
         async_copy.wait_group(0)
         fence_async_shared()
-        targets = Targets(
-            out=out + first_query * LATENT,
-            partial=partial + index * LATENT,
-            partial_lse=partial_lse + index,
-            first_query=first_query,
-            live=live,
-            alone=alone,
-        )
+        targets = targets_at(out, partial, partial_lse, index, first_query, live, alone)
         gl.warp_specialize(
             [
                 (
@@ -212,5 +206,4 @@ def _attend_wide_split(
 def attend_wide_splits(
     programs: int, q: Tensor, q_rope: Tensor, cache: Tensor, *tensors: Tensor, **constants: Any
 ) -> None:
-    windows = key_window(cache, LATENT.value), key_window(cache, ROPE.value)
-    launch(_attend_wide_split, (programs,), q, q_rope, *windows, *tensors, num_warps=4, **constants)
+    launch(_attend_wide_split, (programs,), q, q_rope, *key_windows(cache), *tensors, num_warps=4, **constants)

@@ -36,6 +36,7 @@ from .latent_keys import (
     prefetch_block,
     query_cells,
     slot_of,
+    targets_at,
 )
 from .rings import (
     PLAIN,
@@ -184,6 +185,7 @@ def _scores_and_softmax(
         scores = of_latent * latent_scale + of_rope * rope_scale
         if first + 2 * BLOCK > split.end:  # a group's queries see all but its last few keys
             scores = gl.where(first + column < seq_len, scores, -float("inf"))
+        # `softmax_step`, but with a scale for each query.
         new_max = gl.maximum(row_max, gl.max(scores, 1) * query_scale)
         rescale = gl.exp2(row_max - new_max)
         row_max = new_max
@@ -306,14 +308,7 @@ def _attend_fp8_split(
         queries = _quantize_queries(latents, tails)
         fence_async_shared()
         index = number.to(gl.int64) * GROUP_SIZE * HEADS + skipped
-        targets = Targets(
-            out=out + first_query * LATENT,
-            partial=partial + index * LATENT,
-            partial_lse=partial_lse + index,
-            first_query=first_query,
-            live=live,
-            alone=alone,
-        )
+        targets = targets_at(out, partial, partial_lse, index, first_query, live, alone)
         gl.warp_specialize(
             [
                 (_scores_and_softmax, (queries, keys, handover, targets, split, seq_lens, HEADS, SCALE)),

@@ -59,6 +59,26 @@ def key_window(cache: Tensor, columns: int) -> TensorDescriptor:
     return tma_descriptor(cache, [slots, BLOCK.value, entry], [entry, entry, 1], [1, BLOCK.value, columns])
 
 
+def key_windows(cache: Tensor) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """Of a 16-bit cache's latents, and of its rope keys."""
+    return key_window(cache, LATENT.value), key_window(cache, ROPE.value)
+
+
+@gluon.jit
+def targets_at(
+    out: Pointer, partial: Pointer, partial_lse: Pointer, index: Value, first_query: Value, live: Value, alone: Value
+) -> Targets:
+    """`index` is the first query's row of the partial results."""
+    return Targets(
+        out=out + first_query * LATENT,
+        partial=partial + index * LATENT,
+        partial_lse=partial_lse + index,
+        first_query=first_query,
+        live=live,
+        alone=alone,
+    )
+
+
 @gluon.jit
 def planned_split(
     splits: Pointer, number: Value, rows: Pointer, block_table: Pointer, GROUP_SIZE: constexpr, TABLE_ROW: constexpr
@@ -74,7 +94,7 @@ def planned_split(
 
 @gluon.jit
 def new_key_ring(latents: Pointer, ropes: Pointer) -> KeyRing:
-    """For windows of a 16-bit cache."""
+    """For `key_windows`."""
     return KeyRing(
         latents=gl.allocate_shared_memory(latents.dtype, [2, 1, BLOCK, LATENT], latents.layout),
         ropes=gl.allocate_shared_memory(ropes.dtype, [2, 1, BLOCK, ROPE], ropes.layout),

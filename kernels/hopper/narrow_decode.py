@@ -17,7 +17,7 @@ from .latent_keys import (
     BLOCK,
     LATENT,
     ROPE,
-    key_window,
+    key_windows,
     load_keys,
     load_queries,
     new_key_ring,
@@ -103,8 +103,7 @@ def _attend_narrow_split(
 def attend_narrow_splits(
     programs: int, q: Tensor, q_rope: Tensor, cache: Tensor, *tensors: Tensor, **constants: Any
 ) -> None:
-    windows = key_window(cache, LATENT.value), key_window(cache, ROPE.value)
     launch(
-        _attend_narrow_split, (programs,), q, q_rope, cache, *windows, *tensors, num_warps=4,
+        _attend_narrow_split, (programs,), q, q_rope, cache, *key_windows(cache), *tensors, num_warps=4,
         ENTRY=cache.shape[2], **constants,
     )  # fmt: skip

@@ -32,7 +32,7 @@ RUNS = {
     "v3-slice-fp8": {"batch 1": (1, 1024, 256), "batch 128": (128, 60, 12), "long context": (1, 10_000, 256)} | FAULTS,
 }
 # Thirty random FP8 layers are chaotic: the reference's own error is ten times the slice's, and hides a fault under a
-# bar of 2. So the bar is low, and the runs have enough tokens for a ratio that is steady to about 3%.
+# bar of 2. So the bar is low, and the runs have enough tokens for a ratio whose noise is an estimated 3%.
 RUNS["v3-tp8-rank"] = RUNS["v3-slice-fp8"] | {
     "batch 1": (1, 1024, 1024),
     "long context": (1, 10_000, 1024),
