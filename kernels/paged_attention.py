@@ -292,12 +292,13 @@ def _attend_split(
 def _merge_splits(
     partial: Pointer, partial_lse: Pointer, group_splits: Pointer, out: Pointer,
     HEADS: constexpr, GROUP_SIZE: constexpr, WIDTH: constexpr, FIXED_SPLITS: constexpr, BLOCK_S: constexpr,
-    BLOCK_W: constexpr, PDL: constexpr,
+    BLOCK_H: constexpr, BLOCK_W: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """By log-sum-exp. With FIXED_SPLITS, `group_splits` holds the sequence lengths."""
     token = tl.program_id(0)
-    head = tl.program_id(1)
-    w = tl.program_id(2) * BLOCK_W + tl.arange(0, BLOCK_W)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None, None]
+    w = tl.program_id(2) * BLOCK_W + tl.arange(0, BLOCK_W)[None, None, :]
+    inside = (head < HEADS) & (w < WIDTH)
     if FIXED_SPLITS:
         first = token.to(tl.int64) * FIXED_SPLITS
         count = tl.minimum(tl.cdiv(tl.load(group_splits + token), STRIPE), FIXED_SPLITS)
@@ -308,32 +309,36 @@ def _merge_splits(
     await_inputs(PDL)
     if not FIXED_SPLITS and count == 1:  # stored whole already
         return
-    row_max = -1e30
-    row_sum = 0.0
-    acc = tl.zeros([BLOCK_W], tl.float32)
+    row_max = tl.full([BLOCK_H, 1, 1], -1e30, tl.float32)
+    row_sum = tl.zeros([BLOCK_H, 1, 1], tl.float32)
+    acc = tl.zeros([BLOCK_H, 1, BLOCK_W], tl.float32)
     for done in range(0, count, BLOCK_S):
-        split = done + tl.arange(0, BLOCK_S)
+        split = done + tl.arange(0, BLOCK_S)[None, :, None]
         index = ((first + split) * GROUP_SIZE + token % GROUP_SIZE) * HEADS + head
-        lse = tl.load(partial_lse + index, split < count, -float("inf"))
-        parts = tl.load(partial + index[:, None] * WIDTH + w, (split < count)[:, None] & (w < WIDTH), 0.0)
-        new_max = tl.maximum(row_max, tl.max(lse))
+        lse = tl.load(partial_lse + index, (split < count) & (head < HEADS), -float("inf"))
+        parts = tl.load(partial + index * WIDTH + w, (split < count) & inside, 0.0)
+        new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
         rescale = tl.exp2(row_max - new_max)
         weights = tl.exp2(lse - new_max)
-        acc = acc * rescale + tl.sum(parts * weights[:, None], 0)
-        row_sum = row_sum * rescale + tl.sum(weights)
+        acc = acc * rescale + tl.sum(parts * weights, 1, keep_dims=True)
+        row_sum = row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
         row_max = new_max
-    tl.store(out + (token * HEADS + head) * WIDTH + w, acc / tl.maximum(row_sum, 1e-30), w < WIDTH)
+    tl.store(out + (token * HEADS + head) * WIDTH + w, acc / tl.maximum(row_sum, 1e-30), inside)
 
 
-def _merge_tile(tokens: int, heads: int, fixed_splits: int) -> tuple[int, int, int]:
-    """(splits, columns, warps). Few tokens have many splits each: their columns are spread over more programs."""
+def _merge_tile(tokens: int, heads: int, fixed_splits: int) -> tuple[int, int, int, int]:
+    """(splits, heads, columns, warps for fp32).
+
+    Few tokens have many splits each, so their columns are spread over more programs. Of many tokens most have one
+    split, and the time goes to launching programs that return at once.
+    """
     if fixed_splits:
-        return 1, 512, 2
-    if tokens > 64:
-        return 2, 512, 2
+        return 1, 1, 512, 2
+    if tokens > 32:
+        return 4, 4, 512, 4
     if heads <= 32:
-        return (64, 32, 2) if tokens <= 4 else (8, 128, 1)
-    return (32, 128, 4) if tokens <= 4 else (8, 512, 4)
+        return (64, 1, 32, 2) if tokens <= 4 else (8, 1, 128, 1)
+    return (32, 1, 128, 4) if tokens <= 2 else (8, 1, 512, 4)
 
 
 def paged_attention_triton(
@@ -357,8 +362,12 @@ def paged_attention_triton(
     tail = width if q_rope is None else q_rope.shape[2]
     rope_token, rope_head = (0, 0) if q_rope is None else q_rope.stride()[:2]
     tile = choose_tile(queries, (width + tail) * q.element_size())
-    partial = q.new_empty(partials, heads, width, dtype=torch.float32)
-    partial_lse = partial.new_empty(partials, heads)
+    suits_hopper = (width, tail, q.element_size()) == (512, 64, 2) and plan.page_size % WIDE.keys == 0 and runs_gluon()
+    fp8 = cache.dtype == torch.uint8
+    suits_fp8_kernel = suits_hopper and fp8 and q.dtype == torch.bfloat16 and not fixed_splits
+    # Beside an FP8 cache's rounding, that of a split's result to bf16 does not show.
+    partial = q.new_empty(partials, heads, width, dtype=q.dtype if suits_fp8_kernel else torch.float32)
+    partial_lse = q.new_empty(partials, heads, dtype=torch.float32)
     programs = ceil_div(queries, tile.queries) * all_splits
     tensors = plan.block_table, plan.rows, plan.seq_lens, splits, partial, partial_lse, out
     constants = dict(
@@ -366,9 +375,7 @@ def paged_attention_triton(
         TABLE_ROW=plan.block_table.stride(0), HEADS=heads, GROUP_SIZE=plan.group_size, PAGE=plan.page_size,
         SCALE=softmax_scale * math.log2(math.e),
     )  # fmt: skip
-    suits_hopper = (width, tail, q.element_size()) == (512, 64, 2) and plan.page_size % WIDE.keys == 0 and runs_gluon()
-    fp8 = cache.dtype == torch.uint8
-    if q_rope is not None and suits_hopper and fp8 and q.dtype == torch.bfloat16 and not fixed_splits:
+    if q_rope is not None and suits_fp8_kernel:
         from .hopper.fp8_decode import attend_fp8_splits
 
         attend_fp8_splits(programs, q, q_rope, cache, *tensors, **constants, QUERIES=tile.queries)
@@ -389,12 +396,13 @@ def paged_attention_triton(
         )  # fmt: skip
     if not merges:
         return out
-    block_s, block_w, warps = _merge_tile(tokens, heads, fixed_splits)
+    block_s, block_h, block_w, warps = _merge_tile(tokens, heads, fixed_splits)
     launch(
-        _merge_splits, (tokens, heads, ceil_div(width, block_w)),
+        _merge_splits, (tokens, ceil_div(heads, block_h), ceil_div(width, block_w)),
         partial, partial_lse, plan.seq_lens if fixed_splits else plan.group_splits, out,
         HEADS=heads, GROUP_SIZE=1 if fixed_splits else plan.group_size, WIDTH=width, FIXED_SPLITS=fixed_splits,
-        BLOCK_S=block_s, BLOCK_W=min(block_w, block_for(width)), num_warps=warps,
+        BLOCK_S=block_s, BLOCK_H=block_h, BLOCK_W=min(block_w, block_for(width)),
+        num_warps=max(1, warps * partial.element_size() // 4),
     )  # fmt: skip
     return out
 

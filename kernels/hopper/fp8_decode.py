@@ -1,9 +1,12 @@
 """`paged_attention`'s KV splits for bf16 queries over DeepSeek's latent cache in FP8.
 
 One warpgroup computes the scores and the softmax. A query is the sum of two e4m3 terms, which hold bf16's eight bits,
-so the keys are multiplied as they are stored. Two more warpgroups each load half of the latent's columns, and weigh
-them by the probs. WGMMA cannot transpose bytes, so there the latents are the A operand, widened in registers, and the
-results are transposed. A key's scales go into its score and its prob.
+so the keys are multiplied as they are stored. Two more warpgroups load the keys and weigh their latents by the probs.
+WGMMA cannot transpose bytes, so there the latents are the A operand, widened in registers, and the results are
+transposed. A key's scales go into its score and its prob.
+
+The scores' products take all of the shared memory's bandwidth, so the weighing runs during the softmax. The two then
+compete for the ALUs, which is why the results are rescaled lazily.
 """
 
 from typing import Any, NamedTuple
@@ -53,10 +56,10 @@ from .rings import (
 )
 
 STAGES = gl.constexpr(3)
-ROWS = gl.constexpr(16)  # queries that are quantised at a time; more would not fit the registers
-# Laid over a bf16's bits, an e4m3 value is 2^120 too small. The probs and the results make up for that.
-PROB_BOOST = gl.constexpr(2.0**100)
-RESULT_BOOST = gl.constexpr(2.0**20)
+# Laid over a bf16's bits, an e4m3 value is this much too small.
+WIDENED = gl.constexpr(2.0**-120)
+BOOST = gl.constexpr(64)  # the running maximum's prob is 2^BOOST, so that products with such values do not underflow
+SLACK = gl.constexpr(28)  # it moves only for a prob 2^SLACK times its own; fp32 has room for that, and a key's scale
 # [keys, the floats that end their entries], with each key in the threads that have its scores.
 SCALES = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -73,7 +76,7 @@ class KeyRing(NamedTuple):
     halves: Shared  # of the latents: two buffers a stage
     ropes: Shared
     scales: Shared
-    full: Shared  # no `empty`: who loads a part is also the last to read it
+    full: Shared  # no `empty`: who loads a stage is also the last to read it
 
 
 class Queries(NamedTuple):
@@ -83,55 +86,42 @@ class Queries(NamedTuple):
 
 
 @gluon.jit
-def _load_half(keys: KeyRing, windows: Pointer, slot: Value, left: Value, stage: Value, WHICH: constexpr) -> None:
-    """As `load_keys`. The rope keys and the scales come with the first half."""
+def _load_keys(keys: KeyRing, windows: Pointer, slot: Value, left: Value, stage: Value) -> None:
+    """As `load_keys`."""
     halves, ropes, scales = windows
     if left > 0:
         gap = gl.maximum(BLOCK - left, 0)
         landed = keys.full.index(stage)
-        rest: constexpr = 0 if WHICH else ropes.block_type.nbytes + scales.block_type.nbytes
-        mbarrier.expect(landed, halves.block_type.nbytes + rest)
-        tma_load(halves, [slot - gap, gap, WHICH * HALF], landed, keys.halves.index(2 * stage + WHICH))
-        if WHICH == 0:
-            tma_load(ropes, [slot - gap, gap, LATENT], landed, keys.ropes.index(stage))
-            tma_load(scales, [slot - gap, gap, (LATENT + ROPE) // 4], landed, keys.scales.index(stage))
+        mbarrier.expect(landed, 2 * halves.block_type.nbytes + ropes.block_type.nbytes + scales.block_type.nbytes)
+        tma_load(halves, [slot - gap, gap, 0], landed, keys.halves.index(2 * stage))
+        tma_load(halves, [slot - gap, gap, HALF], landed, keys.halves.index(2 * stage + 1))
+        tma_load(ropes, [slot - gap, gap, LATENT], landed, keys.ropes.index(stage))
+        tma_load(scales, [slot - gap, gap, (LATENT + ROPE) // 4], landed, keys.scales.index(stage))
 
 
 @gluon.jit
-def _store_two_terms(x: Value, terms: Shared, FIRST: constexpr) -> None:
+def _in_two_terms(x: Value) -> Shared:
+    """[2, BLOCK, columns] in e4m3. Rows past those of x hold garbage."""
+    terms = gl.allocate_shared_memory(gl.float8e4nv, [2, BLOCK, x.shape[1]], swizzled(8, 2, x.shape[1]))
     high = x.to(gl.float8e4nv)
-    terms.index(0).slice(FIRST, ROWS, 0).store(high)
-    terms.index(1).slice(FIRST, ROWS, 0).store((x - high.to(gl.float32)).to(gl.float8e4nv))
+    terms.index(0).slice(0, x.shape[0], 0).store(high)
+    terms.index(1).slice(0, x.shape[0], 0).store((x - high.to(gl.float16)).to(gl.float8e4nv))
+    return terms
 
 
 @gluon.jit
-def _quantize_queries(latents: Value, ropes: Value) -> Queries:
-    """From tuples of ROWS queries. Scales are powers of two, so values to 2^-10 of a query's largest stay exact."""
-    queries = Queries(
-        latent=gl.allocate_shared_memory(gl.float8e4nv, [2, BLOCK, LATENT], swizzled(8)),
-        rope=gl.allocate_shared_memory(gl.float8e4nv, [2, BLOCK, ROPE], swizzled(8, 2, ROPE)),
-        scales=gl.allocate_shared_memory(gl.float32, [BLOCK], PLAIN),
+def _quantize_queries(latent: Value, rope: Value) -> Queries:
+    """Scales are powers of two, so values to 2^-10 of a query's largest stay exact."""
+    amax = gl.maximum(gl.max(gl.abs(latent), 1), gl.max(gl.abs(rope), 1))
+    scale = scale_for(amax.to(gl.float32), 448.0, True)
+    inverse = gl.div_rn(1.0, scale)[:, None]
+    scales = gl.allocate_shared_memory(gl.float32, [BLOCK], PLAIN)
+    scales.slice(0, scale.shape[0]).store(scale)
+    return Queries(
+        latent=_in_two_terms((latent * inverse).to(gl.float16)),
+        rope=_in_two_terms((rope * inverse).to(gl.float16)),
+        scales=scales,
     )
-    for part in gl.static_range(len(latents)):
-        amax = gl.maximum(gl.max(gl.abs(latents[part]), 1), gl.max(gl.abs(ropes[part]), 1))
-        scale = scale_for(amax.to(gl.float32), 448.0, True)
-        inverse = gl.div_rn(1.0, scale)[:, None]
-        queries.scales.slice(part * ROWS, ROWS).store(scale)
-        _store_two_terms(latents[part].to(gl.float32) * inverse, queries.latent, part * ROWS)
-        _store_two_terms(ropes[part].to(gl.float32) * inverse, queries.rope, part * ROWS)
-    return queries
-
-
-@gluon.jit
-def _read_queries(
-    q: Pointer, first_query: Value, live: Value, TOKEN: constexpr, HEAD: constexpr, HEADS: constexpr,
-    QUERIES: constexpr, WIDTH: constexpr,
-) -> Value:  # fmt: skip
-    parts = ()
-    for row in gl.static_range(0, QUERIES, ROWS):
-        cells, mask = query_cells(q, first_query + row, live - row, TOKEN, HEAD, HEADS, ROWS, WIDTH)
-        parts += (gl.load(cells, mask, 0.0),)  # type: ignore[assignment]
-    return parts
 
 
 @gluon.jit
@@ -145,8 +135,8 @@ def _key_scales(stored: Shared, LAYOUT: constexpr) -> tuple[Value, Value]:
 
 @gluon.jit
 def _sum_in_lanes(probs: Value) -> Value:
-    """[queries, 8]: what a thread can add up without a shuffle."""
-    return gl.sum(probs.reshape([BLOCK, BLOCK // 8, 8]), 1)
+    """[queries, 4]: what a thread can add up without a shuffle."""
+    return gl.sum(gl.sum(probs.reshape([BLOCK, BLOCK // 8, 4, 2]), 1), 2)
 
 
 @gluon.jit
@@ -162,7 +152,7 @@ def _scores_and_softmax(
     seq_len = gl.load(seq_lens + (targets.first_query + query) // HEADS, query < targets.live, 0)[:, None]
     seq_len = gl.minimum(seq_len, split.end)
     query_scale = queries.scales.load(by_query) * SCALE
-    row_max = gl.full([BLOCK], -1e30, gl.float32, by_query)  # finite: a query may see none of this split
+    offset = gl.full([BLOCK], -1e30, gl.float32, by_query)  # finite: a query may see none of this split
     lane_sums = _sum_in_lanes(gl.zeros([BLOCK, BLOCK], gl.float32, layout))
     turns = gl.cdiv(split.end - split.start, BLOCK)
     for turn in range(turns):
@@ -178,62 +168,60 @@ def _scores_and_softmax(
                 q = queries.latent.index(zero + term).slice(half * HALF, HALF, 1)
                 k = keys.halves.index(2 * stage + half).reshape([BLOCK, HALF]).permute((1, 0))
                 of_latent = warpgroup_mma(q, k, of_latent, use_acc=term == 0 or half == 1, is_async=True)
-            if term == 1 and turn > 0:  # only now, so that the others multiply during this turn's softmax
-                signal(handover.full, turn - 1)
+        if turn > 0:  # only now, so that the others multiply during this turn's softmax
+            signal(handover.full, turn - 1)
+        free = await_empty(handover.empty, turn)
         of_rope, of_latent = warpgroup_mma_wait(0, deps=[of_rope, of_latent])
         latent_scale, rope_scale = _key_scales(keys.scales.index(stage), layout)
         scores = of_latent * latent_scale + of_rope * rope_scale
         if first + 2 * BLOCK > split.end:  # a group's queries see all but its last few keys
             scores = gl.where(first + column < seq_len, scores, -float("inf"))
-        # `softmax_step`, but with a scale for each query.
-        new_max = gl.maximum(row_max, gl.max(scores, 1) * query_scale)
-        rescale = gl.exp2(row_max - new_max)
-        row_max = new_max
-        probs = gl.exp2(scores * query_scale[:, None] - new_max[:, None])
-        free = await_empty(handover.empty, turn)
-        handover.probs.index(free).store((probs * (latent_scale * PROB_BOOST)).to(gl.bfloat16))
-        handover.factors.index(free).store(rescale)
-        fence_async_shared()
+        wanted = gl.max(scores, 1) * query_scale - BOOST
+        new_offset = gl.where(wanted > offset + SLACK, wanted, offset)
+        rescale = gl.exp2(offset - new_offset)
+        offset = new_offset
+        probs = gl.exp2(scores * query_scale[:, None] - offset[:, None])
         lane_sums *= gl.convert_layout(rescale, gl.SliceLayout(1, lane_sums.type.layout), True)[:, None]
         lane_sums += _sum_in_lanes(probs)
+        handover.probs.index(free).store((probs * latent_scale).to(gl.bfloat16))
+        handover.factors.index(free).store(rescale)
+        fence_async_shared()
     signal(handover.full, turns - 1)
-    row_sum = gl.maximum(gl.convert_layout(gl.sum(lane_sums, 1), by_query, True), 1e-30)
-    handover.factors.index(await_empty(handover.empty, turns)).store(RESULT_BOOST / row_sum)
+    row_sum = gl.maximum(gl.convert_layout(gl.sum(lane_sums, 1), by_query, True), 1.0)
+    handover.factors.index(await_empty(handover.empty, turns)).store(1 / WIDENED / row_sum)
     signal(handover.full, turns)
-    gl.store(targets.partial_lse + query, row_max + gl.log2(row_sum), query < targets.live)
+    gl.store(targets.partial_lse + query, offset + gl.log2(row_sum), query < targets.live)
 
 
 @gluon.jit
 def _widen(pairs: Value, ODD: constexpr) -> Value:
-    """One of the two e4m3 values in each int16, as bf16; see PROB_BOOST. `prmt` extends its sign to 16 bits."""
+    """One of the two e4m3 values in each int16, as bf16; see WIDENED. `prmt` extends its sign to 16 bits."""
     order: constexpr = "0xB391" if ODD else "0xA280"
     code: constexpr = "{ prmt.b32 $0, $1, 0, " + order + "; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87F087F0; }"
     return gl.inline_asm_elementwise(code, "=r,r", [pairs], gl.bfloat16, True, 2)
 
 
 @gluon.jit
-def _store_columns(even: Value, odd: Value, targets: Targets, FIRST: constexpr) -> None:
+def _store_half(even: Value, odd: Value, targets: Targets, FIRST: constexpr) -> None:
     """Both are [pairs of columns, queries]."""
-    result = gl.join(even, odd).permute((1, 0, 2)).reshape([even.shape[1], HALF // 2])
+    result = gl.join(even, odd).permute((1, 0, 2)).reshape([even.shape[1], HALF])
     query = gl.arange(0, even.shape[1], gl.SliceLayout(1, result.type.layout))[:, None]
-    cell = query * LATENT + FIRST + gl.arange(0, HALF // 2, gl.SliceLayout(0, result.type.layout))[None, :]
-    if targets.alone:
-        gl.store(targets.out + cell, result.to(gl.bfloat16), query < targets.live)
-    else:
-        gl.store(targets.partial + cell, result, query < targets.live)
+    cell = query * LATENT + FIRST + gl.arange(0, HALF, gl.SliceLayout(0, result.type.layout))[None, :]
+    gl.store((targets.out if targets.alone else targets.partial) + cell, result.to(gl.bfloat16), query < targets.live)
 
 
 @gluon.jit
-def _weigh_and_load_half(
+def _weigh_and_load(
     keys: KeyRing, handover: Handover, targets: Targets, split: Split, windows: Pointer,
-    PAGE: constexpr, QUERIES: constexpr, WHICH: constexpr,
+    PAGE: constexpr, QUERIES: constexpr,
 ) -> None:  # fmt: skip
     """Shared memory transposes 16 bits as they load, so columns come in pairs: an even one and an odd one."""
-    layout: constexpr = mma_layout(QUERIES)
+    layout: constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, QUERIES, 16])
     by_query: constexpr = gl.SliceLayout(0, layout)
+    in_each_warp: constexpr = gl.BlockedLayout([2], [32], [8], [0])
     operand: constexpr = gl.DotOperandLayout(0, layout, 2)
-    ring = reinterpret(keys.halves, gl.int16, [4 * STAGES, BLOCK, HALF // 4], swizzled(16))
-    even_0 = gl.zeros([HALF // 4, QUERIES], gl.float32, layout)
+    halves = reinterpret(keys.halves, gl.int16, [2 * STAGES, BLOCK, HALF // 2], swizzled(16))
+    even_0 = gl.zeros([HALF // 2, QUERIES], gl.float32, layout)
     odd_0 = even_0
     even_1 = even_0
     odd_1 = even_0
@@ -242,26 +230,31 @@ def _weigh_and_load_half(
         later = split.start + (turn + STAGES) * BLOCK
         slot = slot_of(split, later, PAGE, 0)
         stage = await_full(keys.full, turn)
-        pairs = ring.index(4 * stage + 2 * WHICH).permute((1, 0)).load(operand)
+        pairs = halves.index(2 * stage).permute((1, 0)).load(operand)
         given = await_full(handover.full, turn)
-        rescale = handover.factors.index(given).slice(0, QUERIES).load(by_query)[None, :]
-        even_0 *= rescale
-        odd_0 *= rescale
-        even_1 *= rescale
-        odd_1 *= rescale
+        factors = handover.factors.index(given)
+        if gl.max((factors.load(in_each_warp) < 1).to(gl.int32)) > 0:
+            rescale = factors.slice(0, QUERIES).load(by_query)[None, :]
+            even_0 *= rescale
+            odd_0 *= rescale
+            even_1 *= rescale
+            odd_1 *= rescale
         probs = handover.probs.index(given).slice(0, QUERIES, 0).permute((1, 0))
+        # The registers hold two operands: one is widened while the other is multiplied.
         even_0 = warpgroup_mma(_widen(pairs, False), probs, even_0, is_async=True)
         odd_0 = warpgroup_mma(_widen(pairs, True), probs, odd_0, is_async=True)
-        even_0, odd_0 = warpgroup_mma_wait(0, deps=[even_0, odd_0])
-        pairs = ring.index(4 * stage + 2 * WHICH + 1).permute((1, 0)).load(operand)
+        pairs = halves.index(2 * stage + 1).permute((1, 0)).load(operand)
+        even_0, pairs = warpgroup_mma_wait(1, deps=[even_0, pairs])
         even_1 = warpgroup_mma(_widen(pairs, False), probs, even_1, is_async=True)
+        odd_0, pairs = warpgroup_mma_wait(1, deps=[odd_0, pairs])
         odd_1 = warpgroup_mma(_widen(pairs, True), probs, odd_1, is_async=True)
+        sync_warps()  # all have the stage's latents in their registers
+        _load_keys(keys, windows, slot, split.end - later, stage)
         even_1, odd_1 = warpgroup_mma_wait(0, deps=[even_1, odd_1])
         signal(handover.empty, turn)
-        _load_half(keys, windows, slot, split.end - later, stage, WHICH)
     factor = handover.factors.index(await_full(handover.full, turns)).slice(0, QUERIES).load(by_query)[None, :]
-    _store_columns(even_0 * factor, odd_0 * factor, targets, WHICH * HALF)
-    _store_columns(even_1 * factor, odd_1 * factor, targets, WHICH * HALF + HALF // 2)
+    _store_half(even_0 * factor, odd_0 * factor, targets, 0)
+    _store_half(even_1 * factor, odd_1 * factor, targets, HALF)
 
 
 @gluon.jit
@@ -285,13 +278,13 @@ def _attend_fp8_split(
         halves=gl.allocate_shared_memory(halves.dtype, [2 * STAGES, 1, BLOCK, HALF], halves.layout),
         ropes=gl.allocate_shared_memory(ropes.dtype, [STAGES, 1, BLOCK, ROPE], ropes.layout),
         scales=gl.allocate_shared_memory(scales.dtype, [STAGES, 1, BLOCK, 4], scales.layout),
-        full=new_barriers(STAGES, 2),
+        full=new_barriers(STAGES, 1),
     )
     handover = Handover(
         probs=gl.allocate_shared_memory(gl.bfloat16, [2, BLOCK, BLOCK], swizzled(16)),
         factors=gl.allocate_shared_memory(gl.float32, [2, BLOCK], PLAIN),
         full=new_barriers(2, 1),
-        empty=new_barriers(2, 2),
+        empty=new_barriers(2, 1),
     )
     fence_async_shared()
     sync_warps()
@@ -300,22 +293,20 @@ def _attend_fp8_split(
         first_query = first_token * HEADS + skipped
         live = gl.minimum(GROUP_SIZE * HEADS - skipped, QUERIES)
         windows = halves, ropes, scales
+        latent = gl.load(*query_cells(q, first_query, live, Q_TOKEN, Q_HEAD, HEADS, QUERIES, LATENT), 0.0)
+        rope = gl.load(*query_cells(q_rope, first_query, live, ROPE_TOKEN, ROPE_HEAD, HEADS, QUERIES, ROPE), 0.0)
         for stage in gl.static_range(STAGES):
-            for half in gl.static_range(2):
-                _load_half(keys, windows, slots[stage], split.end - split.start - stage * BLOCK, stage, half)
-        latents = _read_queries(q, first_query, live, Q_TOKEN, Q_HEAD, HEADS, QUERIES, LATENT)
-        tails = _read_queries(q_rope, first_query, live, ROPE_TOKEN, ROPE_HEAD, HEADS, QUERIES, ROPE)
-        queries = _quantize_queries(latents, tails)
+            _load_keys(keys, windows, slots[stage], split.end - split.start - stage * BLOCK, stage)
+        queries = _quantize_queries(latent, rope)
         fence_async_shared()
         index = number.to(gl.int64) * GROUP_SIZE * HEADS + skipped
         targets = targets_at(out, partial, partial_lse, index, first_query, live, alone)
         gl.warp_specialize(
             [
+                (_weigh_and_load, (keys, handover, targets, split, windows, PAGE, QUERIES)),
                 (_scores_and_softmax, (queries, keys, handover, targets, split, seq_lens, HEADS, SCALE)),
-                (_weigh_and_load_half, (keys, handover, targets, split, windows, PAGE, QUERIES, 0)),
-                (_weigh_and_load_half, (keys, handover, targets, split, windows, PAGE, QUERIES, 1)),
             ],
-            [4, 4], [192, 192],  # with fewer registers ptxas waits for each WGMMA
+            [4], [120],  # which leaves the others 192 registers; with fewer, ptxas waits for each WGMMA
         )  # fmt: skip
 
 
@@ -326,6 +317,6 @@ def attend_fp8_splits(
     scales = key_window(cache.view(torch.float32), SCALE_BYTES.value // 4)
     windows = key_window(values, HALF.value), key_window(values, ROPE.value), scales
     launch(
-        _attend_fp8_split, (programs,), q, q_rope, cache, *windows, *tensors, num_warps=4, ENTRY=cache.shape[2],
-        **constants,
+        _attend_fp8_split, (programs,), q, q_rope, cache, *windows, *tensors, num_warps=8, maxnreg=168,
+        ENTRY=cache.shape[2], **constants,
     )  # fmt: skip

@@ -147,7 +147,7 @@ def query_cells(
     QUERIES: constexpr, WIDTH: constexpr,
 ) -> tuple[Pointer, Value]:  # fmt: skip
     """[QUERIES, WIDTH], and the mask of the live ones."""
-    layout: constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    layout: constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     row = gl.arange(0, QUERIES, gl.SliceLayout(1, layout))
     column = gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
     q += ((first_query + row) // HEADS * TOKEN + (first_query + row) % HEADS * HEAD)[:, None] + column[None, :]

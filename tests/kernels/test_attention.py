@@ -62,6 +62,10 @@ def test_paged_attention_merges_more_splits_than_one_block():
     check_paged([64 * 12] + [1] * 5, 1, 1, 16, 8, 64, 1, 40, torch.float32)
 
 
+def test_many_tokens_are_merged_a_few_heads_at_a_time():
+    check_paged([64 * 6, 0, *[1] * 30, 130], 6, 1, 16, 8, 64, 1, 40, torch.float32)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "queries", "page_size"), [(16, 1, 64), (16, 1, 16), (16, 2, 64), (20, 1, 64), (128, 1, 64), (40, 3, 16)]
@@ -88,6 +92,27 @@ def test_many_queries_over_pages_of_two_blocks(heads, queries, dtype, fp8):
 @either_cache
 def test_a_group_s_first_queries_see_none_of_its_last_split(heads, queries, fp8):
     check_paged([65, 129], heads, 1, 512, 64, 64, queries, 8, HALF, fp8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [8, 20, 128])
+@pytest.mark.parametrize("budget", [1, 3])
+@either_cache
+def test_scores_that_grow_and_shrink_along_the_context(heads, budget, fp8):
+    """By up to 1,000, at a rate of each head's own. The rope parts that do it are exact in FP8."""
+    slots = ints(range(64 * 17))
+    cache = EntryShape(1, 512, 64).allocate(len(slots), HALF, slots.device, fp8)
+    rope, q_rope = (torch.zeros(*rows, 64, dtype=HALF, device=DEVICE) for rows in ([len(slots), 1], [1, heads]))
+    rope[:, 0, 0] = slots // 50
+    q_rope[0, :, 0] = (-2.0) ** (9 - torch.arange(heads) % 14)
+    write_entries_torch(cache, slots, normal(len(slots), 1, 512, dtype=HALF), rope)
+    q = normal(1, heads, 512, dtype=HALF)
+    plan = paged.plan_splits_triton(ints([0]), ints([1000]), ints([list(range(1, 17))]), 64, 1, budget)
+    actual, expected = (
+        run(q, q_rope, cache, plan, 0.1, poisoned(*q.shape, dtype=HALF))[0]
+        for run in (paged.paged_attention_triton, paged.paged_attention_torch)
+    )
+    assert_near(actual, expected)
 
 
 def uneven_attention(heads, size, outlier):
