@@ -15,7 +15,7 @@ from .rings import Shared, cp_async, new_barriers, swizzled, tma_descriptor, tma
 
 BLOCK = gl.constexpr(64)  # keys
 LATENT = gl.constexpr(512)
-HALF = gl.constexpr(256)  # a warpgroup's columns of the latent
+HALF = gl.constexpr(256)  # of the latent's columns
 ROPE = gl.constexpr(64)
 
 

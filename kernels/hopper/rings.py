@@ -69,6 +69,6 @@ def await_empty(empty: Shared, turn: Value) -> Value:
 
 @gluon.jit
 def signal(barriers: Shared, turn: Value) -> None:
-    """One arrival for all of this warpgroup's warps."""
+    """One arrival for all of this partition's warps."""
     sync_warps()
     mbarrier.arrive(barriers.index(turn % barriers.shape[0]))
