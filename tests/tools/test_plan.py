@@ -176,15 +176,16 @@ def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
 @pytest.mark.parametrize(
     ("name", "tp", "measured_ms"),
     [
-        ("v32-fp8", 16, (4.78, 6.17)),
-        pytest.param("glm-5.2-fp8", 16, (4.62, 5.08), marks=pytest.mark.full),
-        pytest.param("v4-flash", 4, (3.26, 3.57), marks=pytest.mark.full),
+        ("v32-fp8", 16, (4.78, 6.17, 24.60)),
+        pytest.param("glm-5.2-fp8", 16, (4.62, 5.08, 27.15), marks=pytest.mark.full),
+        pytest.param("v4-flash", 4, (3.26, 3.57, 19.78), marks=pytest.mark.full),
     ],
 )
-def test_a_sparse_step_is_within_a_fifth_of_the_benchmark_at_2k_and_128k(tmp_path, name, tp, measured_ms):
+def test_a_sparse_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, tp, measured_ms):
     """On an H100. The cost of a selection was fitted to the first two models."""
     model = ModelSizes(config_only(tmp_path, DUMMY_ONLY[name]), "bfloat16")
-    found = [estimate(model, Layout(tp=tp), Cluster(80 * GIB), Workload(1, context)) for context in (2120, 131_144)]
+    workloads = [Workload(1, 2120), Workload(1, 131_144), Workload(128, 1152)]
+    found = [estimate(model, Layout(tp=tp), Cluster(80 * GIB), each) for each in workloads]
     assert [1e3 * each.compute_seconds for each in found] == pytest.approx(measured_ms, rel=0.2)
 
 
