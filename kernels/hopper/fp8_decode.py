@@ -216,7 +216,7 @@ def _weigh_and_load(
     PAGE: constexpr, QUERIES: constexpr,
 ) -> None:  # fmt: skip
     """Shared memory transposes 16 bits as they load, so columns come in pairs: an even one and an odd one."""
-    layout: constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, QUERIES, 16])
+    layout: constexpr = mma_layout(QUERIES, warps=8)
     by_query: constexpr = gl.SliceLayout(0, layout)
     in_each_warp: constexpr = gl.BlockedLayout([2], [32], [8], [0])
     operand: constexpr = gl.DotOperandLayout(0, layout, 2)

@@ -33,9 +33,9 @@ def swizzled(bits: int, rank: int = 2, row_bytes: int = 128) -> gl.NVMMASharedLa
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
-    """Of 64 rows of a WGMMA accumulator, in the registers of one warpgroup."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, k])
+def mma_layout(columns: int, k: int = 16, warps: int = 4) -> gl.NVMMADistributedLayout:
+    """Of a WGMMA accumulator: each warpgroup has 64 rows in its registers."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, k])
 
 
 def tma_descriptor(base: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from ..act_quant import ActQuant, QuantizedActs, divide, quant_constants, scale_for, to_eight_bits
 from ..backend import Pointer, Value, await_inputs, ceil_div, launch, start_next
-from .rings import await_full, cp_async, new_barriers, swizzled, sync_warps, tma_descriptor, tma_load
+from .rings import await_full, cp_async, mma_layout, new_barriers, swizzled, sync_warps, tma_descriptor, tma_load
 
 ROWS = 128  # of a program that quantises, and so the one size of group that it can
 
@@ -44,7 +44,7 @@ def _absorb_values(
     fence_async_shared()
     sync_warps()
     await_full(full, 0 * block)
-    layout: constexpr = gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, BLOCK_M, 16])
+    layout: constexpr = mma_layout(BLOCK_M, warps=warps)
     product = gl.zeros([rows, BLOCK_M], gl.float32, layout)
     product = warpgroup_mma(a.reshape([rows, latent]), b.permute((1, 0)), product, use_acc=False).to(weights.dtype)
 
