@@ -160,9 +160,9 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
 @pytest.mark.parametrize(
     ("name", "measured_ms"),
     [
-        ("v3-tp8-rank", (1.77, 7.19, 9.93, 17.20)),
-        ("v2-lite", (2.14, 9.05, 11.50, 12.95)),
-        ("v3-slice-fp8", (1.52, 5.66, 6.34)),
+        ("v3-tp8-rank", (1.75, 7.22, 9.96, 17.15)),
+        ("v2-lite", (2.13, 9.04, 11.54, 12.87)),
+        ("v3-slice-fp8", (1.52, 5.68, 6.36)),
     ],
 )
 def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
