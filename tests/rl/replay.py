@@ -1,11 +1,14 @@
 """Routed experts and processed logprobs against transformers, for engines on any device."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from transformers import generation
 
 from tests.models.harness import TOLERANCE, assert_matches_reference, random_tokens, sampled
+from tests.serving.harness import wait_for
 from tests.tiny.references import reference_logprobs, reference_model
 
 # So small that prompts are chunked and requests preempted.
@@ -35,6 +38,18 @@ def assert_routed_as_reference(folder, prompt, output):
     assert output.routed_experts.shape == wanted.shape
 
 
+def generate_together(engine, prompts, params):
+    """None starts before all have come: a slow client's requests would run one by one, and not be preempted."""
+    engine.pause()
+    with ThreadPoolExecutor(1) as pool:
+        outputs = pool.submit(engine.generate_batch, prompts, params)
+        try:
+            wait_for(lambda: outputs.done() or engine.stats().waiting == len(prompts) * params.n)
+        finally:
+            engine.resume()
+    return outputs.result()
+
+
 def check_rollouts(engine, folder, seed=0):
     """For an engine of `SIZES`. At so high a temperature the shared noise decides, and many drafts are accepted."""
     before = engine.stats()
@@ -43,7 +58,7 @@ def check_rollouts(engine, folder, seed=0):
     cuts = [(70, 3), (40, 9), (0, 1), (0, 30), (64, 1)]
     prompts = [stem[:shared] + random_tokens(own, f"{own} {seed}") for shared, own in cuts]
     params = sampled(45, temperature=6.0, routed_experts=True, logprobs=0, n=len(before.replicas))
-    outputs = engine.generate_batch(prompts, params)
+    outputs = generate_together(engine, prompts, params)
     for prompt, output in zip(prompts, outputs, strict=True):
         for sample in output.samples:
             assert_matches_reference(folder, prompt, params, sample)
@@ -92,7 +107,7 @@ def check_embeds(engine, folder):
         ids,
     ]
     params = sampled(45, temperature=6.0, logprobs=0, repetition_penalty=1.2, n=len(before.replicas))
-    outputs = engine.generate_batch(prompts, params)
+    outputs = generate_together(engine, prompts, params)
     for prompt, output in zip([*prompts[:-1], table[ids]], outputs, strict=True):
         for sample in output.samples:
             embeds = torch.cat([torch.as_tensor(prompt).float(), table[sample.token_ids[:-1]]])
