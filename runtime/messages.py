@@ -1,5 +1,6 @@
 """Messages between the processes of one engine. They are private, and change freely."""
 
+import struct
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -59,6 +60,11 @@ def mask_words(vocab_size: int) -> int:
 # Tokenizer to scheduler.
 
 
+def packed_ids(ids: Sequence[int]) -> bytes:
+    """As int32, so that no later process makes an object of each."""
+    return struct.pack(f"{len(ids)}i", *ids)
+
+
 class EmbeddedPrompt(_Message):
     embeds: PromptEmbeds
     digests: list[bytes]  # of each page's rows
@@ -68,7 +74,7 @@ class Submit(_Message):
     """A prompt's `params.n` samples. `params` is checked; its max_tokens is set, and its stop tokens have the EOS."""
 
     id: int  # of the first sample; the others count on from it
-    prompt: list[int]
+    prompt: bytes  # `packed_ids`
     params: SamplingParams
     client: bytes = b""  # clients get equal shares of the rows
     mask: bytes | None = None  # for the first token, if it has a grammar; each further token waits for an `Allow`

@@ -219,7 +219,7 @@ class Frontend:
         self._close(entry)
 
     def _submit(self, entry: OpenRequest, prepared: Prepared) -> None:
-        prompt = prepared.prompt
+        prompt = memoryview(prepared.prompt).cast("i")
         mask = prepared.first_mask
         self._hold_tokens(entry, prepared.weight + entry.n * (len(prompt) + len(mask or b"") // 4))
         if prepared.rules and (grammar := prepared.rules.grammar):
@@ -228,7 +228,7 @@ class Frontend:
         if entry.record:
             entry.record.prompt_tokens = len(prompt)
             if self._settings.log_text and (codec := self._preparer.model.codec).has_tokenizer:
-                shown = prompt if len(prompt) < MAX_TEXT else prompt[:4096] + prompt[-4096:]
+                shown = prompt.tolist() if len(prompt) < MAX_TEXT else [*prompt[:4096], *prompt[-4096:]]
                 entry.record.prompt = None if prepared.embedded else codec.decode(shown)
                 entry.texts = []
         first = self._next_sample
@@ -241,7 +241,7 @@ class Frontend:
         is_last = mask is not None and not prepared.rules
         submit = Submit(
             first,
-            prompt,
+            prepared.prompt,
             prepared.params,
             client=entry.caller,
             mask=mask,

@@ -14,7 +14,7 @@ from latentserve.runtime.chat import wire
 from latentserve.runtime.chat.form import AnswerForm
 from latentserve.runtime.chat.markers import CALL_FORMATS
 from latentserve.runtime.chat.model import ChatModel, Job
-from latentserve.runtime.messages import EMBEDDED, EmbeddedPrompt
+from latentserve.runtime.messages import EMBEDDED, EmbeddedPrompt, packed_ids
 from latentserve.runtime.settings import Settings
 
 from .bulk import check_json
@@ -28,9 +28,9 @@ from .text import TextCodec
 from .turns import Turns
 from .validation import (
     check_params,
-    check_prompt,
     check_routed_experts,
     check_volume,
+    packed_prompt,
     prompt_ids,
     resolved_params,
     stop_strings,
@@ -47,7 +47,7 @@ _WITHOUT_LISTS: dict[str, Any] = dict.fromkeys(("stop", "bad_words", "allowed_to
 
 @dataclass(kw_only=True, slots=True)
 class Prepared:
-    prompt: list[int]
+    prompt: bytes  # `packed_ids`
     embedded: EmbeddedPrompt | None = None
     params: SamplingParams  # as the scheduler wants them
     reading: Reading
@@ -120,9 +120,10 @@ class Preparer:
         check_params(request.params, vocab_size, self._settings.max_queue)
         if embedded := embedded_prompt(request, self._settings, context) if request.prompt_embeds else None:
             prompt, given, form = [EMBEDDED] * embedded.embeds.shape[0], request.params, None
+            packed = packed_ids(prompt)
         else:
             prompt, given, form = self._job(request)[:3]
-            check_prompt(prompt, "prompt" if request.messages is None else "messages", vocab_size, context)
+            packed = packed_prompt(prompt, "prompt" if request.messages is None else "messages", vocab_size, context)
         source = grammar_source(given)
         params = resolved_params(given, codec, vocab_size, context, len(prompt))
         check_volume(params, len(prompt))
@@ -154,7 +155,7 @@ class Preparer:
         weight += STRING_WEIGHT * len(strings) + 2 * sum(map(len, strings))
         weight += len(source.text if source else "") + len((form and form.fallback) or "")
         weight += len(embedded.embeds.data) // 4 if embedded else 0
-        prepared = Prepared(prompt=prompt, embedded=embedded, params=for_scheduler, reading=reading, weight=weight)
+        prepared = Prepared(prompt=packed, embedded=embedded, params=for_scheduler, reading=reading, weight=weight)
         return _Draft(prepared, params, source)
 
     def _job(self, request: Generate) -> Job:

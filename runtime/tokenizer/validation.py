@@ -1,11 +1,15 @@
 """Every check on a request. What passes here cannot harm the scheduler or a worker."""
 
+import contextlib
+import struct
 from collections.abc import Collection
 
 import msgspec
+import numpy as np
 
 from latentserve.errors import ContextLengthError, RequestError
 from latentserve.params import SamplingParams
+from latentserve.runtime.messages import packed_ids
 from latentserve.runtime.settings import RoutingShape
 
 from .text import TextCodec
@@ -31,10 +35,9 @@ def _check_range(field: str, value: float | None, low: float, high: float) -> No
         raise RequestError(f"{value} is outside the range {low} to {high}", field=field)
 
 
-def _check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
-    for token in (min(ids), max(ids)) if ids else ():
-        if not 0 <= token < vocab_size:
-            raise RequestError(f"token id {token} is outside the vocabulary of {vocab_size}", field=field)
+def _outside_vocabulary(field: str, ids: Collection[int], vocab_size: int) -> RequestError:
+    token = min(ids) if min(ids) < 0 else max(ids)
+    return RequestError(f"token id {token} is outside the vocabulary of {vocab_size}", field=field)
 
 
 def check_caller(caller: str) -> None:
@@ -93,7 +96,8 @@ def check_params(params: SamplingParams, vocab_size: int, max_queue: int, prompt
         ids = getattr(params, field) or ()
         if len(ids) > max(vocab_size, MIN_ID_LIMIT):
             raise RequestError(f"has more ids than the vocabulary of {vocab_size}", "too_large", field=field)
-        _check_ids(field, ids, vocab_size)
+        if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+            raise _outside_vocabulary(field, ids, vocab_size)
     for bias in (params.logit_bias or {}).values():
         _check_range("logit_bias", bias, -100, 100)
     # A worker reads these for each sample that it admits, and every prompt is sent with all of the parameters.
@@ -154,12 +158,16 @@ def prompt_ids(prompt: str | list[int] | None, params: SamplingParams, codec: Te
     return truncated(prompt, params, context)
 
 
-def check_prompt(ids: list[int], field: str, vocab_size: int, context: int) -> None:
+def packed_prompt(ids: list[int], field: str, vocab_size: int, context: int) -> bytes:
     if not ids:
         raise RequestError("has no tokens", field=field)
     if len(ids) > context:
         raise ContextLengthError.of(context, f"the prompt has {len(ids)}", field)
-    _check_ids(field, ids, vocab_size)
+    with contextlib.suppress(struct.error):  # an id that int32 cannot hold
+        packed = packed_ids(ids)
+        if np.frombuffer(packed, np.uint32).max() < vocab_size:  # a negative id is then a large one
+            return packed
+    raise _outside_vocabulary(field, ids, vocab_size)
 
 
 def answer_room(context: int, prompt_tokens: int, max_tokens: int | None) -> int:

@@ -9,7 +9,7 @@ import torch
 from latentserve import SamplingParams
 from latentserve.launch.options import OneRankOptions
 from latentserve.launch.preflight import resolve_settings
-from latentserve.runtime.messages import Submit
+from latentserve.runtime.messages import Submit, packed_ids
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.worker.joining import join_ranks
 from latentserve.runtime.worker.startup import start_worker
@@ -36,7 +36,7 @@ class InProcess:
         """Each prompt's greedy (tokens, logprobs)."""
         params = SamplingParams(max_tokens=max_tokens, temperature=0, stop_token_ids=[], logprobs=0)
         for index, prompt in enumerate(prompts):
-            self.scheduler.submit(Submit(index, prompt, params))
+            self.scheduler.submit(Submit(index, packed_ids(prompt), params))
         results = [([], []) for _ in prompts]
         while plans := self.scheduler.plan():
             for progress in self.scheduler.commit(self.worker.run(plans[0]).wait()):

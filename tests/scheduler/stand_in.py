@@ -19,7 +19,7 @@ import numpy as np
 
 from latentserve import SamplingParams
 from latentserve.parallel.layout import Layout
-from latentserve.runtime.messages import Allow, Chunk, Masks, Plan, Result, Scores, Submit
+from latentserve.runtime.messages import Allow, Chunk, Masks, Plan, Result, Scores, Submit, packed_ids
 from latentserve.runtime.scheduler.request import SAMPLE_SEED_STRIDE
 from latentserve.runtime.scheduler.scheduler import Scheduler
 from latentserve.runtime.settings import Settings, StateSlots
@@ -266,7 +266,7 @@ class Simulation:
             self._asked.append((prompt, msgspec.structs.replace(params, seed=seed)))
             self._masks_left[first + index] = math.inf if masked is True else max(0, masked - 1)
         mask = None if not masked else LAST_MASK if masked is not True and masked == 1 else mask_of(digests(prompt)[-1])
-        submit = Submit(first, prompt, params, client=client, mask=mask, mask_is_last=mask == LAST_MASK)
+        submit = Submit(first, packed_ids(prompt), params, client=client, mask=mask, mask_is_last=mask == LAST_MASK)
         self._note_failures(self.scheduler.submit(submit))
         return first
 

@@ -3,7 +3,7 @@
 import pytest
 
 from latentserve import SamplingParams
-from latentserve.runtime.messages import DecodeGraph, Eager, Submit
+from latentserve.runtime.messages import DecodeGraph, Eager, Submit, packed_ids
 
 from .stand_in import VOCAB, Simulation, right_answer
 
@@ -83,7 +83,7 @@ def test_a_preempted_request_resumes_before_those_that_never_ran():
 def test_unseeded_requests_and_the_samples_of_one_request_get_distinct_seeds():
     sim = Simulation()
     for request, seed, n in [(0, None, 1), (1, None, 1), (2, -1, 2), (4, -1, 1)]:
-        sim.scheduler.submit(Submit(request, [1], SamplingParams(max_tokens=1, seed=seed, n=n)))
+        sim.scheduler.submit(Submit(request, packed_ids([1]), SamplingParams(max_tokens=1, seed=seed, n=n)))
     seeds = [admission.seed for admission in sim.scheduler.plan()[0].work.admissions]
     assert len(set(seeds)) == 4 and seeds[2] == seeds[4] and all(0 <= seed < 2**64 for seed in seeds)
 

@@ -47,7 +47,8 @@ BAD_PARAMS = {
     "grammar": [1, {}, "", "start: missing"],
 }
 UNSENDABLE = [2**64, -(2**63) - 1, object(), "\ud800"]
-BAD_PROMPTS = ["", [], None, [-1], [512], [2**63], [1.0], ["a"], [[1]], 7, b"1", [5] * 2048, "1" * 2049, "1" * 10**6]
+BAD_IDS = [[-1], [512], [5, -1, 6], [5, 2**31], [2**32], [2**63]]
+BAD_PROMPTS = ["", [], None, *BAD_IDS, [1.0], ["a"], [[1]], 7, b"1", [5] * 2048, "1" * 2049, "1" * 10**6]
 BAD_MESSAGES = [[], None, "hi", ["hi"], {"role": "user"}, [{}], [{"role": "user"}], [{"role": 1, "content": "1"}]]
 
 

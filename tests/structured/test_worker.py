@@ -9,7 +9,7 @@ import torch
 from latentserve import SamplingParams
 from latentserve.demo import CHECKPOINT
 from latentserve.models.decoder import Decoder
-from latentserve.runtime.messages import Allow, Submit
+from latentserve.runtime.messages import Allow, Submit, packed_ids
 from tests.models.in_process import InProcess
 
 
@@ -21,7 +21,7 @@ def only(token, vocab_size):
 def test_the_forward_pass_is_launched_before_the_masks_are_read(tmp_path):
     engine = InProcess(shutil.copytree(CHECKPOINT, tmp_path / "demo"))
     scheduler, worker, vocab_size = engine.scheduler, engine.worker, engine.settings.vocab_size
-    scheduler.submit(Submit(0, [5, 6], SamplingParams(max_tokens=3), mask=only(70, vocab_size)))
+    scheduler.submit(Submit(0, packed_ids([5, 6]), SamplingParams(max_tokens=3), mask=only(70, vocab_size)))
     [prefill], [decode] = scheduler.plan(), scheduler.plan()
     updates = scheduler.commit(worker.run(prefill).wait())
 

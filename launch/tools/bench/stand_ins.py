@@ -27,6 +27,7 @@ from latentserve.runtime.messages import (
     Scores,
     Submit,
     lossless_socket,
+    packed_ids,
     reusing_encoder,
 )
 from latentserve.runtime.scheduler.scheduler import Scheduler
@@ -139,7 +140,8 @@ class BusyScheduler:
         prompt = self._shared_prefix + self._rng.integers(self._settings.vocab_size, size=prompt_tokens).tolist()
         self._submitted += 1
         mask = MASK if self._submitted <= self._traffic.grammars else None
-        self.scheduler.submit(Submit(self._submitted, prompt, SamplingParams(max_tokens=max_tokens), mask=mask))
+        params = SamplingParams(max_tokens=max_tokens)
+        self.scheduler.submit(Submit(self._submitted, packed_ids(prompt), params, mask=mask))
 
 
 class TextStreams:
