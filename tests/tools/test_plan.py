@@ -160,9 +160,9 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
 @pytest.mark.parametrize(
     ("name", "measured_ms"),
     [
-        ("v3-tp8-rank", (1.75, 7.22, 9.96, 17.15)),
-        ("v2-lite", (2.13, 9.04, 11.54, 12.87)),
-        ("v3-slice-fp8", (1.52, 5.68, 6.36)),
+        ("v3-tp8-rank", (1.78, 7.43, 10.21, 17.94)),
+        ("v2-lite", (2.17, 9.26, 11.81, 13.23)),
+        ("v3-slice-fp8", (1.56, 5.79, 6.49)),
     ],
 )
 def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
