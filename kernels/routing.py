@@ -7,7 +7,7 @@ The router chooses *logical* experts. Each is one *physical* expert, or several 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -268,6 +268,56 @@ def _route(
     _enlist(local, number, mine, counts, members, load, tokens)
 
 
+class Route(NamedTuple):
+    """The arguments of `route` after the logits, for a kernel that makes those itself and calls `route_token`."""
+
+    bias: Tensor | None
+    rule: RoutingRule
+    local: LocalExperts
+    live: Tensor
+    counts: Tensor
+    load: Tensor | None = None
+    record: Tensor | None = None
+    hashed: Hashed | None = None
+
+    def prepare(self, logits: Tensor) -> tuple[Assignment, dict[str, Any]]:
+        """The outputs, and the kernel's arguments by name."""
+        bias, rule, local, live, counts, load, record, hashed = self
+        tokens, choices = logits.shape
+        picks = rule.top_k + local.shared
+        groups = rule.groups if rule.top_groups < rule.groups else 1
+        assignment = Assignment(
+            topk_ids=counts.new_empty(tokens, picks),
+            topk_weights=logits.new_empty(tokens, picks),
+            counts=counts,
+            members=counts.new_empty(len(local), tokens),
+        )
+        ids, named = hashed or (None, None)
+        return assignment, dict(
+            logits=logits, bias=bias, live=live, **assignment._asdict(), load=load, table=local.table, record=record,
+            ids=ids, named=named, tokens=tokens, block=tokens // len(live), copy_offset=local.copy_offset,
+            GROUPS=groups, GROUP_SIZE=choices // groups, TOP_K=rule.top_k, TOP_GROUPS=rule.top_groups,
+            BEST_TWO=rule.group_by_best_two, SCORING=rule.scoring, NORMALIZE=rule.normalize, SCALE=rule.scale,
+            FIRST=local.routed.start, HELD=len(local.routed), SHARED=local.shared, EP_RANK=local.ep_rank,
+            EP=local.ep, BLOCK_G=block_for(groups, 1), BLOCK_E=block_for(choices // groups, 2),
+            BLOCK_P=block_for(picks, 2), FIRST_IDENTITY=choices - rule.identity_experts,
+            ADDS_IDENTITY=local.adds_identity, RECORD_ROW=0 if record is None else record.stride(0),
+        )  # fmt: skip
+
+
+def with_constants_packed(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of `Route.prepare`, with the constants as the one tuple `routing`, in the kernel's order.
+
+    The pointers stay apart, since in a tuple each alignment of theirs would be a kernel to compile.
+    """
+    constants = [name for name in _route.arg_names if name.isupper() and name in arguments]
+    others = {name: value for name, value in arguments.items() if name not in constants}
+    return others | {"routing": tuple(constexpr(arguments[name]) for name in constants)}
+
+
+route_token = _route  # as a function of another kernel, for token `program_id(0)`
+
+
 def route_triton(
     logits: Tensor,
     bias: Tensor | None,
@@ -279,24 +329,9 @@ def route_triton(
     record: Tensor | None = None,
     hashed: Hashed | None = None,
 ) -> Assignment:
-    tokens = logits.shape[0]
-    picks = rule.top_k + local.shared
-    groups = rule.groups if rule.top_groups < rule.groups else 1
-    group_size = logits.shape[1] // groups
-    topk_ids = counts.new_empty(tokens, picks)
-    topk_weights = logits.new_empty(tokens, picks)
-    members = counts.new_empty(len(local), tokens)
-    launch(
-        _route, (tokens,), logits, bias, live, topk_ids, topk_weights, counts, members, load, local.table, record,
-        *hashed or (None, None), tokens, tokens // live.shape[0], local.copy_offset,
-        GROUPS=groups, GROUP_SIZE=group_size, TOP_K=rule.top_k, TOP_GROUPS=rule.top_groups,
-        BEST_TWO=rule.group_by_best_two, SCORING=rule.scoring, NORMALIZE=rule.normalize, SCALE=rule.scale,
-        FIRST=local.routed.start, HELD=len(local.routed), SHARED=local.shared, EP_RANK=local.ep_rank,
-        EP=local.ep, BLOCK_G=block_for(groups, 1), BLOCK_E=block_for(group_size, 2),
-        BLOCK_P=block_for(picks, 2), FIRST_IDENTITY=logits.shape[1] - rule.identity_experts,
-        ADDS_IDENTITY=local.adds_identity, RECORD_ROW=0 if record is None else record.stride(0), num_warps=1,
-    )  # fmt: skip
-    return Assignment(topk_ids=topk_ids, topk_weights=topk_weights, counts=counts, members=members)
+    assignment, arguments = Route(bias, rule, local, live, counts, load, record, hashed).prepare(logits)
+    launch(_route, (len(logits),), **arguments, num_warps=1)
+    return assignment
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["load"])

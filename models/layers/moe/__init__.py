@@ -56,6 +56,8 @@ class MixtureOfExperts:
     def __call__(self, x: Normed, batch: Batch) -> Tensor | Terms:
         if batch.micro_batches:
             return self._run_micro_batches(x, batch)
+        if len(x.values) == 1 and batch.router_logits is None and self.experts.suit_a_lone_token():
+            return self._run_lone_token(x, batch)
         # The shared expert runs while the tokens travel, or else are routed: the routed experts leave it no room.
         shared = None if batch.all_to_all else self._start_shared(x, batch)
         routing = self.router(x.values, self.dispatcher.targets(batch), batch)
@@ -66,6 +68,13 @@ class MixtureOfExperts:
 
     def _start_shared(self, x: Normed, batch: Batch) -> Shared:
         return beside(partial(self._shared, x, batch), x.values, batch) if self._shared else None
+
+    def _run_lone_token(self, x: Normed, batch: Batch) -> Tensor | Terms:
+        """The shared experts are fused, so the token does not travel."""
+        route = self.router.arguments(self.dispatcher.targets(batch), batch)
+        routing, outputs = self.experts.run_lone_token(x.values, self.router.weight, route, batch.scratch)
+        dispatched = self.dispatcher.dispatch(x, routing, batch)
+        return self.dispatcher.combine(outputs, self.dispatcher.receive(dispatched, batch), dispatched)
 
     def _run_micro_batches(self, x: Normed, batch: Batch) -> Tensor:
         """With all-to-all. Around a gather it is the residual that splits the tokens."""

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import EngineError
+from latentserve.kernels import lone_token
 from latentserve.kernels.act_quant import QuantizedActs
 from latentserve.kernels.experts import run_experts
 from latentserve.kernels.matrices import tensors_of
-from latentserve.kernels.routing import Assignment
+from latentserve.kernels.routing import Assignment, Route
 from latentserve.parallel.eplb import initial_placement, logical_to_physical
 
+from ...batch import Scratch
 from ...loading.formats import Shard, Stored, build_stack, expect_matrix
 from ...loading.schemes import Format
 from ...loading.weights import Weights
@@ -77,6 +79,7 @@ class Experts:
         self.held = layout.experts(len(routed))
         self._clamp = clamp
         self._batch_invariant = weights.batch_invariant
+        self._holds_all = layout.ep == 1
 
         # EPLB reads the load, and changes the placement and its table in place.
         self.placement = initial_placement(len(routed), len(routed) + layout.redundant_experts, layout.ep)
@@ -107,3 +110,16 @@ class Experts:
             x.values, x.quantized, self._gate_up, self._down, x.assignment, x.tokens_per_expert, self._batch_invariant,
             self._clamp,
         )  # fmt: skip
+
+    def suit_a_lone_token(self) -> bool:
+        return (
+            self._holds_all
+            and not self._batch_invariant
+            and lone_token.suits(self._gate_up, self._down, self.fused_shared)
+        )
+
+    def run_lone_token(self, x: Tensor, router: Tensor, route: Route, scratch: Scratch) -> tuple[Assignment, Tensor]:
+        """Its routing and its weighted outputs, from one kernel."""
+        assert isinstance(self._gate_up, Tensor) and isinstance(self._down, Tensor)
+        counters = scratch.zeros(lone_token.counters_for(route))
+        return lone_token.run_lone_token(x, router, route, self._gate_up, self._down, counters, self._clamp)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from latentserve.kernels.matmul import matmul
-from latentserve.kernels.routing import Assignment, Hashed, LocalExperts, RoutingRule, route
+from latentserve.kernels.routing import Assignment, Hashed, LocalExperts, Route, RoutingRule, route
 
 from ...batch import Batch
 from ...loading.weights import Copy, Typical, Weights
@@ -44,7 +44,7 @@ class Router:
         """
         self.rule = rule
         self.table = table
-        self._weight = weight
+        self.weight = weight
         self._bias = bias
         self.hidden = weight.shape[1]
         self._batch_invariant = weights.batch_invariant
@@ -52,18 +52,21 @@ class Router:
 
     def tokens_per_expert(self, tokens: int) -> float:
         """Under uniform routing."""
-        return tokens * self.rule.top_k / len(self._weight)
+        return tokens * self.rule.top_k / len(self.weight)
 
     def logits(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), len(self._weight), dtype=torch.float32)
-        matmul(x, self._weight, out, batch_invariant=self._batch_invariant)
+        out = x.new_empty(len(x), len(self.weight), dtype=torch.float32)
+        matmul(x, self.weight, out, batch_invariant=self._batch_invariant)
         return out
 
-    def __call__(self, x: Tensor, targets: Targets, batch: Batch) -> Assignment:
-        logits = self.logits(x) if batch.router_logits is None else batch.router_logits
+    def arguments(self, targets: Targets, batch: Batch) -> Route:
         counts = batch.scratch.zeros(len(targets.experts))
         record = batch.routed_experts.get(self)
         hashed = None
         if self.table is not None:
             hashed = Hashed(batch.own_ids() if batch.router_ids is None else batch.router_ids, self.table)
-        return route(logits, self._bias, self.rule, targets.experts, targets.live, counts, targets.load, record, hashed)
+        return Route(self._bias, self.rule, targets.experts, targets.live, counts, targets.load, record, hashed)
+
+    def __call__(self, x: Tensor, targets: Targets, batch: Batch) -> Assignment:
+        logits = self.logits(x) if batch.router_logits is None else batch.router_logits
+        return route(logits, *self.arguments(targets, batch))
