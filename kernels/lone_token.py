@@ -6,7 +6,8 @@ programs come in this order, so the shared experts keep the memory busy while th
 
     the router | shared gate and up | shared down | routed gate and up | routed down
 
-A program waits only for earlier ones, and the GPU starts them in order, so they need not all be resident at once.
+A program waits only for earlier ones, so they need not all be resident at once. GPUs start programs in order, but CUDA
+does not promise it: a wait that does not end traps.
 """
 
 import math
@@ -35,7 +36,7 @@ PATIENCE = tl.constexpr(1 << 24)  # polls, so some seconds; a wait takes microse
 
 def suits(gate_up: Matrices, down: Matrices, shared: int) -> bool:
     """`shared` is the number of shared experts in the stacks."""
-    if not (isinstance(gate_up, Tensor) and isinstance(down, Tensor) and is_hopper()):
+    if not (isinstance(gate_up, Tensor) and isinstance(down, Tensor)) or down.is_cpu or not is_hopper():
         return False
     expert_bytes = gate_up[0].nbytes + down[0].nbytes
     return (

@@ -67,7 +67,7 @@ def compile_formats(fp8_type):
     """Each kind of quantised product, and the largest tiles at DeepSeek's widths."""
     from dataclasses import replace
 
-    from latentserve.kernels import absorb, experts, prefill_attention, quantized_gemm, routing
+    from latentserve.kernels import absorb, experts, lone_token, prefill_attention, quantized_gemm, routing
 
     from .test_attention import check_paged
     from .test_four_bits import random_four_bits
@@ -84,6 +84,8 @@ def compile_formats(fp8_type):
     local, counts = routing.LocalExperts(range(2)), torch.zeros(2, dtype=torch.int32)
     assignment = routing.route_torch(torch.zeros(8, 2), None, routing.RoutingRule(1), local, live, counts)
     routing.assign(assignment.topk_ids, assignment.topk_weights, range(2), counts)
+    route = routing.Route(None, routing.RoutingRule(1), routing.LocalExperts(range(2), 1), live, counts)
+    lone_token.run_lone_token(x[:1], x[:2], route, x.new_zeros(3, 512, 256), x.new_zeros(3, 256, 256), counts)
     for kind in ("fp8-block-group", "int8-channel-static", None):
         gate_up, down = (
             on_this_gpu(random_matrix(kind, 2, rows, 256)) if kind else x.new_zeros(2, rows, 256) for rows in (512, 256)

@@ -67,13 +67,31 @@ def test_hash_routing():
     layer.check(x, routing, outputs, hashed=hashed)
 
 
-def test_a_token_of_padding_takes_no_expert():
+def test_a_token_of_padding_takes_no_expert_and_reads_inside_the_stacks():
     layer, load = Layer(64, 32, "three_groups", 1), ints([0] * 16).long()
-    routing, _ = layer.run(
-        lone_token.run_lone_token_triton, normal(1, 64, dtype=HALF) * torch.nan, ints([0]), load=load
-    )
+    layer.down = torch.cat([layer.down[:1] * torch.nan, layer.down])[1:]
+    routing, outputs = layer.run(lone_token.run_lone_token_triton, normal(1, 64, dtype=HALF), ints([0]), load=load)
     assert (routing.topk_ids == -1).all()
     assert not load.any()
+    assert outputs.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "shared", "dtype", "suits"),
+    [
+        (2048, 1408, 2, torch.bfloat16, True),  # DeepSeek-V2-Lite
+        (2048, 1536, 1, torch.float16, True),  # GLM-4.7-Flash
+        (2048, 1408, 2, torch.float32, False),
+        (2048, 1408, 0, torch.bfloat16, False),
+        (2048, 1404, 2, torch.bfloat16, False),
+        (2048, 176, 2, torch.bfloat16, False),
+        (7168, 2048, 1, torch.bfloat16, False),
+    ],
+)
+def test_which_experts_it_takes(hidden, width, shared, dtype, suits, monkeypatch):
+    monkeypatch.setattr(lone_token, "is_hopper", lambda: True)
+    stacks = (torch.empty(4, *shape, dtype=dtype, device="meta") for shape in ((2 * width, hidden), (hidden, width)))
+    assert lone_token.suits(*stacks, shared) == suits
 
 
 @pytest.mark.gpu
@@ -86,8 +104,7 @@ def test_no_program_reads_what_an_earlier_token_left():
         layer.check(x, routing, outputs)
         expected.append(outputs)
     actual = torch.empty_like(expected := torch.stack(expected))
-    counts = ints([[0] * 80] * len(xs))
-    route = Route(None, layer.rule, layer.local, live, counts[0])
+    route = Route(None, layer.rule, layer.local, live, ints([0] * len(layer.local)))
     counters = ints([[0] * lone_token.counters_for(route)] * len(xs))
 
     def run_all(_):

@@ -79,7 +79,6 @@ class Experts:
         self.held = layout.experts(len(routed))
         self._clamp = clamp
         self._batch_invariant = weights.batch_invariant
-        self._holds_all = layout.ep == 1
 
         # EPLB reads the load, and changes the placement and its table in place.
         self.placement = initial_placement(len(routed), len(routed) + layout.redundant_experts, layout.ep)
@@ -89,6 +88,8 @@ class Experts:
         experts = [routed[self.placement[physical]] for physical in self.held] + fused
         columns = layout.expert_width(width, down_format.input_block)
         hidden = range(routed[0].gate.shape[-1])
+        # Ranks route alike only if they take the same kernel, which their slices' size chooses.
+        self._has_even_slices = layout.ep == 1 and len(columns) * layout.world == width
 
         def part(stored: Stored) -> range:
             return range(stored.offset + columns.start, stored.offset + columns.stop)
@@ -113,7 +114,7 @@ class Experts:
 
     def suit_a_lone_token(self) -> bool:
         return (
-            self._holds_all
+            self._has_even_slices
             and not self._batch_invariant
             and lone_token.suits(self._gate_up, self._down, self.fused_shared)
         )
