@@ -131,6 +131,11 @@ def prefetch(cells: Pointer, PDL: constexpr) -> None:
         )
 
 
+def loads_first() -> dict[str, int]:
+    """Options for `launch`. Told how many registers it has, ptxas starts the loads of all terms before it adds any."""
+    return {"maxnreg": 128} if is_hopper() else {}
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     constants["enable_fp_fusion"] = True  # Triton 3.10 turns FMA contraction off by default
     constants["PDL"] = is_hopper()

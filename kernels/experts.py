@@ -12,7 +12,18 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import quantized_gemm
 from .act_quant import QuantizedActs, dequantize_activations, quantize_activations_triton
 from .activation import silu_and_mul, silu_and_mul_torch
-from .backend import Pointer, Value, await_inputs, block_for, by_device, ceil_div, is_hopper, launch, runs_gluon
+from .backend import (
+    Pointer,
+    Value,
+    await_inputs,
+    block_for,
+    by_device,
+    ceil_div,
+    is_hopper,
+    launch,
+    loads_first,
+    runs_gluon,
+)
 from .four_bit_gemm import four_bit_gemm
 from .gemm_tiles import GemmTile, find_tile, most_tiles
 from .matrices import FOUR_BITS, Matrices, QuantizedMatrix, is_four_bits
@@ -289,7 +300,7 @@ def moe_sum_triton(outputs: Tensor, x: Tensor, assignment: Assignment, shared: T
     out = outputs.new_empty(tokens, width)
     launch(
         _moe_sum, (tokens, ceil_div(width, 1024)), outputs, x, assignment.topk_ids, assignment.topk_weights, shared,
-        out, PICKS=picks, WIDTH=width, BLOCK=1024,
+        out, PICKS=picks, WIDTH=width, BLOCK=1024, **loads_first(),
     )  # fmt: skip
     return out
 

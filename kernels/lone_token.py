@@ -25,8 +25,9 @@ from .matmul import matmul_torch
 from .matrices import Matrices
 from .routing import Assignment, Route, route_token, route_torch, with_constants_packed
 
-LEAST_SHARED_BYTES = 8 << 20  # fewer do not last until the routing is known
-MOST_EXPERT_BYTES = 32 << 20
+# The experts for which it was timed, and beats the separate kernels.
+SIZES = range(2 << 20, 48 << 20)  # bytes of one
+NARROWEST = 1 / 16  # width over hidden size
 ROUTER_BYTES = 8 << 10  # of a program, which holds them in its registers
 EXPERT_BYTES = 48 << 10
 LOAD = 1024  # elements: 16 bytes for each thread
@@ -38,12 +39,13 @@ def suits(gate_up: Matrices, down: Matrices, shared: int) -> bool:
     """`shared` is the number of shared experts in the stacks."""
     if not (isinstance(gate_up, Tensor) and isinstance(down, Tensor)) or down.is_cpu or not is_hopper():
         return False
-    expert_bytes = gate_up[0].nbytes + down[0].nbytes
+    hidden, width = down.shape[1:]
     return (
-        down.element_size() == 2
-        and math.gcd(*down.shape[1:]) % 8 == 0
-        and shared * expert_bytes >= LEAST_SHARED_BYTES
-        and expert_bytes <= MOST_EXPERT_BYTES
+        shared > 0
+        and down.element_size() == 2
+        and hidden % 8 == width % 8 == 0
+        and 3 * down[0].nbytes in SIZES
+        and width >= NARROWEST * hidden
     )
 
 

@@ -8,7 +8,7 @@ from triton.language import constexpr
 
 from .act_quant import ActQuant, QuantizedActs, quant_constants, store_quantized, values_and_scales
 from .activation import silu_and_mul
-from .backend import Pointer, Value, await_inputs, ceil_div, launch, start_next, triton_dtype
+from .backend import Pointer, Value, await_inputs, ceil_div, launch, loads_first, start_next, triton_dtype
 
 BLOCK = 256  # columns
 TOGETHER = 8  # splits that load at one time
@@ -71,5 +71,5 @@ def sum_splits(
     launch(
         _sum_splits, (tokens, ceil_div(n, BLOCK)), partials, result, scales, partials.shape[1],
         N=n, OUT_STRIDE=result.stride(0), GATED=gated, CLAMP=clamp, DTYPE=triton_dtype(dtype), TOGETHER=TOGETHER,
-        BLOCK=BLOCK, num_warps=2, **quant_constants(act_quant),
+        BLOCK=BLOCK, num_warps=2, **quant_constants(act_quant), **loads_first(),
     )  # fmt: skip

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, is_hopper, launch
+from ..backend import Pointer, Value, await_inputs, block_for, ceil_div, launch, loads_first
 from ..norm import AddNorm, Normed, finish_norm
 from .mailboxes import L2, Mailboxes, live_tokens, load_buffers, meet, next_round, only_if, round_offset, slot
 
@@ -91,8 +91,7 @@ def all_reduce(boxes: Mailboxes, x: Tensor, then: AddNorm, *, two_shot: bool) ->
     tokens, width = x.shape
     shard = 16 * ceil_div(width, 16 * boxes.ranks) if two_shot else 0
     normed, arguments = then.prepare(x, tokens)
-    # Told how many registers it has, ptxas starts the loads of all ranks' terms before it adds any.
-    options = {"maxnreg": 128} if is_hopper() and not two_shot else {}
+    options = {} if two_shot else loads_first()
     launch(
         _all_reduce, boxes.grid(tokens), x, tokens=tokens, SHARD=shard, SHARD_BLOCK=block_for(shard),
         **arguments, **boxes.arguments(x), **options,

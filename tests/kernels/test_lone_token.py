@@ -39,10 +39,10 @@ class Layer:
         (328, 200, "three_groups", 1, 0.3),  # no load is whole
         (64, 32, "identity", 1, 0.0),
         full_size(2048, 1408, "greedy", 2, 0.0),  # DeepSeek-V2-Lite
-        full_size(2048, 704, "greedy", 2, 0.0),  # at tp 2
+        full_size(2048, 176, "greedy", 2, 0.0),  # at tp 8
         full_size(2048, 1536, (64, RoutingRule(4, "sigmoid", normalize=True, scale=1.8)), 1, 0.0),  # GLM-4.7-Flash
-        full_size(5120, 192, "group_limited", 2, 0.0),  # DeepSeek-V2 at tp 8
-        full_size(7168, 256, "noaux_tc", 1, 7.0),  # DeepSeek-V3 at tp 8
+        full_size(5120, 384, "group_limited", 2, 0.0),  # DeepSeek-V2 at tp 4
+        full_size(7168, 512, "noaux_tc", 1, 7.0),  # DeepSeek-V3 at tp 4
     ],
 )
 def test_it_matches_the_three_operations_that_it_joins(hidden, width, rule, shared, clamp):
@@ -84,7 +84,8 @@ def test_a_token_of_padding_takes_no_expert_and_reads_inside_the_stacks():
         (2048, 1408, 2, torch.float32, False),
         (2048, 1408, 0, torch.bfloat16, False),
         (2048, 1404, 2, torch.bfloat16, False),
-        (2048, 176, 2, torch.bfloat16, False),
+        (256, 128, 2, torch.bfloat16, False),
+        (7168, 256, 1, torch.bfloat16, False),
         (7168, 2048, 1, torch.bfloat16, False),
     ],
 )
