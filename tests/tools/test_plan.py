@@ -161,7 +161,7 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
     ("name", "measured_ms"),
     [
         ("v3-tp8-rank", (1.78, 7.43, 10.21, 17.94)),
-        ("v2-lite", (2.17, 9.26, 11.81, 13.23)),
+        ("v2-lite", (2.05, 9.26, 11.81, 13.23)),
         ("v3-slice-fp8", (1.56, 5.79, 6.49)),
     ],
 )
