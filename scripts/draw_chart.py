@@ -15,7 +15,7 @@ def speedups(page: str) -> list[tuple[str, float | None]]:
     lines: list[tuple[str, float | None]] = []
     peers: list[int] = []
     for line in page.splitlines():
-        name, *cells = (cell.strip(" *`†") for cell in line.strip("|").split("|"))
+        name, *cells = (cell.strip(" *`") for cell in line.strip("|").split("|"))
         if cells[:1] == ["latentserve"]:
             peers = [column for column, title in enumerate(cells) if re.match("vLLM|SGLang", title)]
             lines.append((name, None))

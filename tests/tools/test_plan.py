@@ -160,9 +160,9 @@ def test_a_step_on_one_gpu_reads_the_bytes_of_the_benchmarks_floor(tmp_path, pla
 @pytest.mark.parametrize(
     ("name", "measured_ms"),
     [
-        ("v3-tp8-rank", (1.78, 7.43, 10.21, 17.94)),
-        ("v2-lite", (2.05, 9.26, 11.81, 13.23)),
-        ("v3-slice-fp8", (1.56, 5.79, 6.49)),
+        ("v3-tp8-rank", (1.73, 7.17, 9.89, 17.19)),
+        ("v2-lite", (2.04, 9.07, 11.51, 12.94)),
+        ("v3-slice-fp8", (1.51, 5.65, 6.36)),
     ],
 )
 def test_a_step_is_within_a_fifth_of_the_benchmark(tmp_path, name, measured_ms):
